@@ -1,0 +1,52 @@
+"""What the launcher tells a rank about its job: the variables, written and read in one place."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+PREFIX = "DLAUNCH_ATTEMPT_"
+
+# Under the attempt's keys: every rank's "host:port", comma-separated, in rank order.
+ENDPOINTS_KEY = "endpoints"
+# Under the attempt's keys: the part that `comm.store` shows to the user.
+USER_KEYS = "user"
+
+_VARIABLES = {
+    "rank": "RANK",
+    "size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "local_size": "LOCAL_WORLD_SIZE",
+    "endpoint": PREFIX + "ENDPOINT",
+    "store_url": PREFIX + "STORE",
+    "token": PREFIX + "TOKEN",
+    "key_prefix": PREFIX + "KEYS",
+    "shm_prefix": PREFIX + "SHM",
+    "device": PREFIX + "DEVICE",
+}
+
+
+@dataclass(frozen=True)
+class JobEnvironment:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    endpoint: str  # "host:port", reserved for this rank; bind it with SO_REUSEADDR
+    store_url: str = field(repr=False)
+    token: str = field(repr=False)  # empty when the store asks for none
+    key_prefix: str  # job/run/attempt
+    shm_prefix: str  # files in /dev/shm whose names start with this are removed with the attempt
+    device: str  # "cpu", "gpu" or "xpu"
+
+    def variables(self) -> dict[str, str]:
+        return {variable: str(getattr(self, name)) for name, variable in _VARIABLES.items()}
+
+    @classmethod
+    def current(cls) -> JobEnvironment | None:
+        """This process's job, or None when dlaunch did not start it."""
+        if _VARIABLES["store_url"] not in os.environ:
+            return None
+        text = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
+        rank, size, local_rank, local_size = (int(text.pop(name)) for name in list(_VARIABLES)[:4])
+        return cls(rank, size, local_rank, local_size, **text)

@@ -1,0 +1,4 @@
+from dlaunch.launcher.cli import main
+
+if __name__ == "__main__":
+    main()
