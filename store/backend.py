@@ -1,0 +1,61 @@
+"""What a kind of store must provide. `Store` does the rest: checks, prefixes and error texts."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+
+class Missing(Exception):
+    """A wait reached its deadline without these: positions in its list of keys, or a barrier's ranks."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self.numbers = numbers
+
+
+class Backend(ABC):
+    """Keys arrive whole, encoded and checked. Values, barriers and boxes have separate name spaces.
+
+    A backend is safe across threads and forks, applies each change once however often the connection
+    drops, and is woken from a wait rather than polling. A `timeout` of 0 does not wait.
+    """
+
+    @abstractmethod
+    def set(self, key: bytes, value: bytes) -> None: ...
+
+    @abstractmethod
+    def get(self, keys: Sequence[bytes], timeout: float) -> list[bytes]:
+        """The values, at a moment when all of the keys exist. Raises `Missing`."""
+
+    @abstractmethod
+    def wait(self, keys: Sequence[bytes], timeout: float) -> None:
+        """As `get`, without carrying the values."""
+
+    @abstractmethod
+    def add(self, key: bytes, amount: int) -> int: ...
+
+    @abstractmethod
+    def compare_set(self, key: bytes, expected: bytes | None, value: bytes) -> bytes | None: ...
+
+    @abstractmethod
+    def delete(self, key: bytes) -> bool: ...
+
+    @abstractmethod
+    def barrier(self, name: bytes, rank: int, size: int, timeout: float) -> None:
+        """Raises `Missing`."""
+
+    @abstractmethod
+    def post(self, messages: Sequence[tuple[bytes, bytes]]) -> None: ...
+
+    @abstractmethod
+    def receive(self, box: bytes, cursor: str, timeout: float) -> tuple[str, list[bytes]]: ...
+
+    @abstractmethod
+    def purge(self, prefix: bytes) -> None: ...
+
+    @abstractmethod
+    def local_address(self) -> str: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Wake every blocked thread with `StoreUnavailable`."""

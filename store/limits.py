@@ -1,0 +1,18 @@
+"""The store's limits. Past one, the answer is a quick refusal."""
+
+KEY_BYTES = 1 << 10
+PREFIX_BYTES = 1 << 10  # apart from the key's, so that a key which fits one view fits all
+VALUE_BYTES = 64 << 20
+MEMORY_BYTES = 1 << 30
+BARRIER_RANKS = 1 << 24
+COUNTER_RANGE = range(-(1 << 63), 1 << 63)
+BOX_MESSAGES = 100_000
+BOX_UNREAD_SECONDS = 3600.0
+WAIT_SECONDS = 365 * 86400.0
+
+
+def in_units(size: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 1 << shift:
+            return f"{size / (1 << shift):.4g} {unit}"
+    return f"{size} bytes"

@@ -1,0 +1,30 @@
+"""Named queues of messages, by which agents talk to each other. For the launcher only."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dlaunch.store.contract import DEFAULT_WAIT, Store, checked_timeout, checked_value
+
+
+class Mailboxes:
+    """The boxes under a store's prefix. Each has any number of writers and one reader.
+
+    A box keeps its newest 100,000 messages, and may be dropped when nobody has read it for an hour.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def post(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        """Append each message to its box, all or none, in one round trip."""
+        if messages:
+            store = self._store
+            store._backend.post([(store._whole(box), checked_value(message)) for box, message in messages])
+
+    def receive(self, box: str, cursor: str = "", timeout: float = DEFAULT_WAIT) -> tuple[str, list[bytes]]:
+        """Wait for messages after `cursor`; return the next cursor and them, or `(cursor, [])` at the timeout.
+
+        Only messages up to `cursor` are discarded, so a reply that is lost on the way loses nothing.
+        """
+        return self._store._backend.receive(self._store._whole(box), cursor, checked_timeout(timeout))

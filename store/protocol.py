@@ -1,0 +1,143 @@
+"""The TCP store's wire format, without sockets.
+
+Each side first sends the line `dlaunch-store VERSION`. Frames follow, big-endian:
+
+    u64 length of the fields | u8 code | u64 sequence number | fields, each a u32 length and its bytes
+
+Numbers within fields are decimal text. A connection has one request outstanding at a time.
+"""
+
+from __future__ import annotations
+
+import hmac
+import struct
+from collections.abc import Sequence
+from typing import Final
+
+from dlaunch.store import limits
+
+VERSION = 1
+HANDSHAKE_FRAME_BYTES = 256
+REQUEST_FRAME_BYTES = 2 * limits.VALUE_BYTES + (64 << 10)  # compare_set carries two values
+REPLY_FRAME_BYTES = 1 << 62  # a proven server sends only what was asked for
+NONCE_BYTES = 16
+# The server knows a repeated request for this long after its connection was lost.
+SESSION_SECONDS = 3600.0
+
+_NAME = b"dlaunch-store "
+_GREETING_BYTES = 32
+_HEADER = struct.Struct("!QBQ")
+_LENGTH = struct.Struct("!I")
+_COPY_BYTES = 64 << 10
+
+Frame = tuple[int, int, list[bytes]]  # code, sequence number, fields
+
+
+class Code:
+    """Plain integers, since looking up an Enum member is a measurable part of a request."""
+
+    CHALLENGE: Final = 1  # server instance, server nonce, b"1" if it has a token
+    PROOF: Final = 2  # client nonce, session, the client's proof
+    WELCOME: Final = 3  # the server's proof
+    DENIED: Final = 4
+
+    # A request that can wait begins with its timeout in milliseconds.
+    GET: Final = 16  # timeout, keys... -> values...
+    WAIT: Final = 17  # timeout, keys...
+    BARRIER: Final = 18  # timeout, name, rank, size
+    RECEIVE: Final = 19  # timeout, box, cursor -> cursor, messages...
+    SET: Final = 20  # key, value
+    ADD: Final = 21  # key, amount -> sum
+    COMPARE_SET: Final = 22  # key, value, expected unless absent
+    DELETE: Final = 23  # key -> b"1" if it existed
+    POST: Final = 24  # box, message, box, message...
+    PURGE: Final = 25  # prefix
+
+    OK: Final = 64
+    MISSING: Final = 65  # positions of keys, or ranks, as ranges: start, stop, start, stop...
+    DIFFERS: Final = 66  # compare_set's refusal: the present value unless absent
+    ERROR: Final = 67  # text
+
+
+class ProtocolError(Exception):
+    """The peer sent something that this protocol does not allow."""
+
+
+def greeting() -> bytes:
+    # The line end makes HTTP and Redis servers answer, so a wrong port is found out at once.
+    return b"%s%d\r\n" % (_NAME, VERSION)
+
+
+def proof(token: str, role: bytes, *context: bytes) -> bytes:
+    """Shows knowledge of the token. The role keeps one side's proof from serving as the other's."""
+    return hmac.digest(token.encode("utf-8", "surrogatepass"), b"".join((role, *context)), "sha256")
+
+
+def encode(code: int, sequence: int, fields: Sequence[bytes]) -> list[bytes]:
+    """A frame as pieces to send in turn. Large fields are not copied: many clients can share one value."""
+    parts = [b""]
+    length = 0
+    for field in fields:
+        parts += (_LENGTH.pack(len(field)), field)
+        length += 4 + len(field)
+    parts[0] = _HEADER.pack(length, code, sequence)
+    if length < _COPY_BYTES:
+        return [b"".join(parts)]
+    pieces: list[bytes] = []
+    start = 0
+    for index, part in enumerate(parts):
+        if len(part) >= _COPY_BYTES:
+            pieces += (b"".join(parts[start:index]), part)
+            start = index + 1
+    if start < len(parts):
+        pieces.append(b"".join(parts[start:]))
+    return pieces
+
+
+class Parser:
+    """Takes bytes as they come. Half a frame is a normal result; a bad one raises `ProtocolError`."""
+
+    __slots__ = ("_buffer", "limit")
+
+    def __init__(self, limit: int = HANDSHAKE_FRAME_BYTES) -> None:
+        self.limit = limit
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def pending(self) -> int:
+        return len(self._buffer)
+
+    def version(self) -> int | None:
+        """Consume the peer's greeting, once it is whole."""
+        line, ended, _ = bytes(self._buffer[:_GREETING_BYTES]).partition(b"\r\n")
+        if not ended and len(line) < _GREETING_BYTES and _NAME.startswith(line[: len(_NAME)]):
+            return None
+        if not (ended and line.startswith(_NAME) and line[len(_NAME) :].isdigit()):
+            raise ProtocolError(f"it said {line!r}")
+        del self._buffer[: len(line) + 2]
+        return int(line[len(_NAME) :])
+
+    def frame(self) -> Frame | None:
+        """Consume the next frame, once it is whole. One over the limit is refused from its header alone."""
+        buffer = self._buffer
+        position = _HEADER.size
+        if len(buffer) < position:
+            return None
+        length, code, sequence = _HEADER.unpack_from(buffer)
+        if length > self.limit:
+            raise ProtocolError(f"a frame of {length} bytes is over the limit of {self.limit}")
+        end = position + length
+        if len(buffer) < end:
+            return None
+        fields = []
+        with memoryview(buffer) as view:
+            while position + 4 <= end:
+                start = position + 4
+                position = start + _LENGTH.unpack_from(buffer, position)[0]
+                fields.append(view[start:position].tobytes())
+        if position != end:
+            raise ProtocolError("a frame's fields do not add up to its length")
+        del buffer[:end]
+        return code, sequence, fields
