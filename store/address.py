@@ -49,7 +49,7 @@ class StoreAddress(NamedTuple):
             raise StoreError(f"unsupported store scheme{named}; use tcp://HOST:PORT")
         if "@" in rest:
             raise StoreError(
-                "a tcp:// store URL takes no user or password; give the token with --token-file or DLAUNCH_TOKEN"
+                "a tcp:// store URL takes no user or password; use --token-file or DLAUNCH_TOKEN"
             )
         rest = rest.removesuffix("/")
         if any(mark in rest for mark in "/?#"):

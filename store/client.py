@@ -171,6 +171,8 @@ class TcpBackend(Backend):
                     "unreachable",
                 ) from None
             except (OSError, ProtocolError) as error:
+                if isinstance(error, OSError) and error.errno is None:
+                    raise  # not the network's: the script's own alarm handler raised TimeoutError, say
                 connection.close()
                 sent, now = now, time.monotonic()
                 # A connection that held for a while within a long wait ends the earlier outage.

@@ -18,6 +18,8 @@ from dlaunch.store.errors import StoreDenied, StoreUnavailable
 from dlaunch.store.protocol import Code, ProtocolError
 
 _SAME_TOKEN = "give every node the same one with --token-file or DLAUNCH_TOKEN"
+# A large frame may pass its deadline for as long as some of it moves this often.
+_PROGRESS_SECONDS = 3.0
 
 
 class Silence(OSError):
@@ -39,7 +41,7 @@ class Connection:
         self._poll = select.poll()
 
     def open(self, instance: bytes | None, patience: float) -> bytes:
-        """Try each of the host's addresses once. Returns the server's instance, which must be `instance` if given."""
+        """Try each address once. Returns the server's instance, which must be `instance` if given."""
         host, port = self._address.host, self._address.port
         try:
             # Given a str, getaddrinfo imports the IDNA codec, which takes longer than connecting.
@@ -193,12 +195,13 @@ class Connection:
         for rest in pieces:
             while True:
                 try:
-                    sent = connection.send(rest, getattr(socket, "MSG_NOSIGNAL", 0))
+                    sent = connection.send(rest, sockets.SEND_FLAGS)
                 except BlockingIOError:
                     sent = 0
                 if sent == len(rest):
                     break
                 rest = memoryview(rest)[sent:]
+                deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
                 self._await_room(connection, deadline)
 
     def _receive(self, deadline: float) -> protocol.Frame:
@@ -206,6 +209,8 @@ class Connection:
             self._read(deadline)
             if frame := self._parser.frame():
                 return frame
+            if self._parser.pending() > sockets.READ_BYTES:
+                deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
 
     def _read(self, deadline: float) -> None:
         _await(self._poll, deadline)

@@ -111,8 +111,8 @@ class Contents:
         if self.memory_used + growth > self._memory_limit:
             raise StoreError(
                 f"the store is full: it holds {limits.in_units(self.memory_used)}, and "
-                f"{limits.in_units(growth)} more would pass its limit of {limits.in_units(self._memory_limit)}. "
-                "Delete keys that are no longer needed"
+                f"{limits.in_units(growth)} more would pass its limit of "
+                f"{limits.in_units(self._memory_limit)}. Delete keys that are no longer needed"
             )
 
 

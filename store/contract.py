@@ -78,12 +78,13 @@ class Store:
         except Missing as missing:
             ranks = missing.numbers
             raise StoreTimeout(
-                f"barrier {name!r} timed out after {float(timeout):g}s, waiting for {_listed('rank', ranks)} of {size}",
+                f"barrier {name!r} timed out after {float(timeout):g}s, "
+                f"waiting for {_listed('rank', ranks)} of {size}",
                 ranks,
             ) from None
 
     def prefixed(self, prefix: str) -> Store:
-        """A view of the keys under `prefix/`. It shares this store's connections: closing either closes both."""
+        """A view of the keys under `prefix/`. The connections are shared: closing either closes both."""
         whole = self._whole(prefix) + b"/"
         if len(whole) > limits.PREFIX_BYTES:
             raise StoreError(f"the prefixes come to {len(whole)} bytes; the limit is {limits.PREFIX_BYTES}")

@@ -23,7 +23,7 @@ class Mailboxes:
             store._backend.post([(store._whole(box), checked_value(message)) for box, message in messages])
 
     def receive(self, box: str, cursor: str = "", timeout: float = DEFAULT_WAIT) -> tuple[str, list[bytes]]:
-        """Wait for messages after `cursor`; return the next cursor and them, or `(cursor, [])` at the timeout.
+        """Wait for messages after `cursor`; return a new cursor and them, or `(cursor, [])` on timeout.
 
         Only messages up to `cursor` are discarded, so a reply that is lost on the way loses nothing.
         """

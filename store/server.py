@@ -232,7 +232,7 @@ class StoreServer:
 
     def _send(self, client: _Client, pieces: list[bytes]) -> None:
         try:
-            sent = client.socket.send(pieces[0])
+            sent = client.socket.send(pieces[0], sockets.SEND_FLAGS)
         except BlockingIOError:
             sent = 0
         except OSError:
@@ -240,12 +240,12 @@ class StoreServer:
             return
         if len(pieces) > 1 or sent < len(pieces[0]):
             # We stop reading from a client that is slow to read, so it holds one reply at most.
-            client.unsent = deque(map(memoryview, pieces))
+            client.unsent = deque(memoryview(piece) for piece in pieces)
             client.unsent[0] = client.unsent[0][sent:]
             self._selector.modify(client.socket, selectors.EVENT_WRITE, client)
 
     def _send_rest(self, client: _Client, unsent: deque[memoryview]) -> None:
-        unsent[0] = unsent[0][client.socket.send(unsent[0]) :]
+        unsent[0] = unsent[0][client.socket.send(unsent[0], sockets.SEND_FLAGS) :]
         if not unsent[0]:
             unsent.popleft()
         if not unsent:

@@ -6,6 +6,8 @@ import socket
 
 # Larger reads make malloc map and unmap memory for every small frame.
 READ_BYTES = 64 << 10
+# A script may have restored SIGPIPE's default action, which would kill it without a word.
+SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 # poll() takes its timeout as a C int of milliseconds.
 LONGEST_POLL = 86400.0
 

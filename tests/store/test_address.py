@@ -1,0 +1,48 @@
+import pytest
+
+from dlaunch.store import StoreError
+from dlaunch.store.address import StoreAddress, join_host_port, split_host_port
+
+
+@pytest.mark.parametrize(
+    ("url", "printed"),
+    [
+        ("tcp://node-0.svc:1234", "tcp://node-0.svc:1234"),
+        ("node_0:1", "tcp://node_0:1"),
+        ("TCP://10.0.0.1/", "tcp://10.0.0.1:29400"),
+        ("[::1]", "tcp://[::1]:29400"),
+        ("tcp://[fe80::1%eth0]:80", "tcp://[fe80::1%eth0]:80"),
+    ],
+)
+def test_a_url_is_read_and_printed_in_full(url, printed):
+    address = StoreAddress.parse(url)
+    assert str(address) == printed
+    assert split_host_port(join_host_port(address.host, address.port)) == (address.host, address.port)
+
+
+@pytest.mark.parametrize(
+    ("url", "text"),
+    [
+        ("", "HOST:PORT"),
+        ("tcp://:80", "HOST:PORT"),
+        ("tcp://[::1:80", "HOST:PORT"),
+        ("tcp://::1:80", "brackets"),
+        ("host:http", "must be a number"),
+        ("host:", "must be a number"),
+        ("host:65536", "65535"),
+        ("host:0", "port 0"),
+        ("http://user:hunter2@host", "scheme http://"),
+        ("tcp://user:hunter2@host", "no user or password"),
+        ("tcp://host?token=hunter2", "no path or query"),
+        (None, "must be a str"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_secrets(url, text):
+    with pytest.raises(StoreError, match=text) as caught:
+        StoreAddress.parse(url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_endpoint_needs_its_port():
+    with pytest.raises(StoreError, match="no port"):
+        split_host_port("host")
