@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 Unavailability = Literal["refused", "unreachable", "unresolvable", "dropped", "gone"]
 
@@ -21,7 +21,7 @@ class StoreTimeout(StoreError, TimeoutError):
 
     def __init__(self, message: str, missing: Sequence[str] | Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.missing = list(missing)
+        self.missing: list[Any] = list(missing)
 
 
 class StoreDenied(StoreError):

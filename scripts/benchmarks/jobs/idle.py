@@ -1,0 +1,6 @@
+"""A rank that gives its launcher nothing to do."""
+
+import signal
+
+print("idle", flush=True)
+signal.pause()

@@ -1,0 +1,88 @@
+"""What the benchmarks share: timing a command, interleaved repeats, and Markdown tables."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+COMMAND_SECONDS = 300
+
+
+class Sample(NamedTuple):
+    median: float
+    least: float
+    most: float
+
+    def milliseconds(self) -> str:
+        return f"{self.median * 1e3:,.0f} ms ({self.least * 1e3:,.0f} to {self.most * 1e3:,.0f})"
+
+
+def program(name: str) -> str:
+    """A program of this environment, so that it and its peers run on the same packages."""
+    path = Path(sys.executable).with_name(name)
+    if not path.exists():
+        sys.exit(f"{path} is missing; run scripts/test --all once, then use .venv/bin/python")
+    return str(path)
+
+
+def user_environment() -> dict[str, str]:
+    """Ours, less what would change a measured command. Without cached bytecode, every start compiles."""
+    unwanted = ("PYTHONDONTWRITEBYTECODE", "DLAUNCH_", "PET_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+
+
+def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> float:
+    """Seconds from start to exit. The command must succeed, and print `expect` exactly `count` times."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        command,
+        env=user_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=COMMAND_SECONDS)[0]
+        except subprocess.TimeoutExpired:
+            process.terminate()  # not kill: a launcher must get to stop its ranks
+            sys.exit(f"{shlex.join(command)} was still running after {COMMAND_SECONDS}s")
+    seconds = time.perf_counter() - start
+    if process.returncode != 0:
+        sys.exit(f"{shlex.join(command)} exited with {process.returncode}:\n{output}")
+    if expect and output.count(expect) != count:
+        sys.exit(f"{shlex.join(command)} did not print {expect!r} {count} times:\n{output}")
+    return seconds
+
+
+def interleave(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, Sample]:
+    """Measure each in turn, in a rotating order, so that drift hits all alike. Round 0 only warms up."""
+    names = list(contenders)
+    results: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(repeats + 1):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            result = contenders[name]()
+            if turn:
+                results[name].append(result)
+    return {name: Sample(statistics.median(got), min(got), max(got)) for name, got in results.items()}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def machine(*packages: str) -> str:
+    installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
+    versions = "".join(f", {name} {installed[name]}" for name in packages if name in installed)
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores, {platform.machine()}, Python {platform.python_version()}{versions}"
