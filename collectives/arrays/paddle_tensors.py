@@ -1,0 +1,63 @@
+"""Paddle's tensors."""
+
+from __future__ import annotations
+
+import importlib
+
+from dlaunch.collectives.arrays.buffer import HOST, DType, dtype_named
+from dlaunch.collectives.arrays.library import Array, ArrayLibrary, Shape
+from dlaunch.collectives.errors import UsageError
+
+paddle = importlib.import_module("paddle")  # by name, so that type checking needs no Paddle
+
+
+class PaddleTensors(ArrayLibrary):
+    name = "paddle"
+
+    def plain(self, array: Array) -> Array:
+        if not array.is_dense() or array.is_dist():
+            raise UsageError("only dense, local tensors can be sent; call to_dense() first")
+        return array.detach()
+
+    def dtype(self, array: Array) -> DType:
+        return dtype_named(str(array.dtype).removeprefix("paddle."))
+
+    def device(self, array: Array) -> str:
+        return HOST if array.place.is_cpu_place() else str(array.place).removeprefix("Place(").rstrip(")")
+
+    def address(self, array: Array) -> int:
+        return 0 if 0 in array.shape else int(array.data_ptr())
+
+    def is_packed(self, array: Array) -> bool:
+        return 0 in array.shape or bool(array.is_contiguous())
+
+    def is_writable(self, array: Array) -> bool:
+        strides = zip(array.shape, array.strides, strict=True)
+        return 0 in array.shape or all(stride or length == 1 for length, stride in strides)
+
+    def packed(self, array: Array) -> Array:
+        # contiguous() repoints the tensor that it is called on, hence the second handle.
+        return array if self.is_packed(array) else array.detach().contiguous()
+
+    def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
+        return paddle.empty(list(shape), dtype.name, device=device)
+
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        order = [axis for axis in range(array.ndim) if axis != source]
+        order.insert(destination, source)
+        return paddle.transpose(array, order)
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        if 0 in shape:  # to Paddle's reshape, 0 means "as before"
+            return self.empty(shape, self.dtype(array), self.device(array))
+        return array.reshape(list(shape))
+
+    def copy(self, source: Array, destination: Array) -> None:
+        if 0 not in destination.shape:
+            paddle.assign(source, destination)
+
+    def note_written(self, array: Array) -> None:
+        array._bump_inplace_version()
+
+
+LIBRARY = PaddleTensors()

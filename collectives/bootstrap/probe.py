@@ -1,0 +1,73 @@
+"""The legacy bootstrap's first step: wait until endpoints accept connections."""
+
+from __future__ import annotations
+
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from dlaunch.collectives.arguments import seconds
+from dlaunch.collectives.bootstrap.interface import abridged
+from dlaunch.collectives.errors import BootstrapTimeout, UsageError
+from dlaunch.collectives.flags import unified_comm
+from dlaunch.store.address import split_host_port
+
+_SHORTEST_PROBE, _LONGEST_PROBE = 0.2, 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+_PROBES_AT_ONCE = 32
+_FIRST_NOTICE = 10.0
+
+
+def wait_server_ready(endpoints: Iterable[str], timeout: float = 600.0) -> None:
+    """Wait until every "host:port" accepts a connection, or raise a TimeoutError that lists the rest.
+
+    Under FLAGS_dynamic_static_unified_comm, the default, there is nothing to wait for: it returns at once.
+    """
+    if isinstance(endpoints, str) or not isinstance(endpoints, Iterable):
+        raise UsageError(f'endpoints must be a list of "host:port" strings, not {endpoints!r}')
+    timeout = seconds(timeout, "timeout")
+    if not unified_comm():
+        probe_until_ready(endpoints, timeout)
+
+
+def probe_until_ready(endpoints: Iterable[str], timeout: float) -> None:
+    waiting = {endpoint: _address(endpoint) for endpoint in endpoints}
+    start = time.monotonic()
+    pause, next_notice = _FIRST_PAUSE, _FIRST_NOTICE
+
+    def accepts(address: tuple[str, int]) -> bool:
+        patience = min(start + timeout + _SHORTEST_PROBE - time.monotonic(), _LONGEST_PROBE)
+        return patience > 0 and _accepts(address, patience)
+
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        while True:
+            answers = zip(waiting.items(), pool.map(accepts, waiting.values()), strict=True)
+            waiting = {endpoint: address for (endpoint, address), ready in answers if not ready}
+            if not waiting:
+                return
+            waited = time.monotonic() - start
+            if waited >= timeout:
+                message = f"not ready after {timeout:g} s: {abridged(list(waiting))}"
+                raise BootstrapTimeout(message, list(waiting))
+            if waited >= next_notice:
+                print(f"dlaunch: not ready after {waited:.0f} s: {abridged(list(waiting))}", file=sys.stderr)
+                next_notice *= 2
+            time.sleep(min(pause, timeout - waited))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _address(endpoint: str) -> tuple[str, int]:
+    if not isinstance(endpoint, str):
+        raise UsageError(f'an endpoint must be a "host:port" string, not {endpoint!r}')
+    return split_host_port(endpoint)
+
+
+def _accepts(address: tuple[str, int], patience: float) -> bool:
+    try:
+        with socket.create_connection(address, patience) as connection:
+            # Dialling a free local port can connect the socket to itself.
+            return bool(connection.getsockname() != connection.getpeername())
+    except OSError:
+        return False

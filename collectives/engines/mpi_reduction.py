@@ -1,0 +1,81 @@
+"""How each dtype and operation is put to MPI so that the answer is NumPy's.
+
+MPI has no dependable 16-bit floats: they travel as float32 and are rounded once, at the end.
+MPI's min and max keep or drop a NaN by the order of their operands: floats travel as integers that sort
+the same way, with NaN as the integer that wins.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from dlaunch.collectives.arrays.buffer import DType
+
+Values = NDArray[Any]
+
+_OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+_BOOL_OPS = {"sum": MPI.BOR, "max": MPI.BOR, "prod": MPI.BAND, "min": MPI.BAND}
+_BFLOAT16_NAN = 0x7FC0
+
+
+class Reduction:
+    def __init__(self, dtype: DType, op: str) -> None:
+        self._dtype, self._op_name = dtype, op
+        self._widened = dtype.kind == "float" and dtype.itemsize == 2
+        self._ordered = dtype.kind == "float" and op in ("min", "max")
+        self._number = np.dtype("f4" if self._widened else dtype.storage)
+        self.wire = np.dtype(f"i{self._number.itemsize}") if self._ordered else self._number
+        self.direct = not (self._widened or self._ordered)  # MPI works on the caller's own memory
+        self.datatype = MPI.Datatype.fromcode(self.wire.char)
+        self.op = (_BOOL_OPS if dtype.kind == "bool" else _OPS)[op]
+
+    def encode(self, values: Values) -> Values:
+        """What MPI should read for `values`."""
+        if self._dtype.name == "bfloat16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        elif self._widened:
+            values = values.astype(np.float32)
+        if not self._ordered:
+            return values
+        keys = _flip_negatives(values.view(self.wire))
+        limits = np.iinfo(self.wire)
+        keys[np.isnan(values)] = limits.max if self._op_name == "max" else limits.min  # both are NaNs' keys
+        return keys
+
+    def landing(self, result: Values) -> Values:
+        """Where MPI should write for `result`."""
+        return result if self.direct else np.empty(result.size, self.wire)
+
+    def decode(self, landed: Values, result: Values, ranks: int) -> None:
+        if self.direct and self._op_name != "avg":
+            return
+        with np.errstate(all="ignore"):  # overflow gives inf without a word, as it does inside MPI
+            if self._ordered:
+                landed = _flip_negatives(landed).view(self._number)
+            if self._op_name == "avg":
+                landed /= ranks
+            if not self.direct:
+                result[:] = _round_to_bfloat16(landed) if self._dtype.name == "bfloat16" else landed
+
+
+reduction = functools.cache(Reduction)
+
+
+def _flip_negatives(bits: Values) -> Values:
+    """Between a float's sign and magnitude and an integer of the same order; its own inverse."""
+    flipped: Values = bits >> (8 * bits.itemsize - 1)
+    flipped &= np.iinfo(bits.dtype).max
+    flipped ^= bits
+    return flipped
+
+
+def _round_to_bfloat16(values: Values) -> Values:
+    bits = values.view(np.uint32)
+    rounded: Values = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16  # to nearest, ties to even
+    rounded[np.isnan(values)] = _BFLOAT16_NAN
+    return rounded

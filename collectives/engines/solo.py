@@ -1,0 +1,44 @@
+"""The engine of a group of one, which needs no library."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+
+from dlaunch.collectives.arrays.buffer import Buffer
+from dlaunch.collectives.engines.engine import Engine
+
+
+def copy_on_host(send: Buffer | None, recv: Buffer | None) -> None:
+    if send is not None and recv is not None and send.count and send.address != recv.address:
+        ctypes.memmove(recv.address, send.address, send.nbytes)
+
+
+class SoloEngine(Engine):
+    name = "mpi"  # what the same script gets on more ranks
+    rank = 0
+    size = 1
+
+    def barrier(self) -> None:
+        pass
+
+    def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
+        copy_on_host(send, recv)
+
+    def reduce(self, send: Buffer, recv: Buffer | None, op: str, root: int) -> None:
+        copy_on_host(send, recv)
+
+    def broadcast(self, send: Buffer | None, recv: Buffer, root: int) -> None:
+        copy_on_host(send, recv)
+
+    def exchange(self, sends: Mapping[int, Buffer], recvs: Mapping[int, Buffer]) -> None:
+        copy_on_host(sends.get(0), recvs.get(0))
+
+    def send(self, buffer: Buffer, peer: int) -> None:
+        raise AssertionError("a group of one has no peer")
+
+    def recv(self, buffer: Buffer, peer: int) -> None:
+        raise AssertionError("a group of one has no peer")
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,21 @@
+"""How far this rank has come, for a watcher on another thread."""
+
+from __future__ import annotations
+
+
+class Progress:
+    """Plain attributes and no lock, since every collective writes them. The last thread to write wins."""
+
+    __slots__ = ("current", "entered")
+
+    def __init__(self) -> None:
+        self.entered = 0
+        self.current: str | None = None
+
+
+progress = Progress()
+
+
+def snapshot() -> tuple[int, str | None]:
+    """The number of collectives entered, and the name of the one in progress, if any."""
+    return progress.entered, progress.current
