@@ -39,7 +39,7 @@ class Membership:
 
     @cached_property
     def user_store(self) -> Store:
-        return self._store.prefixed(USER_KEYS)
+        return self._connect().prefixed(USER_KEYS)  # its own connection, which the user may close
 
     def share_id(self, name: str, ranks: tuple[int, ...], make_id: Callable[[], bytes]) -> bytes:
         """Hand the id that the group's first rank makes to all its members."""
@@ -53,16 +53,20 @@ class Membership:
 
     @cached_property
     def _store(self) -> Store:
+        return self._connect()
+
+    def _connect(self) -> Store:
         if self._job:
-            store = self._opened.enter_context(closing(connect(self._job.store_url, token=self._job.token)))
+            store = self._opened.enter_context(connect(self._job.store_url, token=self._job.token))
             return store.prefixed(self._job.key_prefix)
         from dlaunch.store.server import StoreServer
 
         token = secrets.token_hex(16)
-        server = StoreServer(socket.create_server(("127.0.0.1", 0)), token)
+        server = self._opened.enter_context(
+            closing(StoreServer(socket.create_server(("127.0.0.1", 0)), token))
+        )
         server.start()
-        self._opened.callback(server.close)
-        return self._opened.enter_context(closing(connect(f"tcp://127.0.0.1:{server.port}", token=token)))
+        return self._opened.enter_context(connect(f"tcp://127.0.0.1:{server.port}", token=token))
 
     @cached_property
     def _legacy(self) -> Bootstrap:

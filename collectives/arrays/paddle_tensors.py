@@ -36,8 +36,8 @@ class PaddleTensors(ArrayLibrary):
         return 0 in array.shape or all(stride or length == 1 for length, stride in strides)
 
     def packed(self, array: Array) -> Array:
-        # contiguous() repoints the tensor that it is called on, hence the second handle.
-        return array if self.is_packed(array) else array.detach().contiguous()
+        # contiguous() alone would cut the caller's view off from its base, even after detach().
+        return array if self.is_packed(array) else array.clone().contiguous()
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
         return paddle.empty(list(shape), dtype.name, device=device)

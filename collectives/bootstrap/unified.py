@@ -22,5 +22,5 @@ class UnifiedBootstrap:
             position = meeting.ranks.index(self._rank)
             self._store.barrier(f"{meeting.name}/met", position, len(meeting.ranks), timeout=meeting.timeout)
         except StoreTimeout as timeout:
-            raise meeting.timed_out([meeting.ranks[int(str(absent))] for absent in timeout.missing]) from None
+            raise meeting.timed_out([meeting.ranks[absent] for absent in timeout.missing]) from None
         return self._store.get(meeting.name) if group_id is None else group_id

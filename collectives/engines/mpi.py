@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
-from dlaunch.collectives.engines.engine import Engine
+from dlaunch.collectives.engines.engine import OPS, Engine
 from dlaunch.collectives.engines.mpi_reduction import Reduction, Values, reduction
 from dlaunch.collectives.engines.solo import copy_on_host
 from dlaunch.collectives.errors import CommunicationError
@@ -23,8 +23,10 @@ _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 _SHORT_CUTS = {
     (np.dtype(dtype.name), op): (how.datatype, how.op)
     for dtype in DTYPES.values()
-    for op in ("sum", "prod", "min", "max")
+    for op in OPS
     if (how := reduction(dtype, op)).direct
+    and (op in ("sum", "prod") or dtype.kind != "complex")
+    and (op != "avg" or dtype.kind == "float")
 }
 
 
@@ -63,13 +65,15 @@ class MPIEngine(Engine):
         datatype, mpi_op = short_cut
         if x is out:
             self.comm.Allreduce(MPI.IN_PLACE, (out, datatype), mpi_op)
-            return True
-        flags = x.flags
-        if not (flags.c_contiguous and flags.aligned) or out.dtype != dtype or out.shape != x.shape:
-            return False
-        if not (flags.owndata and out.base is None) and np.may_share_memory(x, out):
-            return False
-        self.comm.Allreduce((x, datatype), (out, datatype), mpi_op)
+        else:
+            flags = x.flags
+            if not (flags.c_contiguous and flags.aligned) or out.dtype != dtype or out.shape != x.shape:
+                return False
+            if not (flags.owndata and out.base is None) and np.may_share_memory(x, out):
+                return False
+            self.comm.Allreduce((x, datatype), (out, datatype), mpi_op)
+        if op == "avg":
+            out /= self.size
         return True
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
