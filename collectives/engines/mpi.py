@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
-from dlaunch.collectives.engines.engine import OPS, Engine
+from dlaunch.collectives.engines.engine import OPS_BY_KIND, Engine
 from dlaunch.collectives.engines.mpi_reduction import Reduction, Values, reduction
 from dlaunch.collectives.engines.solo import copy_on_host
 from dlaunch.collectives.errors import CommunicationError
@@ -23,10 +23,8 @@ _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 _SHORT_CUTS = {
     (np.dtype(dtype.name), op): (how.datatype, how.op)
     for dtype in DTYPES.values()
-    for op in OPS
+    for op in OPS_BY_KIND[dtype.kind]
     if (how := reduction(dtype, op)).direct
-    and (op in ("sum", "prod") or dtype.kind != "complex")
-    and (op != "avg" or dtype.kind == "float")
 }
 
 
