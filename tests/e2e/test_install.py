@@ -63,7 +63,7 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
     call(environment / "bin/python", "-m", "pip", "install", "--no-compile", wheel)
     command = [environment / "bin/dlaunch"]
     job = run("--nproc", 8, ROOT / "scripts/train.py", command=command, cwd=empty, env={"PYTHONPATH": ""})
-    assert "8 ranks" in job.stdout
+    assert "trained on 8 ranks" in job.stdout
     assert list(empty.iterdir()) == []
 
 
