@@ -1,0 +1,123 @@
+"""The ancestor of every process of the job on this node.
+
+Orphans are handed to it, so none can slip away. When the agent's socket closes, for whatever reason,
+it kills them all and removes the job's shared memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from . import channel, linux
+from .parent import Parent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .channel import Message
+
+# A process stuck in a driver, or running as another user, survives SIGKILL. Do not wait for ever.
+_KILL_PATIENCE = 5.0
+# Python's resource tracker removes the dead ranks' segments and semaphores, then exits by itself.
+_TRACKER_PATIENCE = 0.5
+
+
+class Guardian:
+    def __init__(self, fd: int) -> None:
+        linux.adopt_orphans()
+        self._parent = Parent(fd)
+        self._kept: set[int] = set()  # the fork server, which outlives attempts
+        self._shm_prefixes: list[str] = []
+        self._awaited = False
+
+    def serve(self) -> None:
+        try:
+            while True:
+                requested, signals = self._parent.wait()
+                for signum in signals:
+                    self._parent.tell({"event": "signal", "signal": signum})
+                if requested:
+                    if (received := channel.receive(self._parent.socket)) is None:
+                        return
+                    self._obey(*received)
+                if self._awaited and not self._others():
+                    self._awaited = False
+                    self._parent.tell({"event": "alone"})
+        finally:
+            self._kept.clear()
+            self._sweep()
+
+    def _obey(self, request: Message, fds: list[int]) -> None:
+        if request["do"] == "spawn":
+            self._spawn(request, fds)
+        elif request["do"] == "own-shm":
+            self._shm_prefixes += request["prefixes"]
+        elif request["do"] == "await-leftovers":
+            others = self._others()
+            for pid, group in others.items():
+                if request["signal"] and group not in request["except_groups"]:
+                    _signal(pid, request["signal"])
+                    _signal(pid, signal.SIGCONT)
+            self._parent.tell({"event": "leftovers", "commands": [linux.command_line(pid) for pid in others]})
+            self._awaited = True
+        elif request["do"] == "sweep":
+            self._awaited = False
+            self._parent.tell({"event": "swept", "survivors": self._sweep()})
+
+    def _spawn(self, request: Message, fds: list[int]) -> None:
+        reply = {"event": "spawned", "tag": request["tag"]}
+        errors, report = os.pipe()
+        try:
+            if (pid := self._parent.fork(request, fds)) == 0:
+                _execute(request["argv"], report)
+        except OSError as error:
+            self._parent.tell({**reply, "error": error.strerror})
+            return
+        finally:
+            os.close(report)
+            with open(errors, "rb") as file:
+                problem = file.read().decode()
+        if request["keep"]:
+            self._kept.add(pid)
+        self._parent.tell({**reply, "error": problem} if problem else {**reply, "pid": pid})
+
+    def _others(self) -> dict[int, int]:
+        living = linux.descendants()
+        self._kept &= living.keys()
+        return {pid: group for pid, group in living.items() if pid not in self._kept}
+
+    def _sweep(self) -> list[int]:
+        began = time.monotonic()
+        while (others := self._others()) and (spent := time.monotonic() - began) < _KILL_PATIENCE:
+            for pid in others:
+                if spent > _TRACKER_PATIENCE or "resource_tracker import main" not in linux.command_line(pid):
+                    _signal(pid, signal.SIGKILL)
+            # The fork server's children end without a SIGCHLD for us.
+            self._parent.wait(0.01, for_requests=False)
+        self._parent.wait(0, for_requests=False)
+        linux.remove_shared_memory(self._shm_prefixes)
+        self._shm_prefixes = []
+        return list(others)
+
+
+def _execute(argv: list[str], report: int) -> None:
+    try:
+        for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself
+            signal.signal(signum, signal.SIG_DFL)
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        os.write(report, str(error.strerror).encode())
+    finally:
+        os._exit(127)
+
+
+def _signal(pid: int, signum: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, signum)
+
+
+def main(arguments: list[str]) -> None:
+    Guardian(int(arguments[0])).serve()
+    os._exit(0)

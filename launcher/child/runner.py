@@ -1,0 +1,151 @@
+"""Starts the script as `python script.py` would, and tells the agent of a failure before teardown begins.
+
+Teardown can hang (MPI_Finalize waits for every rank), and peers fail as soon as sockets close, so the
+exit alone would come too late to show who failed first.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+from . import channel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+
+    from .channel import Message
+
+_FOLDER = os.path.dirname(__file__)
+_TRACEBACK_LIMIT = 8000
+
+
+def names_in(folder: str) -> set[str]:
+    try:
+        return {name.partition(".")[0] for name in os.listdir(folder)}
+    except OSError:
+        return set()
+
+
+def prepare(program: list[str]) -> str:
+    """Set `sys.argv` and `sys.path` for [script, *args] or ["-m", module, *args]. Returns the path entry."""
+    if program[0] == "-m":
+        sys.argv[:], folder = ["-m", *program[2:]], os.getcwd()
+    else:
+        sys.argv[:], folder = program, os.path.dirname(os.path.realpath(program[0]))
+    sys.orig_argv[1:] = program
+    if getattr(sys.flags, "safe_path", False):
+        return ""
+    sys.path.insert(0, folder)
+    # The script's own json.py or select.py must win over what we imported for ourselves.
+    ours = sys.modules.keys() - sys.modules[__name__.partition(".")[0]].modules_at_start
+    shadowed = {name for name in names_in(folder) & ours if _is_module(os.path.join(folder, name))}
+    for name in ours:
+        if name.partition(".")[0] in shadowed - set(sys.builtin_module_names):
+            del sys.modules[name]
+    return folder
+
+
+def _is_module(stem: str) -> bool:
+    return os.path.isfile(stem + ".py") or os.path.isfile(os.path.join(stem, "__init__.py"))
+
+
+def reopen_streams() -> None:
+    """After a fork: stdin's buffer remembers what the fork server's was (seekable, not a terminal)."""
+    old = sys.stdin
+    stdin = open(0, encoding=old.encoding, errors=old.errors, closefd=False, newline="\n")  # noqa: SIM115
+    stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
+    sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
+
+
+def run(program: list[str]) -> None:
+    os.set_inheritable(channel.CONTROL_FD, False)
+    pid, control = os.getpid(), os.fstat(channel.CONTROL_FD)
+
+    def report(message: Message) -> None:
+        try:
+            # Not from a child that the script forked, and not into a file that took our number.
+            if os.getpid() == pid and os.path.samestat(control, os.fstat(channel.CONTROL_FD)):
+                os.write(channel.CONTROL_FD, channel.frame(message))
+        except OSError:
+            return
+
+    try:
+        _execute(program)
+    except SystemExit as leaving:
+        if leaving.code is not None and not isinstance(leaving.code, int):
+            report({"event": "exit", "code": 1, "message": str(leaving.code)[:_TRACEBACK_LIMIT]})
+        elif leaving.code and leaving.code % 256:
+            report({"event": "exit", "code": leaving.code % 256, "message": ""})
+        raise
+    except BaseException as error:
+        trace = _without_our_frames(error.__traceback__)
+        report({"event": "exception", **describe(error, trace)})
+        _show_later(error, trace)
+        raise
+
+
+def _show_later(error: BaseException, trace: TracebackType | None) -> None:
+    """Let the interpreter end as it always does for this exception, but show only the script's frames."""
+    hook = sys.excepthook
+
+    def show(*_: object) -> None:
+        sys.excepthook = hook
+        sys.last_traceback = trace
+        hook(type(error), error.with_traceback(trace), trace)
+
+    sys.excepthook = show
+
+
+def describe(error: BaseException, trace: TracebackType | None) -> Message:
+    kind = type(error)
+    try:
+        import traceback
+
+        text = "".join(traceback.format_exception(kind, error, trace))
+        summary = str(error).strip()
+    except Exception:
+        text = summary = ""
+    name = kind.__qualname__
+    if kind.__module__ not in ("builtins", "__main__"):
+        name = f"{kind.__module__}.{name}"
+    return {
+        "message": (f"{name}: {summary}" if summary else name)[:1000],
+        "traceback": text[-_TRACEBACK_LIMIT:],
+        "types": [base.__name__ for base in kind.__mro__],
+    }
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace and os.path.dirname(trace.tb_frame.f_code.co_filename) == _FOLDER:
+        trace = trace.tb_next
+    return trace
+
+
+_replaced_main: list[object] = []  # boot.py is still running in it
+
+
+def _execute(program: list[str]) -> None:
+    _replaced_main.append(sys.modules["__main__"])
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__dict__["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    if program[0] == "-m":
+        import runpy
+
+        runpy._run_module_as_main(program[1])  # type: ignore[attr-defined]
+        return
+    path = os.path.join(os.getcwd(), program[0])
+    main.__dict__.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    with open(path, "rb") as file:
+        source = file.read()
+    exec(compile(source, path, "exec", dont_inherit=True), main.__dict__)
+
+
+def main(program: list[str]) -> None:
+    prepare(program)
+    run(program)

@@ -1,0 +1,56 @@
+"""Dataclasses to JSON values and back, checked against their annotations. Never pickle."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Reader = Callable[[Any], Any]
+
+
+def dumps(value: Any) -> bytes:
+    return json.dumps(value, default=vars, separators=(",", ":")).encode()
+
+
+def loads(kind: type[T], data: bytes) -> T:
+    return build(kind, json.loads(data))
+
+
+def build(kind: type[T], value: Any) -> T:
+    """Raises ValueError when `value` does not have the shape of `kind`. Unknown fields are passed over."""
+    try:
+        return typing.cast(T, _reader(typing.cast(Any, kind))(value))
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"not a {kind.__name__}: {error}") from None
+
+
+@functools.cache
+def _reader(kind: Any) -> _Reader:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        make = typing.cast(Callable[..., Any], kind)
+        return lambda value: make(**{k: fields[k](v) for k, v in value.items() if k in fields})
+    if origin in (typing.Union, types.UnionType):
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is list:
+        item = _reader(arguments[0])
+        return lambda value: [item(entry) for entry in value]
+    if origin is dict:
+        item = _reader(arguments[1])
+        return lambda value: {key: item(entry) for key, entry in value.items()}
+    accepted = str if origin is typing.Literal else (int, float) if kind is float else kind
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, accepted):
+            raise TypeError(f"{value!r} is no {kind}")
+        return value
+
+    return check

@@ -1,0 +1,36 @@
+"""A job as the user asked for it, checked and with its defaults filled in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dlaunch.launcher.preload import Preload
+from dlaunch.launcher.program import Program
+from dlaunch.launcher.rendezvous.messages import Rules
+
+# On a store that a node of the job serves, nothing else needs telling apart.
+SHARED_JOB_ID = "default"
+MAX_RANKS_PER_NODE = 1024
+MAX_NODES = 16384
+
+
+@dataclass(frozen=True)
+class StoreChoice:
+    url: str | None = field(default=None, repr=False)  # None: embedded, on loopback
+    token: str = field(default="", repr=False)  # empty: no authentication
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    program: Program
+    job_id: str
+    nproc: int = 1
+    device: str = "cpu"
+    rules: Rules = field(default_factory=Rules)
+    node_rank: int | None = None
+    store: StoreChoice = field(default_factory=StoreChoice)
+    preload: Preload = field(default_factory=Preload)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    prefix: bool = True
+    log_dir: str | None = None
+    verbose: bool = False

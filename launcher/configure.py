@@ -1,0 +1,91 @@
+"""From the options' values to a checked job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dlaunch.collectives.flags import UNIFIED_COMM
+from dlaunch.launcher import preload, program, variables
+from dlaunch.launcher.config import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.rendezvous.messages import Rules
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.token import find_token, new_token
+
+
+def configure(values: Mapping[str, Any]) -> JobConfig:
+    env = _parse_env(values["env"])
+    if UNIFIED_COMM in env:  # the agent reads the flag as the ranks will
+        os.environ[UNIFIED_COMM] = env[UNIFIED_COMM]
+    command = program.resolve(
+        values["command"], module=values["module"], no_python=values["no_python"], python=values["python"]
+    )
+    nproc = values["nproc"] or 1
+    if nproc > MAX_RANKS_PER_NODE:
+        raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
+    rules = _rules(values)
+    forks_once = nproc == 1 and not rules.max_restarts and not rules.elastic
+    return JobConfig(
+        program=command,
+        job_id=values["job_id"] or (SHARED_JOB_ID if rules.max_nodes > 1 else os.urandom(3).hex()),
+        nproc=nproc,
+        rules=rules,
+        node_rank=values["node_rank"],
+        store=_store(values, rules),
+        preload=preload.choose(values["preload"], command, forks_once=forks_once),
+        env=env,
+        prefix=not values["no_prefix"],
+        log_dir=writable_folder(values["log_dir"], "--log-dir") if values["log_dir"] else None,
+        verbose=values["verbose"],
+    )
+
+
+def _rules(values: Mapping[str, Any]) -> Rules:
+    min_nodes, max_nodes = values["nnodes"] or (1, 1)
+    if max_nodes > MAX_NODES:
+        raise UsageError(f"--nnodes {max_nodes} is over the limit of {MAX_NODES} nodes")
+    if (node_rank := values["node_rank"]) is not None and node_rank >= max_nodes:
+        raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
+    names = ("max_restarts", "join_timeout", "last_call", "node_timeout", "grace")
+    return Rules(min_nodes, max_nodes, **{name: values[name] for name in names})
+
+
+def _store(values: Mapping[str, Any], rules: Rules) -> StoreChoice:
+    url, token_file = values["store"], values["token_file"]
+    if values["no_auth"] and token_file:
+        raise UsageError("--no-auth and --token-file contradict each other; give only one")
+    if url:
+        StoreAddress.parse(url)
+    elif rules.max_nodes > 1:
+        raise UsageError(
+            "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
+        )
+    if values["no_auth"]:
+        return StoreChoice(url)
+    if not url and not token_file and not os.environ.get("DLAUNCH_TOKEN"):
+        return StoreChoice(None, new_token())
+    return StoreChoice(url, find_token(token_file, create=True) or "")
+
+
+def _parse_env(pairs: Sequence[str]) -> dict[str, str]:
+    env = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not name or not equals:
+            raise UsageError(f"--env takes NAME=VALUE, not {pair!r}")
+        if variables.is_identity(name):
+            raise UsageError(f"--env cannot set {name}: dlaunch gives each rank its own")
+        env[name] = value
+    return env
+
+
+def writable_folder(path: str, option: str) -> str:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{option}: cannot make the folder {path}: {error.strerror}") from None
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise UsageError(f"{option}: the folder {path} is not writable")
+    return os.path.abspath(path)

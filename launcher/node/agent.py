@@ -1,0 +1,209 @@
+"""The agent's driver: carries out what the rendezvous decides, and tells it what happens here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import traceback
+from typing import Any
+
+from dlaunch.collectives.environment import ENDPOINTS_KEY
+from dlaunch.launcher import variables, verdict, wording
+from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.node.attempt import Attempt, Surroundings
+from dlaunch.launcher.node.helpers import Helpers
+from dlaunch.launcher.node.hosting import StoreAccess
+from dlaunch.launcher.node.identity import describe_node
+from dlaunch.launcher.node.narrator import Narrator
+from dlaunch.launcher.node.ports import Ports
+from dlaunch.launcher.node.spawner import Spawner
+from dlaunch.launcher.node.waits import in_thread, unless_set
+from dlaunch.launcher.outcome import Failure, Outcome, stopped_by
+from dlaunch.launcher.output.console import Console
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.member import Action, Finish, Restarting, Start, Waiting
+from dlaunch.launcher.rendezvous.messages import Assignment, Halt
+from dlaunch.launcher.rendezvous.participant import Participant
+from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
+from dlaunch.store import Store, StoreUnavailable
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# After a failure or a stop, output that nobody reads for this long is given up.
+_FLUSH_PATIENCE = 2.0
+_SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
+
+
+def run_agent(config: JobConfig, helpers: Helpers) -> Outcome:
+    async def main() -> Outcome:
+        return await Agent(config, helpers).run()
+
+    return asyncio.run(main())
+
+
+class Agent:
+    def __init__(self, config: JobConfig, helpers: Helpers) -> None:
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._node = describe_node(config, helpers.node_id)
+        self._console = Console()
+        self._narrator = Narrator(config, self._console, helpers.env)
+        self._spawner = Spawner(config, helpers, self._console, self._on_guardian_lost)
+        self._around = Surroundings(config, self._node.host, self._spawner, self._console, self._on_failure)
+        self._access = StoreAccess(config.store, config.job_id)
+        self._ports = Ports(MASTER_PORTS + config.nproc)
+        self._attempt: Attempt | None = None
+        self._running: asyncio.Task[None] | None = None
+        self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self._interrupted = asyncio.Event()
+        self._stop_signals = 0
+        self._loop.set_exception_handler(self._on_bug)
+        self._participant = Participant(
+            config.rules, self._node, self._ports.numbers, self._access.open, self._act
+        )
+        self._handle_signals()
+
+    async def run(self) -> Outcome:
+        outcome = await self._outcome
+        self._narrator.stop_waiting()
+        if self._attempt and outcome.cause is None:
+            await self._attempt.let_leftovers_finish()
+        elif self._attempt:
+            await self._attempt.clear(grace=self._config.rules.failure_grace)
+        self._spawner.close()
+        if outcome.cause:
+            opening = f"job {self._config.job_id}"
+            self._console.say(
+                verdict.describe(outcome, outcome.cause, opening), alarm=outcome.cause.kind != "stopped"
+            )
+        await self._participant.close()
+        await in_thread(self._access.close)
+        self._ports.release()
+        if outcome.cause is None and not self._stop_signals:
+            await unless_set(self._interrupted, self._console.flush(None))
+        await self._console.flush(_FLUSH_PATIENCE)
+        return outcome
+
+    # What the rendezvous decides
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Start(place, notes):
+                self._narrator.stop_waiting()
+                self._narrator.note(notes)
+                previous, self._attempt = self._attempt, Attempt(self._around, place)
+                self._running = self._loop.create_task(self._run_attempt(self._attempt, previous))
+                self._running.add_done_callback(self._on_task_done)
+            case Halt() if self._attempt:
+                self._attempt.halt(action)
+            case Waiting(text):
+                self._narrator.waiting(text)
+            case Restarting(outcome):
+                self._narrator.restarting(outcome)
+            case Finish(outcome) if not self._outcome.done():
+                self._outcome.set_result(outcome)
+
+    async def _run_attempt(self, attempt: Attempt, previous: Attempt | None) -> None:
+        if previous:
+            await previous.clear(grace=self._config.rules.failure_grace)
+        keys = self._participant.keys
+        assert keys is not None, "an attempt begins through the store"
+        if facts := await unless_set(attempt.halted, self._prepare(keys, attempt.place)):
+            self._narrator.starting(attempt.place, self._spawner.forks, self._spawner.preload_problem)
+            await attempt.start(keys, facts)
+        await attempt.wait_for_ranks()
+        # Reserved before the old ones go, so that a stale rank cannot reach the next attempt.
+        used, self._ports = self._ports, Ports(len(self._ports.numbers))
+        used.release()
+        self._participant.tell(lambda member, now: member.ranks_ended(self._ports.numbers))
+
+    async def _prepare(self, keys: Store, place: Assignment) -> variables.AttemptFacts:
+        endpoints = await _fetch_endpoints(keys, place)
+        await self._spawner.ready.wait()
+        return variables.AttemptFacts(
+            store_url=self._access.url,
+            key_prefix=f"{wire.job_prefix(self._config.job_id)}/{place.keys}",
+            shm_prefix=f"dlaunch-{place.keys.replace('/', '-')}-",
+            ports=self._ports.numbers[MASTER_PORTS:],
+            endpoints=endpoints,
+        )
+
+    # What happens here
+
+    def _on_failure(self, failure: Failure) -> None:
+        self._participant.tell(lambda member, now: member.rank_failed(failure))
+
+    def _on_guardian_lost(self) -> None:
+        message = f"the process that guards the ranks on {self._node.host} was killed"
+        failure = Failure("node-lost", message, EXIT_LAUNCHER, self._node.host, retry=False)
+        self._participant.tell(lambda member, now: member.stop(signal.SIGKILL, failure))
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._on_bug(self._loop, {"exception": error})
+
+    def _on_bug(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Whatever went wrong in the agent, the job must not be left hanging."""
+        error = context.get("exception") or RuntimeError(context["message"])
+        detail = "" if isinstance(error, OSError) else "".join(traceback.format_exception(error))
+        failure = Failure(
+            "startup", f"dlaunch cannot go on: {error}", EXIT_LAUNCHER, self._node.host, detail=detail
+        )
+        if self._attempt:
+            self._attempt.kill()
+        if not self._outcome.done():
+            self._outcome.set_result(
+                Outcome(failure, self._attempt.place.attempt + 1 if self._attempt else 0)
+            )
+
+    # Signals
+
+    def _handle_signals(self) -> None:
+        handlers = {
+            **dict.fromkeys(_STOP_SIGNALS, self._on_stop_signal),
+            **dict.fromkeys(_PASSED_SIGNALS, self._pass_on),
+            signal.SIGTSTP: self._suspend,
+        }
+        for signum, handler in handlers.items():
+            if signal.getsignal(signum) != signal.SIG_IGN:
+                self._loop.add_signal_handler(signum, handler, signum)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, handlers)
+
+    def _on_stop_signal(self, signum: int) -> None:
+        self._stop_signals += 1
+        self._interrupted.set()
+        reason = stopped_by(signum, self._node.host)
+        if self._stop_signals == 1 and signum == signal.SIGINT and self._attempt:
+            grace = wording.duration(self._config.rules.grace)
+            self._console.say(f"stopping; the ranks have {grace}. Press Ctrl-C again to kill them.")
+        self._participant.tell(lambda member, now: member.stop(signum, reason))
+        impatient = signum == signal.SIGQUIT or (signum == signal.SIGINT and self._stop_signals > 1)
+        if self._attempt and (impatient or self._outcome.done()):
+            self._attempt.kill()
+
+    def _pass_on(self, signum: int) -> None:
+        for rank in self._attempt.ranks if self._attempt else ():
+            rank.send(signum, to_group=False)
+
+    def _suspend(self, _: int) -> None:
+        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
+        ranks = self._attempt.ranks if self._attempt else []
+        for rank in ranks:
+            rank.send(signal.SIGSTOP, to_group=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for rank in ranks:
+            rank.send(signal.SIGCONT, to_group=True)
+
+
+async def _fetch_endpoints(keys: Store, place: Assignment) -> str:
+    """Paddle wants every rank's endpoint in the environment, where only so many fit."""
+    if place.world_size * _SHORTEST_ENDPOINT > variables.LONGEST_VALUE:
+        return ""
+    while True:  # until the rendezvous gives the store up, and halts the attempt
+        with contextlib.suppress(StoreUnavailable):
+            endpoints = await in_thread(lambda: keys.get(f"{place.keys}/{ENDPOINTS_KEY}"))
+            return endpoints.decode() if len(endpoints) <= variables.LONGEST_VALUE else ""
+        await asyncio.sleep(0.2)

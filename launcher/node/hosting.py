@@ -1,0 +1,122 @@
+"""Reaches the job's store, after starting it if its address is this machine's."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import ipaddress
+import socket
+
+from dlaunch.launcher.config import SHARED_JOB_ID, StoreChoice
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.messages import Node
+from dlaunch.store import Store, StoreTimeout, connect
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.housekeeping import local_address
+from dlaunch.store.server import StoreServer
+
+_SERVED_FOR = "dlaunch/served-for"
+# Short, so that the wait can say what is wrong; the rendezvous tries again.
+_CONNECT_TRY = 1.0
+# Every node has been sent the outcome by now, and needs only to read it.
+_LINGER = 2.0
+
+
+class StoreAccess:
+    def __init__(self, choice: StoreChoice, job_id: str) -> None:
+        self._token, self._job_id = choice.token, job_id
+        self._server: StoreServer | None = None
+        self._is_private = choice.url is None
+        self.url = choice.url or ""
+
+    def open(self, node: Node) -> tuple[Store, Node]:
+        if self._server is None:
+            self._serve_if_ours()
+        store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
+        try:
+            self._check_job_id(store)
+            ours = theirs = local_address(store)
+        except BaseException:
+            store.close()
+            raise
+        node = dataclasses.replace(
+            node, address=ours, store_address=theirs, serves_store=self._server is not None
+        )
+        return wire.job_keys(store, self._job_id), node
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close(linger=0 if self._is_private else _LINGER)
+
+    def _serve_if_ours(self) -> None:
+        listener = _listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
+        if listener:
+            self._server = StoreServer(listener, self._token, initial={_SERVED_FOR: self._job_id.encode()})
+            self._server.start()
+            self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
+
+    def _check_job_id(self, store: Store) -> None:
+        if self._job_id != SHARED_JOB_ID or self._server:
+            return
+        try:
+            served_for = store.get(_SERVED_FOR, timeout=0).decode(errors="replace")
+        except StoreTimeout:
+            raise UsageError(
+                f"other jobs may use the store {StoreAddress.parse(self.url)}, so name this one: "
+                "give every node the same --job-id"
+            ) from None
+        if served_for != SHARED_JOB_ID:
+            raise UsageError(
+                f"this store is served by job {served_for}; to join it, add --job-id {served_for}"
+            )
+
+
+def _claim(address: StoreAddress) -> socket.socket | None:
+    """Only the machine that has an address can bind it. Names prove nothing: they have aliases."""
+    if address.scheme != "tcp":
+        return None
+    try:
+        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    own = next((str(where[0]) for *_, where in found if _is_ours(str(where[0]))), None)
+    if own is None:
+        return None
+    try:
+        return _listen(own if _means_one_address(address.host) else "", address.port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:  # a store is there already, or connecting will say what is
+            return None
+        raise UsageError(
+            f"cannot serve the store at {address}: {error.strerror}; choose another port"
+        ) from None
+
+
+def _means_one_address(host: str) -> bool:
+    """Other nodes may resolve a name differently: a host's own often gives 127.0.1.1."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True
+
+
+def _is_ours(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+            # With ip_nonlocal_bind any address can be bound, but only ours can be a source. Nothing is sent.
+            probe.connect((address, 9))
+    except OSError:
+        return False
+    return True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)

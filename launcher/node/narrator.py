@@ -1,0 +1,79 @@
+"""What the agent says while the job runs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from dlaunch.launcher import verdict, wording
+from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.outcome import Outcome
+from dlaunch.launcher.output.console import STDERR, Console
+from dlaunch.launcher.rendezvous.messages import Assignment
+
+# A wait this short is not worth a word.
+_BRIEF = 0.5
+# In a log, an unchanged wait is repeated this often.
+_REMINDER = 30.0
+
+
+class Narrator:
+    def __init__(self, config: JobConfig, console: Console, env: Mapping[str, str]) -> None:
+        self._config, self._console, self._threads = config, console, env["OMP_NUM_THREADS"]
+        self._loop = asyncio.get_running_loop()
+        self._noted: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wait = self._wait_said = ""
+        self._wait_began = self._said_at = 0.0
+
+    def note(self, notes: Sequence[str]) -> None:
+        """Say each thing once."""
+        for note in notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                self._console.say(note)
+
+    def starting(self, place: Assignment, forks: bool, preload_problem: str) -> None:
+        config, preload = self._config, self._config.preload
+        shape = f"{wording.count(place.world_size, 'rank')} on {wording.count(place.nnodes, 'node')}"
+        if place.nnodes > 1:
+            here = range(place.first_rank, place.first_rank + config.nproc)
+            shape += f" (this is node {place.node_rank}, with {wording.ranks(here)})"
+        threads = f"{self._threads} thread{'' if self._threads == '1' else 's'} each"
+        start = f"preloaded {', '.join(preload.packages)}" if forks else "fresh processes"
+        attempt = f", attempt {place.attempt + 1}" if place.attempt else ""
+        self._console.say(f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}")
+        if preload_problem and (config.verbose or not preload.auto):
+            self.note([f"not preloading {', '.join(preload.packages)}: {preload_problem}"])
+        elif config.verbose:
+            self.note([f"preloading {'stops' if forks else 'nothing'}: {preload.reason}"])
+
+    def restarting(self, outcome: Outcome) -> None:
+        if outcome.cause:
+            self._console.say(
+                verdict.describe(outcome, outcome.cause, f"attempt {outcome.attempts}"), alarm=True
+            )
+
+    def waiting(self, text: str) -> None:
+        self._wait = text
+        if self._timer is None:
+            self._wait_began = self._loop.time()
+            self._timer = self._loop.call_later(_BRIEF, self._show_wait)
+
+    def stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._wait_said = None, ""
+        self._console.show_status("")
+
+    def _show_wait(self) -> None:
+        now = self._loop.time()
+        text = f"waiting ({wording.duration(round(now - self._wait_began))}): {self._wait}"
+        if self._console.is_terminal(STDERR):
+            self._console.show_status(text)
+        elif self._wait != self._wait_said or now - self._said_at >= max(
+            _REMINDER, (now - self._wait_began) / 2
+        ):
+            self._console.say(text)
+            self._wait_said, self._said_at = self._wait, now
+        self._timer = self._loop.call_later(1.0, self._show_wait)

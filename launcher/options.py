@@ -1,0 +1,145 @@
+"""The command-line options of a launch. `dlaunch --help` imports this, so it imports only click."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_LONGEST = 366 * 86400.0
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A value read by a function that raises ValueError with what it expects."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value.strip()) if isinstance(value, str) else value
+        except ValueError as expected:
+            self.fail(f"{value!r}: expected {expected}", param, ctx)
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|[smhd]?)", text.lower())
+    if not match or (seconds := float(match[1]) * _UNITS[match[2]]) > _LONGEST:
+        raise ValueError("a duration such as 90, 90s, 5m or 2h, of at most a year")
+    return seconds
+
+
+def _parse_positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError("a duration above zero")
+    return seconds
+
+
+def _parse_nproc(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError("a number of ranks from 1 up, or auto")
+    return int(text)
+
+
+def parse_nnodes(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise ValueError("a number of nodes from 1 up, or MIN:MAX with MIN not above MAX")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _parse_job_id(text: str) -> str:
+    if not re.fullmatch(r"[\w@+=:][\w.@+=:-]{0,127}", text, re.ASCII):
+        raise ValueError("up to 128 letters, digits and _ . - + = : @, not starting with . or -")
+    return text
+
+
+DURATION = Parsed("duration", parse_duration)
+POSITIVE_DURATION = Parsed("duration", _parse_positive_duration)
+
+
+def option(*names: str, **settings: Any) -> click.Option:
+    """An option that can also be set by its DLAUNCH_ variable."""
+    long_name = next(name for name in names if name.startswith("--"))
+    return click.Option(names, envvar="DLAUNCH_" + long_name[2:].upper().replace("-", "_"), **settings)
+
+
+def _duration(name: str, default: str | None, text: str, kind: Parsed = POSITIVE_DURATION) -> click.Option:
+    return option(name, type=kind, metavar="T", default=default, show_default=True, help=text)
+
+
+def store_options() -> list[click.Parameter]:
+    return [
+        option(
+            "--store",
+            metavar="URL",
+            help="Where nodes meet: tcp://HOST:PORT, served by the node that is HOST.",
+        ),
+        option("--token-file", metavar="FILE", help="The TCP store's secret; or set DLAUNCH_TOKEN."),
+        option("--no-auth", is_flag=True, help="Let anyone who reaches the TCP store use it."),
+    ]
+
+
+def cluster_options() -> list[click.Parameter]:
+    return [
+        option(
+            "--nnodes",
+            type=Parsed("nnodes", parse_nnodes),
+            metavar="N|MIN:MAX",
+            help="Nodes in the job.  [default: 1]",
+        ),
+        option(
+            "--node-rank",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="This node's place.  [default: assigned]",
+        ),
+        option(
+            "--job-id", type=Parsed("id", _parse_job_id), metavar="ID", help="Tells jobs on one store apart."
+        ),
+        *store_options(),
+    ]
+
+
+def run_options() -> list[click.Parameter]:
+    return [
+        option(
+            "--nproc",
+            type=Parsed("nproc", _parse_nproc),
+            metavar="N|auto",
+            help="Ranks on this node.  [default: auto]",
+        ),
+        option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
+        option("--no-python", is_flag=True, help="Run a program."),
+        option("--python", metavar="PATH", help="The ranks' interpreter.  [default: dlaunch's own]"),
+        option("--env", metavar="K=V", multiple=True, help="Set a variable in the ranks; may be repeated."),
+        option(
+            "--preload",
+            metavar="auto|none|MODULES",
+            default="auto",
+            show_default=True,
+            help="Import once, then fork the ranks.",
+        ),
+        *cluster_options(),
+        _duration("--join-timeout", "10m", "Wait this long for nodes."),
+        _duration("--last-call", "5s", "With MIN nodes present, wait this long for more.", DURATION),
+        _duration("--node-timeout", "15s", "Silence after which a node is lost."),
+        option(
+            "--max-restarts",
+            type=click.IntRange(min=0),
+            metavar="N",
+            default=0,
+            help="Restarts for the whole job.  [default: 0]",
+        ),
+        _duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
+        option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
+        option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),
+        option("--report", metavar="FILE", help="Write how the job ended, as JSON."),
+        option("-v", "--verbose", is_flag=True, help="Say more of what dlaunch decides."),
+        click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]..."),
+    ]

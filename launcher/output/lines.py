@@ -1,0 +1,54 @@
+"""Cuts a byte stream into lines and progress-bar frames. No I/O, and no decoding."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+
+MAX_LINE = 1 << 20
+_TAIL_LINES = 40
+_TAIL_WIDTH = 400
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._rest = b""
+        self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The lines that are now whole, without their newlines."""
+        *lines, rest = (self._rest + data).split(b"\n")
+        # A bar redraws after each carriage return, so only its last frame counts.
+        if (redraw := rest.rstrip(b"\r").rfind(b"\r")) > 0:
+            rest = rest[redraw:]
+        if len(rest) > MAX_LINE:
+            whole = (len(rest) - 1) // MAX_LINE * MAX_LINE
+            lines.append(rest[:whole])
+            rest = rest[whole:]
+        self._rest = rest
+        if b"\r" in data or (lines and b"\r" in lines[0]):
+            lines = [_last_frame(line) for line in lines]
+        if lines and max(map(len, lines)) > MAX_LINE:
+            lines = [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line) or 1, MAX_LINE)]
+        self._tail.extend(line[:_TAIL_WIDTH] for line in lines[-_TAIL_LINES:])
+        return lines
+
+    @property
+    def unfinished(self) -> bytes:
+        return _last_frame(self._rest)
+
+    @property
+    def redrawing(self) -> bool:
+        return b"\r" in self._rest
+
+    def finish(self) -> list[bytes]:
+        return self.feed(b"\n") if self.unfinished else []
+
+    def tail(self) -> list[str]:
+        lines = [*self._tail, self.unfinished[:_TAIL_WIDTH]]
+        return [_ESCAPE.sub("", line.decode(errors="replace")) for line in lines if line.strip()]
+
+
+def _last_frame(line: bytes) -> bytes:
+    return line.rstrip(b"\r").rpartition(b"\r")[2]

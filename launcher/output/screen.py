@@ -1,0 +1,46 @@
+"""Merges many sources into one destination, so that no line is torn by another. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_ERASE = b"\r\x1b[K"
+
+
+class Screen:
+    """One line at a time may stand open: a prompt or a progress bar. Methods return the bytes to write.
+
+    When another source interrupts it, a terminal has it erased and a file has it ended. Either way it
+    is written again from its start, so that it appears whole.
+    """
+
+    def __init__(self, terminal: bool) -> None:
+        self.terminal = terminal
+        self._owner: object = None
+        self._shown = b""
+
+    def lines(self, source: object, prefix: bytes, lines: Sequence[bytes]) -> bytes:
+        first = self._replace_open_line(source, prefix + lines[0])
+        self._owner, self._shown = None, b""
+        return (b"\n" + prefix).join([first, *lines[1:]]) + b"\n"
+
+    def open_line(self, source: object, text: bytes) -> bytes:
+        data = self._replace_open_line(source, text)
+        self._owner, self._shown = (source, text) if text else (None, b"")
+        return data
+
+    def holds(self, source: object) -> bool:
+        return self._owner is source
+
+    def line_was_ended(self) -> None:
+        """The terminal echoed the user's Enter."""
+        self._owner, self._shown = None, b""
+
+    def _replace_open_line(self, source: object, text: bytes) -> bytes:
+        if self._owner is None:
+            return text
+        if self._owner is source and text.startswith(self._shown):
+            return text[len(self._shown) :]
+        if self.terminal:
+            return _ERASE + text
+        return (b"\r" if self._owner is source else b"\n") + text

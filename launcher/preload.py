@@ -1,0 +1,104 @@
+"""Chooses the modules to import once, before the ranks are forked."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.program import Program
+
+# Safe to import before a fork, each with what a rank would soon import after it.
+_SAFE = {
+    "numpy": ["numpy"],
+    "torch": ["torch"],
+    "dlaunch": ["dlaunch", "dlaunch.collectives.world"],
+}
+# Parts of safe packages that import strangers or ask the driver for devices.
+_UNSAFE_PARTS = (
+    "torch.utils.tensorboard",
+    "torch.utils.cpp_extension",
+    "torch.onnx",
+    "torch.testing._internal",
+)
+# Must be imported in the rank, but changes nothing that the safe modules depend on.
+_PASSED_OVER = ("mpi4py",)
+
+
+@dataclass
+class Preload:
+    modules: list[str] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)  # from `from a import b`: a module or an attribute
+    auto: bool = True
+    reason: str = ""  # why there is no more
+
+    @property
+    def packages(self) -> list[str]:
+        return list(dict.fromkeys(name.partition(".")[0] for name in self.modules))
+
+
+def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
+    """`forks_once`: one rank and one attempt, so nothing would be imported twice."""
+    if setting == "none":
+        return Preload(reason="--preload none")
+    if setting != "auto":
+        return _named(setting, program)
+    if not program.is_python:
+        return Preload(reason="the command is not a Python script")
+    if forks_once:
+        return Preload(reason="a single rank gains nothing")
+    preload = Preload(reason="the script has nothing but imports")
+    for path in program.sources():
+        if reason := _take_leading_imports(path, program.folder, preload):
+            preload.reason = reason
+            break
+    return preload
+
+
+def _named(setting: str, program: Program) -> Preload:
+    modules = setting.replace(",", " ").split()
+    if not modules or not all(part.isidentifier() for name in modules for part in name.split(".")):
+        raise UsageError(f"--preload takes auto, none, or modules such as numpy,torch; not {setting!r}")
+    if not program.is_python:
+        raise UsageError(f"--preload needs a Python script or module, but {program.target} is a program")
+    return Preload(modules, auto=False, reason="named by --preload")
+
+
+def _take_leading_imports(path: str, folder: str, preload: Preload) -> str:
+    """Returns what stopped it, or nothing at the end of the file."""
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the ranks will show them
+            tree = ast.parse(file.read())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return f"{path} cannot be parsed"
+    for statement in tree.body[ast.get_docstring(tree) is not None :]:
+        if not isinstance(statement, ast.Import | ast.ImportFrom):
+            return f"line {statement.lineno} of {path} is not an import"
+        for module, names in _imported(statement):
+            package = module.partition(".")[0]
+            known = package in _SAFE or package in _PASSED_OVER or package in sys.stdlib_module_names
+            unsafe = any(name.startswith(_UNSAFE_PARTS) for name in (module, *names))
+            if not known or unsafe or _is_own(package, folder):
+                return f"{module} on line {statement.lineno} of {path} is not known to be safe"
+            if package in _SAFE:
+                preload.modules += [name for name in (*_SAFE[package], module) if name not in preload.modules]
+                preload.optional += names
+    return ""
+
+
+def _imported(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, list[str]]]:
+    if isinstance(statement, ast.Import):
+        yield from ((alias.name, []) for alias in statement.names)
+    else:
+        module = "." * statement.level + (statement.module or "")
+        yield module, [f"{module}.{alias.name}" for alias in statement.names if alias.name != "*"]
+
+
+def _is_own(package: str, folder: str) -> bool:
+    spec = PathFinder.find_spec(package, [folder])
+    return spec is not None and spec.origin is not None  # a plain folder of that name shadows nothing

@@ -1,0 +1,23 @@
+"""Time as the state machines see it."""
+
+from __future__ import annotations
+
+import time
+
+
+class Clock:
+    """A monotonic clock that leaves out its reader's own long pauses.
+
+    After Ctrl-Z, a suspended allocation or a wait for the store, the silence of others is no evidence
+    against them. The machines ask to be stepped every beat, so a longer gap is such a pause.
+    """
+
+    def __init__(self, beat: float) -> None:
+        self._longest_gap = 1.5 * beat
+        self._last, self._now = time.monotonic(), 0.0
+
+    def now(self) -> float:
+        real = time.monotonic()
+        self._now += min(real - self._last, self._longest_gap)
+        self._last = real
+        return self._now

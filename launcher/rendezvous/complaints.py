@@ -1,0 +1,76 @@
+"""The failures and warnings that the rendezvous itself reports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dlaunch.launcher import wording
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_TIMEOUT, EXIT_USAGE
+from dlaunch.launcher.outcome import Failure
+from dlaunch.launcher.rendezvous.messages import PROTOCOL, Foreign, Node, Rules
+from dlaunch.launcher.rendezvous.plan import Plan
+
+OUTLIVING_STORE = (
+    "To survive the loss of any node, keep the store elsewhere: Redis, or `dlaunch store serve`."
+)
+
+
+def _conflict(message: str, host: str, hint: str) -> Failure:
+    return Failure("startup", message, EXIT_USAGE, host, hint=hint, retry=False)
+
+
+def settings_conflict(plan: Plan, node: Node) -> Failure | None:
+    for name, ours in plan.settings.items():
+        if (theirs := node.settings.get(name)) != ours:
+            message = f"nodes disagree on {name}: {plan.host} has {ours}, {node.host} has {theirs}"
+            return _conflict(message, node.host, f"Give every node the same {name}.")
+    return None
+
+
+def rank_conflict(first: Node, second: Node) -> Failure:
+    message = f"--node-rank {first.claimed_rank} is claimed by both {first.host} and {second.host}"
+    return _conflict(message, second.host, "Give each node its own --node-rank, or leave it out on all.")
+
+
+def protocol_conflict(host: str, other: Foreign) -> Failure:
+    message = (
+        f"nodes disagree on the protocol version: {host} has {PROTOCOL}, {other.host} has {other.protocol}"
+    )
+    return _conflict(message, other.host, "Install the same version of dlaunch on every node.")
+
+
+def version_warnings(nodes: Sequence[Node]) -> list[str]:
+    warnings = []
+    for name in sorted({name for node in nodes for name in node.versions}):
+        hosts: dict[str, list[str]] = {}
+        for node in nodes:
+            hosts.setdefault(node.versions.get(name, "none"), []).append(node.host)
+        if len(hosts) > 1:
+            groups = [f"{version} on {wording.some(names, limit=3)}" for version, names in hosts.items()]
+            warnings.append(f"warning: {name} differs between nodes: {'; '.join(groups[:4])}")
+    return warnings
+
+
+def join_timeout(rules: Rules, state: str, hint: str = "") -> Failure:
+    message = f"gave up waiting after {wording.duration(rules.join_timeout)}: {state}"
+    hint = hint or "Start the missing nodes with the same --store and --job-id, or raise --join-timeout."
+    return Failure("startup", message, EXIT_TIMEOUT, hint=hint, retry=False)
+
+
+def node_lost(host: str, rules: Rules) -> Failure:
+    message = f"node {host} was lost: nothing heard from it for {wording.duration(rules.node_timeout)}"
+    hint = (
+        "Its launcher died, or its machine or link is down. --nnodes MIN:MAX with --max-restarts carries on."
+    )
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint=hint)
+
+
+def dropped(host: str) -> Failure:
+    message = f"the job went on without {host}, which had been silent for too long"
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Start it again to rejoin.", retry=False)
+
+
+def store_lost(host: str, reason: str, hint: str) -> Failure:
+    return Failure(
+        "store-lost", f"{host} lost the store: {reason}", EXIT_LAUNCHER, host, hint=hint, retry=False
+    )

@@ -1,0 +1,346 @@
+"""The job's decisions: statuses and time in, a plan and orders out. No I/O and no clock.
+
+    gather ──► run ──► halt ──► gather (restart, or a change of size)
+       └────────┴────────┴────► done
+
+Invariants:
+- The driver commits the plan, by compare-and-set, before it sends the orders that follow from it.
+  A deposed coordinator's commit fails, so an attempt never has two memberships.
+- An attempt begins only when every node of the one before has stopped its ranks or is lost.
+- A status costs constant work and one answer; only a change of phase touches every node.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import signal
+from dataclasses import dataclass, field
+
+from dlaunch.launcher import wording
+from dlaunch.launcher.outcome import Failure, Outcome, find_cause
+from dlaunch.launcher.rendezvous import complaints
+from dlaunch.launcher.rendezvous.messages import Foreign, Halt, Node, Order, Rules, Status
+from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.launcher.rendezvous.roster import Roster, seat
+
+# Only connection errors so far: the rank that closed its sockets gets this long to say why.
+WAIT_FOR_CAUSE = 2.5
+# A scheduler signals ranks and agent together, and a rank may die of it before its agent has heard.
+SAME_SIGNAL = 0.5
+# A node that is cut off kills its ranks within this time of being given up.
+FENCE = 1.0
+# Nodes that are still on their way get this long to hear of a conflict that ended the job.
+TELL_LATECOMERS = 2.0
+QUICK_FAILURE = 3.0
+MAX_BACKOFF = 30.0
+
+
+@dataclass
+class Step:
+    """What the driver is to do, in this order."""
+
+    endpoints: str = ""  # of a new attempt
+    commit: bool = False
+    orders: dict[str, Order] = field(default_factory=dict)
+
+
+class Coordinator:
+    def __init__(
+        self, rules: Rules, me: Node, epoch: int, new_run: str, found: Plan | None, now: float
+    ) -> None:
+        self._rules, self._me = rules, me
+        self._fresh = Plan(new_run, epoch, me.host, me.settings, me.versions)
+        if found and found.phase == "done":
+            self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
+        inherited = found is not None and found.phase != "done" and found.attempt >= 0
+        self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
+        # A plan that none of its nodes answers for was left by a killed job.
+        self._abandoned_at = now + 2 * rules.beat if inherited else math.inf
+
+    def _adopt(self, plan: Plan, now: float) -> None:
+        self.plan = plan
+        self._roster = Roster()
+        self._assignments = plan.assignments()
+        self._busy: set[str] = set()  # seated nodes whose ranks may be running
+        for place in plan.seats:
+            if place.id not in plan.lost:
+                self._roster.hear(Status(place.node()), now)
+                self._busy.add(place.id)
+        self._failures: dict[tuple[str, int | None], Failure] = {
+            (node_id, None): failure for node_id, failure in plan.lost.items()
+        }
+        self._step = Step(commit=True)
+        self._to_answer: set[str] = set(self._busy)
+        self._phase_began = self._attempt_began = self._last_join = self._not_before = now
+        self._cause_due = math.inf
+        self._conflict_until = -math.inf
+        self._on_hold: list[Status] = []
+
+    # Events
+
+    def receive(self, status: Status, now: float) -> None:
+        plan, node = self.plan, status.node
+        if self._abandoned_at < math.inf:
+            if status.run != plan.run and node.id not in self._assignments:
+                self._on_hold.append(status)
+                self._step.orders[node.id] = dataclasses.replace(self._order("wait"), attempt=-1)
+                return
+            self._settle_inheritance(now)
+        if plan.phase == "done":
+            # A stranger belongs to the next job under this id, unless this one never got going.
+            if node.id in self._roster or self._conflict_until > now:
+                self._roster.hear(status, now)
+                self._to_answer.add(node.id)
+        elif status.run and status.run == plan.earlier_run:
+            self._dismiss(node.id, plan.earlier_outcome or Outcome())
+        elif self._is_stale(status):
+            self._dismiss(node.id, self._outcome(complaints.dropped(node.host)))
+        elif conflict := complaints.settings_conflict(plan, node):
+            self._refuse(node.id, conflict, now)
+        else:
+            self._hear(status, now)
+
+    def receive_foreign(self, other: Foreign, now: float) -> None:
+        self._refuse(other.sender, complaints.protocol_conflict(self._me.host, other), now)
+
+    def presume_lost(self, node_id: str, now: float) -> None:
+        """The predecessor has been silent for the whole timeout already."""
+        if node_id in self._roster:
+            self._lose(node_id, now)
+
+    def resign(self) -> dict[str, Order]:
+        """Orders that send everyone to elect a successor."""
+        waiting = [] if self.plan.phase == "done" else [*(p.status for p in self._roster), *self._on_hold]
+        return {status.node.id: self._order("elect") for status in waiting}
+
+    def step(self, now: float) -> Step:
+        """Decide on all that was received, and on the time."""
+        if now >= self._abandoned_at:
+            on_hold = self._on_hold
+            self._adopt(self._fresh, now)
+            self._on_hold = on_hold
+            self._settle_inheritance(now)
+        if self._abandoned_at == math.inf:
+            self._advance(now)
+        roll_call = ""
+        if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
+            roll_call = self._roster.roll_call(self._rules)
+        for node_id in self._to_answer:
+            self._step.orders.setdefault(node_id, self._order_for(node_id, roll_call))
+        step, self._step, self._to_answer = self._step, Step(), set()
+        return step
+
+    def is_finished(self, now: float) -> bool:
+        all_told = len(self._roster) + 1 >= self._rules.max_nodes
+        return self.plan.phase == "done" and (all_told or now >= self._conflict_until)
+
+    def deadline(self, now: float) -> float:
+        """When `step` is next due, if nothing arrives."""
+        rules = self._rules
+        times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
+        times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
+        if silent := self._roster.longest_silent():
+            times.append(silent.heard + rules.node_timeout)
+        return min(time for time in times if time > now)
+
+    # Hearing from a node
+
+    def _settle_inheritance(self, now: float) -> None:
+        self._abandoned_at = math.inf
+        on_hold, self._on_hold = self._on_hold, []
+        for status in on_hold:
+            self._step.orders.pop(status.node.id, None)
+            self.receive(status, now)
+
+    def _is_stale(self, status: Status) -> bool:
+        node_id = status.node.id
+        unseated = status.running and node_id not in self._assignments
+        return unseated or node_id in self.plan.lost or status.run not in ("", self.plan.run)
+
+    def _hear(self, status: Status, now: float) -> None:
+        plan, node = self.plan, status.node
+        if node.id not in self._roster:
+            self._last_join = now
+        self._roster.hear(status, now)
+        self._to_answer.add(node.id)
+        # Only now is it certain that the first claimant lives, and was not just restarted.
+        for rival in self._roster.later_rivals(node):
+            self._refuse(rival.id, complaints.rank_conflict(node, rival), now)
+        if node.id in self._assignments and status.attempt == plan.attempt:
+            for failure in status.failures:
+                self._failures[node.id, failure.rank] = failure
+            if not status.running:
+                self._busy.discard(node.id)
+        if status.stop and plan.phase != "done":
+            self._hear_stop(status, status.stop, now)
+
+    def _hear_stop(self, status: Status, stop: Failure, now: float) -> None:
+        plan, node = self.plan, status.node
+        seated = node.id in self._assignments
+        spare = plan.attempt >= 0 and not seated
+        preempted = self._rules.elastic and status.stop_signal in (signal.SIGTERM, signal.SIGHUP)
+        if node.serves_store and (spare or preempted):
+            stop = dataclasses.replace(stop, hint=f"This node served the store. {complaints.OUTLIVING_STORE}")
+        if node.serves_store or not (spare or preempted):
+            if plan.stop is None:
+                plan.stop, self._step.commit = stop, True
+        elif not seated or plan.phase == "gather":
+            self._busy.discard(node.id)
+            self._dismiss(node.id, self._outcome(stop))
+            return
+        just_failed = plan.phase == "halt" and plan.failed and now - self._phase_began < SAME_SIGNAL
+        if plan.phase == "run" or just_failed:
+            self._halt(Halt(status.stop_signal, self._rules.grace), now)
+
+    def _refuse(self, node_id: str, conflict: Failure, now: float) -> None:
+        """Before the first attempt nobody can tell which side is wrong, so all are told."""
+        self._dismiss(node_id, Outcome(conflict))
+        if self.plan.attempt < 0 and self.plan.phase != "done":
+            self._conflict_until = now + TELL_LATECOMERS
+            self._finish(Outcome(conflict), now)
+
+    def _dismiss(self, node_id: str, outcome: Outcome) -> None:
+        self._roster.remove(node_id)
+        self._step.orders[node_id] = dataclasses.replace(self._order("done"), outcome=outcome)
+
+    def _lose(self, node_id: str, now: float) -> None:
+        host = self._roster[node_id].status.node.host
+        self._roster.remove(node_id)
+        if node_id in self._busy:
+            self._busy.discard(node_id)
+            self._not_before = max(self._not_before, now + FENCE)
+            self.plan.lost[node_id] = self._failures[node_id, None] = complaints.node_lost(host, self._rules)
+            self._step.commit = True
+
+    # Transitions
+
+    def _advance(self, now: float) -> None:
+        while (silent := self._roster.longest_silent()) and now >= silent.heard + self._rules.node_timeout:
+            self._lose(silent.status.node.id, now)
+        if self.plan.phase == "run":
+            self._watch_attempt(now)
+        if self.plan.phase == "halt" and not self._busy:
+            self._judge_attempt(now)
+        if self.plan.phase == "gather":
+            self._gather(now)
+
+    def _watch_attempt(self, now: float) -> None:
+        rules, seats = self._rules, len(self.plan.seats)
+        if self._failures:
+            self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
+            known = not find_cause(list(self._failures.values())).secondary
+            if known or now >= self._cause_due or not self._busy:
+                self._halt(Halt(signal.SIGTERM, rules.failure_grace, after_failure=True), now)
+        elif not self._busy:
+            self._finish(self._outcome(None), now)
+        elif (
+            len(self._busy) == seats < min(rules.max_nodes, len(self._roster))
+            and now >= self._last_join + rules.last_call
+            and self._all_answering(now)
+        ):
+            self._halt(Halt(signal.SIGTERM, rules.grace), now)
+
+    def _judge_attempt(self, now: float) -> None:
+        plan = self.plan
+        plan.outcome = self._verdict() if plan.failed and self._failures else None
+        cause = plan.outcome.cause if plan.outcome else None
+        if plan.outcome and cause and not (cause.retry and plan.restarts < self._rules.max_restarts):
+            self._finish(plan.outcome, now)
+            return
+        if cause and not plan.stop:
+            plan.restarts += 1
+            quick = self._phase_began - self._attempt_began < QUICK_FAILURE
+            plan.quick_failures = plan.quick_failures + 1 if quick else 0
+            if plan.quick_failures > 1:
+                backoff = min(MAX_BACKOFF, 0.5 * 2 ** min(plan.quick_failures - 2, 10))
+                self._not_before = max(self._not_before, now + backoff)
+        for presence in [] if plan.stop else list(self._roster):
+            if stop := presence.status.stop:
+                self._dismiss(presence.status.node.id, self._outcome(stop))
+        plan.phase = "gather"
+        self._changed(now)
+
+    def _gather(self, now: float) -> None:
+        rules, plan, here = self._rules, self.plan, len(self._roster)
+        if plan.stop:
+            self._finish(self._outcome(plan.stop), now)
+        elif here < rules.min_nodes:
+            if now >= self._phase_began + rules.join_timeout:
+                late = complaints.join_timeout(rules, self._roster.roll_call(rules))
+                self._finish(self._outcome(late), now)
+        elif (
+            (here >= rules.max_nodes or now >= self._last_join + rules.last_call)
+            and now >= self._not_before
+            and self._all_answering(now)
+            and not self._busy
+        ):
+            self._begin_attempt(now)
+
+    def _all_answering(self, now: float) -> bool:
+        """A node that has missed beats, or whose rank a newcomer claims, may be dead: wait and see."""
+        silent = self._roster.longest_silent()
+        return bool(silent and now - silent.heard < 3 * self._rules.beat) and not self._roster.contested()
+
+    def _begin_attempt(self, now: float) -> None:
+        plan = self.plan
+        candidates = [presence.status.node for presence in self._roster]
+        nodes = seat(candidates, [place.id for place in plan.seats], self._rules.max_nodes)
+        self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
+        plan.notes = complaints.version_warnings(nodes)
+        self._assignments = plan.assignments()
+        self._busy, self._failures = set(self._assignments), {}
+        self._attempt_began = now
+        self._changed(now)
+
+    def _halt(self, halt: Halt, now: float) -> None:
+        self.plan.phase, self.plan.halt, self.plan.failed = "halt", halt, halt.after_failure
+        self._changed(now)
+
+    def _finish(self, outcome: Outcome, now: float) -> None:
+        self.plan.phase, self.plan.outcome = "done", outcome
+        self._changed(now)
+
+    def _changed(self, now: float) -> None:
+        self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
+        self._to_answer.update(presence.status.node.id for presence in self._roster)
+
+    # Answers
+
+    def _outcome(self, cause: Failure | None) -> Outcome:
+        return Outcome(cause, attempts=self.plan.attempt + 1)
+
+    def _verdict(self) -> Outcome:
+        failures = list(self._failures.values())
+        cause = find_cause(failures)
+        failed = {failure.rank for failure in failures if failure.rank is not None}
+        living = sum(place.nproc for place in self.plan.seats if place.id not in self.plan.lost)
+        victims = failed - {cause.rank}
+        return dataclasses.replace(
+            self._outcome(cause),
+            victims=wording.ranks(rank for rank in victims if rank is not None) if victims else "",
+            stopped=max(0, living - len(failed)),
+        )
+
+    def _order(self, kind: str) -> Order:
+        plan = self.plan
+        return Order(kind, plan.epoch, self._me.id, plan.run, plan.attempt)  # type: ignore[arg-type]
+
+    def _order_for(self, node_id: str, roll_call: str) -> Order:
+        plan = self.plan
+        if plan.phase == "done":
+            return dataclasses.replace(self._order("done"), outcome=plan.outcome)
+        if plan.phase == "gather":
+            return dataclasses.replace(self._order("wait"), roll_call=roll_call, previous=plan.outcome)
+        if node_id not in self._assignments:
+            text = f"the job runs on {wording.count(len(plan.seats), 'node')}; this one stands by"
+            return dataclasses.replace(self._order("wait"), roll_call=text)
+        if plan.phase == "halt":
+            return dataclasses.replace(self._order("halt"), halt=plan.halt)
+        started = node_id in self._roster and self._roster[node_id].status.attempt == plan.attempt
+        if started:
+            return self._order("run")
+        assignment = self._assignments[node_id]
+        return dataclasses.replace(
+            self._order("run"), assignment=assignment, previous=plan.outcome, notes=plan.notes
+        )

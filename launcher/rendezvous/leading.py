@@ -1,0 +1,124 @@
+"""Drives the coordinator, on a thread of the agent that was elected."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from dlaunch.collectives.environment import ENDPOINTS_KEY
+from dlaunch.launcher import codec
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.clock import Clock
+from dlaunch.launcher.rendezvous.coordinator import Coordinator, Step
+from dlaunch.launcher.rendezvous.messages import Foreign, Lead, Node, Order, Rules, Status
+from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
+from dlaunch.store.housekeeping import purge
+from dlaunch.store.mailbox import Mailboxes
+
+T = TypeVar("T")
+
+_RETRY_PAUSE = 0.2
+
+
+def persist(request: Callable[[], T], closed: threading.Event) -> T:
+    """Repeat a request through an outage. The member's deadline on the store ends that, by `closed`."""
+    while True:
+        try:
+            return request()
+        except StoreUnavailable as error:
+            if error.reason == "gone" or closed.wait(_RETRY_PAUSE):
+                raise
+
+
+class Leadership:
+    def __init__(self, keys: Store, rules: Rules, me: Node, lead: Lead, lost: str | None) -> None:
+        self._keys, self._rules, self._me, self._lead, self._lost = keys, rules, me, lead, lost
+        self._boxes = Mailboxes(keys)
+        self._inbox = wire.statuses_box(lead)
+        self._clock = Clock(rules.beat)
+        self._leaving = threading.Event()
+        self._committed: bytes | None = None
+
+    def leave(self) -> None:
+        if not self._leaving.is_set():
+            self._leaving.set()
+            self._boxes.post([(self._inbox, b"")])
+
+    def run(self) -> None:
+        """Returns when the job is over, this node leaves, or another has taken over."""
+        if (coordinator := self._take_over()) is None:
+            return
+        cursor = ""
+        while self._carry_out(coordinator, coordinator.step(self._clock.now())):
+            now = self._clock.now()
+            if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.plan.phase != "done"):
+                self._resign(coordinator)
+                return
+            cursor, messages = self._receive(cursor, coordinator.deadline(now) - now)
+            now = self._clock.now()
+            for data in messages:
+                message = wire.unseal(Status, data)
+                if isinstance(message, Status):
+                    coordinator.receive(message, now)
+                elif isinstance(message, Foreign):
+                    coordinator.receive_foreign(message, now)
+
+    def _receive(self, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
+        return persist(lambda: self._boxes.receive(self._inbox, cursor, timeout), self._leaving)
+
+    def _take_over(self) -> Coordinator | None:
+        """The predecessor may still be writing: read its plan until our first commit sticks."""
+        while True:
+            try:
+                self._committed = persist(lambda: self._keys.get(wire.PLAN_KEY, timeout=0), self._leaving)
+            except StoreTimeout:
+                self._committed = None
+            found = wire.unseal(Plan, self._committed)
+            plan = found if isinstance(found, Plan) else None
+            now = self._clock.now()
+            coordinator = Coordinator(self._rules, self._me, self._lead.epoch, os.urandom(4).hex(), plan, now)
+            if self._lost:
+                coordinator.presume_lost(self._lost, now)
+            if persist(lambda: self._keys.get(wire.LEAD_KEY, timeout=0), self._leaving) != codec.dumps(
+                self._lead
+            ):
+                return None
+            if self._commit(coordinator.plan):
+                return coordinator
+
+    def _commit(self, plan: Plan) -> bool:
+        sealed = wire.seal(self._me, plan)
+        if sealed == self._committed:
+            return True
+        stored = persist(
+            lambda: self._keys.compare_set(wire.PLAN_KEY, self._committed, sealed), self._leaving
+        )
+        self._committed = sealed
+        return stored == sealed
+
+    def _carry_out(self, coordinator: Coordinator, step: Step) -> bool:
+        if step.endpoints:
+            key = f"{coordinator.plan.keys}/{ENDPOINTS_KEY}"
+            persist(lambda: self._keys.set(key, step.endpoints.encode()), self._leaving)
+        if step.commit and not self._commit(coordinator.plan):
+            return False
+        self._post(step.orders)
+        return True
+
+    def _post(self, orders: dict[str, Order]) -> None:
+        messages = [
+            (wire.orders_box(node_id), wire.seal(self._me, order)) for node_id, order in orders.items()
+        ]
+        persist(lambda: self._boxes.post(messages), self._leaving)
+
+    def _resign(self, coordinator: Coordinator) -> None:
+        self._leaving.set()
+        with contextlib.suppress(StoreError):  # then a successor takes over after the node timeout
+            wire.vacate(self._keys, self._lead)
+            self._post(coordinator.resign())
+            if coordinator.plan.phase == "done":
+                purge(self._keys.prefixed(coordinator.plan.run))

@@ -1,0 +1,134 @@
+"""What nodes tell each other. Each message states all that its sender wants known, so any may be
+lost or repeated: the next one puts things right."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dlaunch.launcher.outcome import Failure, Outcome
+
+PROTOCOL = 1
+FAILURE_GRACE = 3.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that steer the rendezvous."""
+
+    min_nodes: int = 1
+    max_nodes: int = 1
+    max_restarts: int = 0
+    join_timeout: float = 600.0
+    last_call: float = 5.0
+    node_timeout: float = 15.0
+    grace: float = 25.0
+    expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
+
+    @property
+    def elastic(self) -> bool:
+        return self.min_nodes < self.max_nodes
+
+    @property
+    def beat(self) -> float:
+        """Seconds between a node's statuses; large jobs beat more slowly to spare the coordinator."""
+        return min(self.node_timeout / 5, max(1.0, self.max_nodes / 300))
+
+    @property
+    def failure_grace(self) -> float:
+        return min(self.grace, FAILURE_GRACE)
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str  # new for each agent process
+    host: str
+    nproc: int
+    claimed_rank: int | None = None
+    serves_store: bool = False
+    address: str = ""  # our end of the connection to the store
+    store_address: str = ""  # the other end
+    settings: dict[str, str] = field(default_factory=dict)  # must be equal on all nodes
+    versions: dict[str, str] = field(default_factory=dict)  # should be
+
+
+@dataclass(frozen=True)
+class Status:
+    """From a node to the coordinator."""
+
+    node: Node
+    run: str = ""  # empty until the node has seen the job under way
+    attempt: int = -1  # the last one whose ranks it started, or was told to halt
+    running: bool = False
+    ports: list[int] = field(default_factory=list)  # held for the next attempt
+    failures: list[Failure] = field(default_factory=list)
+    stop: Failure | None = None  # the node was told to stop
+    stop_signal: int = 0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One node's place in an attempt. Its size does not grow with the job."""
+
+    attempt: int
+    keys: str  # the attempt's key prefix below the job's
+    restarts: int
+    node_rank: int
+    first_rank: int
+    layout: list[list[int]]  # [nodes, ranks on each] for each run of equal nodes
+    address: str
+    master_address: str
+    master_ports: list[int]
+
+    @property
+    def run(self) -> str:
+        return self.keys.partition("/")[0]
+
+    @property
+    def nnodes(self) -> int:
+        return sum(nodes for nodes, _ in self.layout)
+
+    @property
+    def world_size(self) -> int:
+        return sum(nodes * nproc for nodes, nproc in self.layout)
+
+
+@dataclass(frozen=True)
+class Halt:
+    signal: int
+    grace: float
+    after_failure: bool = False
+
+
+@dataclass(frozen=True)
+class Order:
+    """From the coordinator to one node."""
+
+    kind: Literal["wait", "run", "halt", "done", "elect"]
+    epoch: int
+    leader: str
+    run: str
+    attempt: int
+    assignment: Assignment | None = None
+    halt: Halt | None = None
+    outcome: Outcome | None = None
+    roll_call: str = ""
+    previous: Outcome | None = None  # how the attempt before ended, if it failed
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Who coordinates. Each takeover raises the epoch; an empty leader means that the post is free."""
+
+    epoch: int
+    leader: str
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """All that can be read of a message in another protocol version."""
+
+    protocol: int
+    sender: str
+    host: str

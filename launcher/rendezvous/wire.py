@@ -1,0 +1,65 @@
+"""The rendezvous in the store: its keys, its envelope, and the election."""
+
+from __future__ import annotations
+
+import json
+from typing import TypeVar
+
+from dlaunch.launcher import codec
+from dlaunch.launcher.rendezvous.messages import PROTOCOL, Foreign, Lead, Node
+from dlaunch.store import Store
+
+T = TypeVar("T")
+
+LEAD_KEY = "lead"
+PLAN_KEY = "plan"
+
+
+def job_keys(store: Store, job_id: str) -> Store:
+    return store.prefixed(job_prefix(job_id))
+
+
+def job_prefix(job_id: str) -> str:
+    return f"dlaunch/job/{job_id}"
+
+
+def statuses_box(lead: Lead) -> str:
+    return f"statuses/{lead.epoch}.{lead.leader}"
+
+
+def orders_box(node_id: str) -> str:
+    return f"orders/{node_id}"
+
+
+def seal(sender: Node, body: object) -> bytes:
+    """The envelope and `Lead` must stay the same in every protocol version."""
+    return codec.dumps({"protocol": PROTOCOL, "sender": sender.id, "host": sender.host, "body": body})
+
+
+def unseal(kind: type[T], data: bytes | None) -> T | Foreign | None:
+    """None for anything that is not such a message."""
+    try:
+        envelope = json.loads(data or b"")
+        if envelope["protocol"] != PROTOCOL:
+            return codec.build(Foreign, envelope)
+        return codec.build(kind, envelope["body"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def elect(keys: Store, me: str, silent: Lead | None) -> Lead:
+    """Who leads now. That is `me` if the post was free, or still held by `silent`."""
+    expected, epoch = None, 0
+    while True:
+        found = keys.compare_set(LEAD_KEY, expected, codec.dumps(Lead(epoch + 1, me)))
+        try:
+            lead = codec.loads(Lead, found or b"")
+        except ValueError:
+            lead = Lead(epoch, "")
+        if lead.leader and (lead != silent or lead.leader == me):
+            return lead
+        expected, epoch = found, lead.epoch
+
+
+def vacate(keys: Store, lead: Lead) -> None:
+    keys.compare_set(LEAD_KEY, codec.dumps(lead), codec.dumps(Lead(lead.epoch, "")))
