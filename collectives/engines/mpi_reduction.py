@@ -3,6 +3,7 @@
 MPI has no dependable 16-bit floats: they travel as float32 and are rounded once, at the end.
 MPI's min and max keep or drop a NaN by the order of their operands: floats travel as integers that sort
 the same way, with NaN as the integer that wins.
+Open MPI's vectorised sums of 8- and 16-bit integers saturate: there they travel as int32, then wrap.
 """
 
 from __future__ import annotations
@@ -21,14 +22,19 @@ Values = NDArray[Any]
 _OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _BOOL_OPS = {"sum": MPI.BOR, "max": MPI.BOR, "prod": MPI.BAND, "min": MPI.BAND}
 _BFLOAT16_NAN = 0x7FC0
+_SMALL_SUMS_SATURATE = MPI.get_vendor()[0] == "Open MPI"
 
 
 class Reduction:
     def __init__(self, dtype: DType, op: str) -> None:
         self._dtype, self._op_name = dtype, op
-        self._widened = dtype.kind == "float" and dtype.itemsize == 2
+        self._number = np.dtype(dtype.storage)
+        if dtype.kind == "float" and dtype.itemsize == 2:
+            self._number = np.dtype(np.float32)
+        elif dtype.kind == "integer" and dtype.itemsize <= 2 and op == "sum" and _SMALL_SUMS_SATURATE:
+            self._number = np.dtype(np.int32)
+        self._widened = self._number.itemsize > dtype.itemsize
         self._ordered = dtype.kind == "float" and op in ("min", "max")
-        self._number = np.dtype("f4" if self._widened else dtype.storage)
         self.wire = np.dtype(f"i{self._number.itemsize}") if self._ordered else self._number
         self.direct = not (self._widened or self._ordered)  # MPI works on the caller's own memory
         self.datatype = MPI.Datatype.fromcode(self.wire.char)
@@ -39,7 +45,7 @@ class Reduction:
         if self._dtype.name == "bfloat16":
             values = (values.astype(np.uint32) << 16).view(np.float32)
         elif self._widened:
-            values = values.astype(np.float32)
+            values = values.astype(self._number)
         if not self._ordered:
             return values
         keys = _flip_negatives(values.view(self.wire))

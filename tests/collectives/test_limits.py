@@ -40,3 +40,25 @@ def test_dropped_splits_do_not_use_up_mpis_communicators_and_kept_ones_say_so(tm
         """,
     )
     assert run("--nproc", 2, script).stdout.count("close() those no longer needed") == 2
+
+
+def test_an_error_inside_mpi_becomes_ours(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import numpy as np, dlaunch
+        from mpi4py import MPI
+        raw = MPI.COMM_WORLD.Dup()
+        comm = dlaunch.MPICommunicator(raw)
+        raw.Free()
+        for call in (comm.Barrier, lambda: comm.Allreduce(np.ones(1), np.ones(1))):
+            try:
+                call()
+            except dlaunch.DlaunchError as error:
+                print(error)
+        """,
+    )
+    output = run("--nproc", 1, script).stdout
+    assert "barrier failed" in output
+    assert "all_reduce failed" in output
+    assert "Invalid communicator" in output
