@@ -33,7 +33,7 @@ class TcpBackend(Backend):
         self._retry_seconds = min(timeout, protocol.SESSION_SECONDS / 2)
         self._patience = max(timeout, LEAST_PATIENCE)
         self._instance: bytes | None = None
-        self._local_address = ""
+        self._addresses = ("", "")
         self._closed = threading.Event()
         # Single operations on a list or a set are atomic, and with no lock there is none to fork with.
         self._connections: set[Connection] = set()
@@ -90,8 +90,8 @@ class TcpBackend(Backend):
     def purge(self, prefix: bytes) -> None:
         self._request(Code.PURGE, (prefix,))
 
-    def local_address(self) -> str:
-        return self._local_address
+    def addresses(self) -> tuple[str, str]:
+        return self._addresses
 
     def close(self) -> None:
         self._closed.set()
@@ -204,7 +204,7 @@ class TcpBackend(Backend):
                 self._pause(min(left, pause * (0.5 + os.urandom(1)[0] / 510)))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
-                self._local_address = connection.local_address
+                self._addresses = connection.addresses
                 return
 
     def _pause(self, seconds: float) -> None:

@@ -31,7 +31,7 @@ class Connection:
 
     def __init__(self, address: StoreAddress, token: str, closed: threading.Event) -> None:
         self.sequence = 0
-        self.local_address = ""
+        self.addresses = ("", "")
         self.socket: socket.socket | None = None
         self._address = address
         self._token = token
@@ -121,7 +121,7 @@ class Connection:
             status = errno.ECONNREFUSED
         if status:
             raise OSError(status, os.strerror(status))
-        self.local_address = connection.getsockname()[0]
+        self.addresses = (connection.getsockname()[0], connection.getpeername()[0])
 
     def _introduce(self, instance: bytes | None, deadline: float) -> bytes:
         try:

@@ -1,4 +1,4 @@
-"""What the launcher needs of a store and its users do not: `purge` and `local_address`."""
+"""What the launcher needs of a store and its users do not: `purge` and `addresses`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,6 @@ def purge(store: Store) -> None:
     store._backend.purge(store._prefix)
 
 
-def local_address(store: Store) -> str:
-    """The IP address of our end of the connection, by which the store's host reaches us."""
-    return store._backend.local_address()
+def addresses(store: Store) -> tuple[str, str]:
+    """The IP addresses of our end of the connection, by which the store's host reaches us, and of its."""
+    return store._backend.addresses()

@@ -13,7 +13,7 @@ from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.store import Store, StoreTimeout, connect
 from dlaunch.store.address import StoreAddress
-from dlaunch.store.housekeeping import local_address
+from dlaunch.store.housekeeping import addresses
 from dlaunch.store.server import StoreServer
 
 _SERVED_FOR = "dlaunch/served-for"
@@ -36,7 +36,7 @@ class StoreAccess:
         store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
         try:
             self._check_job_id(store)
-            ours = theirs = local_address(store)
+            ours, theirs = addresses(store)
         except BaseException:
             store.close()
             raise

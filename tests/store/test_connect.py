@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from dlaunch.store import StoreDenied, StoreUnavailable, client, connect, protocol
-from dlaunch.store.housekeeping import local_address
+from dlaunch.store.housekeeping import addresses
 from dlaunch.store.protocol import Code
 
 
@@ -81,7 +81,7 @@ def test_a_store_that_starts_late_is_waited_for(monkeypatch, serve, closed_port)
 
 
 def test_ipv6_works(serve):
-    assert local_address(serve(host="::1").connect()) == "::1"
+    assert addresses(serve(host="::1").connect()) == ("::1", "::1")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlaunch.store import StoreError, StoreTimeout, StoreUnavailable
-from dlaunch.store.housekeeping import local_address, purge
+from dlaunch.store.housekeeping import addresses, purge
 from dlaunch.store.mailbox import Mailboxes
 
 KEYS = st.sampled_from(["", "a", "a/b", "é", "\udcff", "*"])
@@ -178,8 +178,8 @@ def test_a_box_repeats_its_messages_until_the_cursor_has_passed_them(backend, st
     assert boxes.receive("b", "", 0)[1] == [b"other"]
 
 
-def test_the_local_address_is_our_end_of_the_connection(store):
-    assert local_address(store) == "127.0.0.1"
+def test_the_addresses_are_the_two_ends_of_the_connection(store):
+    assert addresses(store) == ("127.0.0.1", "127.0.0.1")
 
 
 def test_close_wakes_a_waiting_thread_and_ends_every_view(backend, store, threads):

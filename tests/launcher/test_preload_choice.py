@@ -1,0 +1,47 @@
+import pytest
+
+from dlaunch.launcher.preload import choose
+from dlaunch.launcher.program import Program
+
+
+def chosen(tmp_path, source):
+    (tmp_path / "job.py").write_text(source)
+    return choose("auto", Program("script", str(tmp_path / "job.py"), []), forks_once=False).packages
+
+
+@pytest.mark.parametrize(
+    ("source", "packages"),
+    [
+        (
+            '"""Doc."""\nfrom __future__ import annotations\nimport os, numpy as np\nfrom torch import nn',
+            ["numpy", "torch"],
+        ),
+        ("import numpy\nimport unknown\nimport torch", ["numpy"]),
+        ("import numpy, unknown, torch", ["numpy"]),
+        ("import os\nos.environ['A'] = '1'\nimport torch", []),
+        ("from mpi4py import MPI\nimport numpy", ["numpy"]),
+        ("import paddle\nimport numpy", []),
+        ("from . import sibling\nimport numpy", []),
+        ("try:\n    import torch\nexcept ImportError:\n    pass", []),
+        ("from torch.utils import tensorboard\nimport numpy", []),
+        ("import numpy\ndef broken(:", []),
+        ("", []),
+    ],
+)
+def test_auto_takes_only_safe_leading_imports(tmp_path, source, packages):
+    assert chosen(tmp_path, source) == packages
+
+
+@pytest.mark.parametrize("name", ["random", "numpy"])
+def test_the_scripts_own_module_is_unknown_whatever_its_name(tmp_path, name):
+    (tmp_path / f"{name}.py").touch()
+    assert chosen(tmp_path, "import random\nimport numpy") == []
+
+
+@pytest.mark.parametrize(("init", "packages"), [("", ["numpy"]), ("x = 1", [])])
+def test_a_modules_package_runs_first(tmp_path, monkeypatch, init, packages):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text(init)
+    (tmp_path / "package/train.py").write_text("import numpy")
+    monkeypatch.chdir(tmp_path)
+    assert choose("auto", Program("module", "package.train", []), forks_once=False).packages == packages
