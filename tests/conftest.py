@@ -1,7 +1,10 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.hosts import Cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,3 +21,10 @@ def _private_home(tmp_path_factory):
             if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    """`make_cluster(3)` gives three pretend hosts, whose commands run in `tmp_path`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda size: stack.enter_context(Cluster(size, tmp_path))

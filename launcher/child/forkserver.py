@@ -124,5 +124,8 @@ def main(arguments: list[str]) -> None:
         os._exit(0)
     _serve(parent)
     _reseed()
+    if "torch" in sys.modules:
+        # Its C++ destructors unregister every operator, copying each page that they touch.
+        linux.skip_earlier_exit_handlers()
     runner.reopen_streams()
     runner.run(program)

@@ -27,6 +27,13 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
+def skip_earlier_exit_handlers() -> None:
+    """At exit, run the C handlers registered from now on, flush stdio, and stop there."""
+    if hasattr(_libc, "on_exit"):  # glibc
+        _libc.on_exit(_libc._exit, None)
+        _libc["__cxa_atexit"](_libc.fflush, None, None)
+
+
 def descendants() -> dict[int, int]:
     """The process group of each living process below this one, by pid."""
     children: dict[int, list[tuple[int, int, bool]]] = {}

@@ -79,7 +79,9 @@ class Job:
     def expect(self, text, count=1, timeout=60):
         """Wait until `text` has appeared `count` times on either stream."""
         eventually(
-            lambda: self.output.count(text) >= count, timeout, lambda: f"{text!r} x{count} in:\n{self.output}\n"
+            lambda: self.output.count(text) >= count,
+            timeout,
+            lambda: f"{text!r} x{count} in:\n{self.output}\n",
         )
 
     def wait(self, timeout=90):
