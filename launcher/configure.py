@@ -49,7 +49,8 @@ def _rules(values: Mapping[str, Any]) -> Rules:
     if (node_rank := values["node_rank"]) is not None and node_rank >= max_nodes:
         raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
     names = ("max_restarts", "join_timeout", "last_call", "node_timeout", "grace")
-    return Rules(min_nodes, max_nodes, **{name: values[name] for name in names})
+    expected = tuple(values.get("expected_hosts") or ())
+    return Rules(min_nodes, max_nodes, expected_hosts=expected, **{name: values[name] for name in names})
 
 
 def _store(values: Mapping[str, Any], rules: Rules) -> StoreChoice:
@@ -57,7 +58,8 @@ def _store(values: Mapping[str, Any], rules: Rules) -> StoreChoice:
     if values["no_auth"] and token_file:
         raise UsageError("--no-auth and --token-file contradict each other; give only one")
     if url:
-        StoreAddress.parse(url)
+        if StoreAddress.parse(url).scheme != "tcp":  # Redis has its own passwords, in the URL
+            return StoreChoice(url)
     elif rules.max_nodes > 1:
         raise UsageError(
             "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"

@@ -30,6 +30,8 @@ def run(values: Mapping[str, Any]) -> int:
             if not os.path.exists(path):
                 configure.writable_folder(os.path.dirname(path) or os.curdir, "--report")
             report = path
+        if not values.get("hosts") and not values.get("hostfile"):
+            values = _adapt_to_scheduler(dict(values))
         config = configure.configure(values)
         job_id = config.job_id
         # The fork server imports the script's modules while we import the rest of the agent.
@@ -47,6 +49,18 @@ def run(values: Mapping[str, Any]) -> int:
         except OSError as error:
             _complain(f"cannot write the report {report}: {error.strerror}")
     return outcome.exit_code
+
+
+def _adapt_to_scheduler(values: dict[str, Any]) -> dict[str, Any]:
+    if "SLURM_JOB_ID" in os.environ:
+        from dlaunch.launcher.starters import slurm
+
+        values = slurm.adapt(values)
+    if "JOB_COMPLETION_INDEX" in os.environ:
+        from dlaunch.launcher.starters import kubernetes
+
+        values = kubernetes.adapt(values)
+    return values
 
 
 def _complain(text: str) -> None:
