@@ -15,6 +15,7 @@ from dlaunch.store import Store, StoreTimeout, connect
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.housekeeping import addresses
 from dlaunch.store.server import StoreServer
+from dlaunch.store.sockets import listen
 
 _SERVED_FOR = "dlaunch/served-for"
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
@@ -50,7 +51,7 @@ class StoreAccess:
             self._server.close(linger=0 if self._is_private else _LINGER)
 
     def _serve_if_ours(self) -> None:
-        listener = _listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
+        listener = listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
         if listener:
             self._server = StoreServer(listener, self._token, initial={_SERVED_FOR: self._job_id.encode()})
             self._server.start()
@@ -84,7 +85,7 @@ def _claim(address: StoreAddress) -> socket.socket | None:
     if own is None:
         return None
     try:
-        return _listen(own if _means_one_address(address.host) else "", address.port)
+        return listen(own if _means_one_address(address.host) else "", address.port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:  # a store is there already, or connecting will say what is
             return None
@@ -111,12 +112,3 @@ def _is_ours(address: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    if not host and socket.has_dualstack_ipv6():
-        return socket.create_server(
-            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
-        )
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
