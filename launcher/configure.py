@@ -49,7 +49,7 @@ def _rules(values: Mapping[str, Any]) -> Rules:
     if (node_rank := values["node_rank"]) is not None and node_rank >= max_nodes:
         raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
     names = ("max_restarts", "join_timeout", "last_call", "node_timeout", "grace")
-    expected = tuple(values.get("expected_hosts") or ())
+    expected = list(values.get("expected_hosts") or ())
     return Rules(min_nodes, max_nodes, expected_hosts=expected, **{name: values[name] for name in names})
 
 
