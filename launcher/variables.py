@@ -66,6 +66,7 @@ class AttemptFacts:
     shm_prefix: str
     ports: list[int]  # one for each local rank
     endpoints: str  # of all ranks; empty when too long for the environment
+    interfaces: dict[str, str]
 
 
 def rank_environment(
@@ -88,6 +89,7 @@ def rank_environment(
     )
     env = {
         **job.variables(),
+        **facts.interfaces,
         **dict.fromkeys(("ROLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PMI_RANK"), rank),
         **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PMI_SIZE"), size),
         **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE", "MPI_LOCALRANKID"), local_rank),

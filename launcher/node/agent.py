@@ -10,7 +10,7 @@ import traceback
 from typing import Any
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
-from dlaunch.launcher import variables, verdict, wording
+from dlaunch.launcher import network, variables, verdict, wording
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.node.attempt import Attempt, Surroundings
@@ -46,7 +46,7 @@ def run_agent(config: JobConfig, helpers: Helpers) -> Outcome:
 
 class Agent:
     def __init__(self, config: JobConfig, helpers: Helpers) -> None:
-        self._config = config
+        self._config, self._env = config, helpers.env
         self._loop = asyncio.get_running_loop()
         self._node = describe_node(config, helpers.node_id)
         self._console = Console()
@@ -122,6 +122,7 @@ class Agent:
 
     async def _prepare(self, keys: Store, place: Assignment) -> variables.AttemptFacts:
         endpoints = await _fetch_endpoints(keys, place)
+        interfaces = network.interface_variables(place.address, self._env) if place.nnodes > 1 else {}
         await self._spawner.ready.wait()
         return variables.AttemptFacts(
             store_url=self._access.url,
@@ -129,6 +130,7 @@ class Agent:
             shm_prefix=f"dlaunch-{place.keys.replace('/', '-')}-",
             ports=self._ports.numbers[MASTER_PORTS:],
             endpoints=endpoints,
+            interfaces=interfaces,
         )
 
     # What happens here

@@ -9,7 +9,7 @@ import resource
 import socket
 import sys
 
-from dlaunch.launcher import child, variables
+from dlaunch.launcher import child, network, variables
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.errors import UsageError
@@ -49,7 +49,7 @@ class Helpers:
             "modules": preload.modules,
             "optional": preload.optional,
             "auto": preload.auto,
-            "rank_variables": variables.IDENTITY,
+            "rank_variables": [*variables.IDENTITY, *network.VARIABLES],
         }
         argv = [config.program.python, BOOT, "forkserver", json.dumps(setup), *config.program.words]
         request = {"do": "spawn", "tag": FORK_SERVER_TAG, "argv": argv, "env": {}, "keep": True}
