@@ -34,3 +34,4 @@ class JobConfig:
     prefix: bool = True
     log_dir: str | None = None
     verbose: bool = False
+    relay_mark: str = ""  # set when a first launcher speaks for this node: see starters/protocol.py

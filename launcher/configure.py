@@ -25,7 +25,11 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
     nproc = values["nproc"] or 1
     if nproc > MAX_RANKS_PER_NODE:
         raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
-    rules = _rules(values)
+    rules = choose_rules(values)
+    if rules.max_nodes > 1 and not values["store"]:
+        raise UsageError(
+            "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
+        )
     forks_once = nproc == 1 and not rules.max_restarts and not rules.elastic
     return JobConfig(
         program=command,
@@ -33,7 +37,7 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         nproc=nproc,
         rules=rules,
         node_rank=values["node_rank"],
-        store=_store(values, rules),
+        store=choose_store(values),
         preload=preload.choose(values["preload"], command, forks_once=forks_once),
         env=env,
         prefix=not values["no_prefix"],
@@ -42,7 +46,7 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
     )
 
 
-def _rules(values: Mapping[str, Any]) -> Rules:
+def choose_rules(values: Mapping[str, Any]) -> Rules:
     min_nodes, max_nodes = values["nnodes"] or (1, 1)
     if max_nodes > MAX_NODES:
         raise UsageError(f"--nnodes {max_nodes} is over the limit of {MAX_NODES} nodes")
@@ -53,17 +57,17 @@ def _rules(values: Mapping[str, Any]) -> Rules:
     return Rules(min_nodes, max_nodes, expected_hosts=expected, **{name: values[name] for name in names})
 
 
-def _store(values: Mapping[str, Any], rules: Rules) -> StoreChoice:
+def choose_store(values: Mapping[str, Any]) -> StoreChoice:
     url, token_file = values["store"], values["token_file"]
     if values["no_auth"] and token_file:
         raise UsageError("--no-auth and --token-file contradict each other; give only one")
-    if url:
-        if StoreAddress.parse(url).scheme != "tcp":  # Redis has its own passwords, in the URL
-            return StoreChoice(url)
-    elif rules.max_nodes > 1:
-        raise UsageError(
-            "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
-        )
+    if "token" in values:  # a starter has settled it
+        return StoreChoice(url, values["token"])
+    if url and StoreAddress.parse(url).scheme != "tcp":
+        if token_file or values["no_auth"]:
+            option = "--token-file" if token_file else "--no-auth"
+            raise UsageError(f"{option} is for a tcp:// store; Redis takes its password in the URL")
+        return StoreChoice(url)
     if values["no_auth"]:
         return StoreChoice(url)
     if not url and not token_file and not os.environ.get("DLAUNCH_TOKEN"):

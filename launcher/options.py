@@ -78,7 +78,7 @@ def store_options() -> list[click.Parameter]:
         option(
             "--store",
             metavar="URL",
-            help="Where nodes meet: tcp://HOST:PORT, served by the node that is HOST.",
+            help="Where nodes meet: tcp://HOST:PORT, served by the node that is HOST; or redis://HOST:PORT.",
         ),
         option("--token-file", metavar="FILE", help="The TCP store's secret; or set DLAUNCH_TOKEN."),
         option("--no-auth", is_flag=True, help="Let anyone who reaches the TCP store use it."),
@@ -87,6 +87,8 @@ def store_options() -> list[click.Parameter]:
 
 def cluster_options() -> list[click.Parameter]:
     return [
+        option("--hosts", metavar="A,B:4", help="Start a node on each of these over ssh; :4 is its --nproc."),
+        option("--hostfile", metavar="FILE", help="The same, from a file with lines such as: A slots=4"),
         option(
             "--nnodes",
             type=Parsed("nnodes", parse_nnodes),

@@ -6,10 +6,14 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.config import JobConfig
 
 HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -19,8 +23,6 @@ def run(values: Mapping[str, Any]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     _fill_standard_descriptors()
     from dlaunch.launcher import configure, verdict
-    from dlaunch.launcher.node.helpers import Helpers
-    from dlaunch.launcher.outcome import Failure, Outcome
 
     job_id, report = values["job_id"], None
     try:
@@ -30,18 +32,17 @@ def run(values: Mapping[str, Any]) -> int:
             if not os.path.exists(path):
                 configure.writable_folder(os.path.dirname(path) or os.curdir, "--report")
             report = path
-        if not values.get("hosts") and not values.get("hostfile"):
-            values = _adapt_to_scheduler(dict(values))
-        config = configure.configure(values)
-        job_id = config.job_id
-        # The fork server imports the script's modules while we import the rest of the agent.
-        with Helpers(config) as helpers:
-            from dlaunch.launcher.node.agent import run_agent
+        if values["hosts"] is not None or values["hostfile"] is not None:
+            from dlaunch.launcher.starters import ssh
 
-            outcome = run_agent(config, helpers)
+            job_id = job_id or os.urandom(3).hex()
+            outcome = ssh.start({**values, "job_id": job_id})
+        else:
+            config = configure.configure(_adapt_to_scheduler(dict(values)))
+            job_id = config.job_id
+            outcome = run_node(config)
     except (DlaunchError, OSError) as error:
-        code = EXIT_LAUNCHER if isinstance(error, OSError) else EXIT_USAGE
-        outcome = Outcome(Failure("startup", str(error), code, os.uname().nodename))
+        outcome = failed_start(error)
         _complain(str(error))
     if report:
         try:
@@ -49,6 +50,21 @@ def run(values: Mapping[str, Any]) -> int:
         except OSError as error:
             _complain(f"cannot write the report {report}: {error.strerror}")
     return outcome.exit_code
+
+
+def run_node(config: JobConfig) -> Outcome:
+    from dlaunch.launcher.node.helpers import Helpers
+
+    # The fork server imports the script's modules while we import the rest of the agent.
+    with Helpers(config) as helpers:
+        from dlaunch.launcher.node.agent import run_agent
+
+        return run_agent(config, helpers)
+
+
+def failed_start(error: DlaunchError | OSError) -> Outcome:
+    code = EXIT_LAUNCHER if isinstance(error, OSError) else EXIT_USAGE
+    return Outcome(Failure("startup", str(error), code, os.uname().nodename))
 
 
 def _adapt_to_scheduler(values: dict[str, Any]) -> dict[str, Any]:

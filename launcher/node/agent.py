@@ -74,7 +74,7 @@ class Agent:
         elif self._attempt:
             await self._attempt.clear(grace=self._config.rules.failure_grace)
         self._spawner.close()
-        if outcome.cause:
+        if outcome.cause and not self._config.relay_mark:
             opening = f"job {self._config.job_id}"
             self._console.say(
                 verdict.describe(outcome, outcome.cause, opening), alarm=outcome.cause.kind != "stopped"
@@ -180,7 +180,7 @@ class Agent:
         reason = stopped_by(signum, self._node.host)
         if self._stop_signals == 1 and signum == signal.SIGINT and self._attempt:
             grace = wording.duration(self._config.rules.grace)
-            self._console.say(f"stopping; the ranks have {grace}. Press Ctrl-C again to kill them.")
+            self._narrator.note([f"stopping; the ranks have {grace}. Press Ctrl-C again to kill them."])
         self._participant.tell(lambda member, now: member.stop(signum, reason))
         impatient = signum == signal.SIGQUIT or (signum == signal.SIGINT and self._stop_signals > 1)
         if self._attempt and (impatient or self._outcome.done()):

@@ -10,6 +10,7 @@ from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.launcher.starters.protocol import Event, Topic
 
 # A wait this short is not worth a word.
 _BRIEF = 0.5
@@ -26,23 +27,30 @@ class Narrator:
         self._wait = self._wait_said = ""
         self._wait_began = self._said_at = 0.0
 
+    def _say(self, topic: Topic, key: object, text: str) -> None:
+        """A first launcher shows only one of its nodes' texts with the same topic and key."""
+        if mark := self._config.relay_mark:
+            self._console.lines(STDERR, None, b"", [Event(topic, text, str(key)).line(mark)])
+        else:
+            self._console.say(text, alarm=topic == "restart")
+
     def note(self, notes: Sequence[str]) -> None:
         """Say each thing once."""
         for note in notes:
             if note not in self._noted:
                 self._noted.add(note)
-                self._console.say(note)
+                self._say("note", note, note)
 
     def starting(self, place: Assignment, forks: bool, preload_problem: str) -> None:
         config, preload = self._config, self._config.preload
         shape = f"{wording.count(place.world_size, 'rank')} on {wording.count(place.nnodes, 'node')}"
-        if place.nnodes > 1:
+        if place.nnodes > 1 and not config.relay_mark:
             here = range(place.first_rank, place.first_rank + config.nproc)
             shape += f" (this is node {place.node_rank}, with {wording.ranks(here)})"
         threads = f"{self._threads} thread{'' if self._threads == '1' else 's'} each"
         start = f"preloaded {', '.join(preload.packages)}" if forks else "fresh processes"
         attempt = f", attempt {place.attempt + 1}" if place.attempt else ""
-        self._console.say(f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}")
+        self._say("start", place.attempt, f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}")
         if preload_problem and (config.verbose or not preload.auto):
             self.note([f"not preloading {', '.join(preload.packages)}: {preload_problem}"])
         elif config.verbose:
@@ -50,9 +58,8 @@ class Narrator:
 
     def restarting(self, outcome: Outcome) -> None:
         if outcome.cause:
-            self._console.say(
-                verdict.describe(outcome, outcome.cause, f"attempt {outcome.attempts}"), alarm=True
-            )
+            text = verdict.describe(outcome, outcome.cause, f"attempt {outcome.attempts}")
+            self._say("restart", outcome.attempts, text)
 
     def waiting(self, text: str) -> None:
         self._wait = text
@@ -74,6 +81,6 @@ class Narrator:
         elif self._wait != self._wait_said or now - self._said_at >= max(
             _REMINDER, (now - self._wait_began) / 2
         ):
-            self._console.say(text)
+            self._say("wait", self._wait, text)
             self._wait_said, self._said_at = self._wait, now
         self._timer = self._loop.call_later(1.0, self._show_wait)
