@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlaunch.store.errors import StoreError
+
+if TYPE_CHECKING:
+    from dlaunch.store.redis.url import RedisSettings
 
 DEFAULT_PORT = 29400
 
@@ -32,21 +35,28 @@ def split_host_port(text: str, default_port: int | None = None) -> tuple[str, in
 
 
 class StoreAddress(NamedTuple):
+    """Neither `str` nor `repr` shows a secret, so neither gives back the URL."""
+
     scheme: str
     host: str
     port: int
+    redis: RedisSettings | None = None
 
     @classmethod
     def parse(cls, url: str) -> StoreAddress:
-        """Read `tcp://HOST[:PORT]` or a bare `HOST[:PORT]`. No error repeats what could be a password."""
+        """Read a store's URL, or a bare `HOST[:PORT]`. No error repeats what could be a password."""
         if not isinstance(url, str):
             raise StoreError(f"a store URL must be a str, not {type(url).__name__}")
         scheme, separator, rest = url.strip().partition("://")
         if not separator:
             scheme, rest = "tcp", scheme
+        if scheme.lower() in ("redis", "rediss"):
+            from dlaunch.store.redis.url import parse
+
+            return parse(scheme.lower(), rest)
         if scheme.lower() != "tcp":
             named = f" {scheme}://" if scheme.isalnum() else ""
-            raise StoreError(f"unsupported store scheme{named}; use tcp://HOST:PORT")
+            raise StoreError(f"unsupported store scheme{named}; use tcp://, redis:// or rediss://")
         if "@" in rest:
             raise StoreError(
                 "a tcp:// store URL takes no user or password; use --token-file or DLAUNCH_TOKEN"
@@ -60,4 +70,5 @@ class StoreAddress(NamedTuple):
         return cls("tcp", host, port)
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{join_host_port(self.host, self.port)}"
+        database = f"/{self.redis.database}" if self.redis and self.redis.database else ""
+        return f"{self.scheme}://{join_host_port(self.host, self.port)}{database}"

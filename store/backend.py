@@ -54,6 +54,10 @@ class Backend(ABC):
     def purge(self, prefix: bytes) -> None: ...
 
     @abstractmethod
+    def keep(self, name: bytes, *, is_prefix: bool) -> None:
+        """While we are open, let neither this key nor, for a prefix, any key under it expire."""
+
+    @abstractmethod
     def addresses(self) -> tuple[str, str]: ...
 
     @abstractmethod

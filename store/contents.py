@@ -6,16 +6,12 @@ import re
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from dlaunch.store import limits
+from dlaunch.store import limits, refusals
 from dlaunch.store.errors import StoreError
 
 # Roughly what Python spends on one entry beyond its bytes, so that tiny entries count too.
 _ENTRY_BYTES = 128
 _BATCH_BYTES = 4 << 20
-
-
-def quoted(key: bytes) -> str:
-    return repr(key.decode(errors="replace"))
 
 
 class _Box:
@@ -47,10 +43,10 @@ class Contents:
     def add(self, key: bytes, amount: int) -> bytes:
         old = self.values.get(key, b"0")
         if not re.fullmatch(rb"0|-?[1-9][0-9]{0,18}", old):
-            raise StoreError(f"cannot add to {quoted(key)}: it holds {old[:24]!r}, which is not an integer")
+            raise refusals.not_a_counter(key, old)
         total = int(old) + amount
         if total not in limits.COUNTER_RANGE:
-            raise StoreError(f"cannot add to {quoted(key)}: the sum does not fit in 64 bits")
+            raise refusals.overflow(key)
         self.set(key, b"%d" % total)
         return self.values[key]
 

@@ -23,6 +23,7 @@ class Store:
 
     def set(self, key: str, value: bytes) -> None:
         self._backend.set(self._whole(key), checked_value(value))
+        self._keep(key)
 
     def get(self, key: str, timeout: float = DEFAULT_WAIT) -> bytes:
         """The key's value, once it exists. A `timeout` of 0 does not wait."""
@@ -52,13 +53,17 @@ class Store:
         amount = _checked_integer(amount, "the amount")
         if amount not in limits.COUNTER_RANGE:
             raise StoreError(f"the amount to add to {key!r} does not fit in 64 bits")
-        return self._backend.add(self._whole(key), amount)
+        total = self._backend.add(self._whole(key), amount)
+        self._keep(key)
+        return total
 
     def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
         """Set the key if it holds `expected`, and return what it holds now. None stands for absent."""
         if expected is not None:
             expected = checked_value(expected)
-        return self._backend.compare_set(self._whole(key), expected, checked_value(value))
+        present = self._backend.compare_set(self._whole(key), expected, checked_value(value))
+        self._keep(key)
+        return present
 
     def delete(self, key: str) -> bool:
         """Remove the key, and return whether it existed."""
@@ -88,6 +93,8 @@ class Store:
         whole = self._whole(prefix) + b"/"
         if len(whole) > limits.PREFIX_BYTES:
             raise StoreError(f"the prefixes come to {len(whole)} bytes; the limit is {limits.PREFIX_BYTES}")
+        if not self._prefix:
+            self._backend.keep(whole, is_prefix=True)
         return Store(self._backend, whole)
 
     def close(self) -> None:
@@ -102,6 +109,10 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store {self._backend}/{self._prefix.decode(errors='replace')}>"
+
+    def _keep(self, key: str) -> None:
+        if not self._prefix:  # a view's keys are kept as a whole
+            self._backend.keep(encode_key(key), is_prefix=False)
 
     def _whole(self, key: str) -> bytes:
         if not isinstance(key, str):

@@ -14,8 +14,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from dlaunch.store import limits
-from dlaunch.store.contents import Contents, quoted
+from dlaunch.store import limits, refusals
+from dlaunch.store.contents import Contents
 from dlaunch.store.errors import StoreError
 from dlaunch.store.protocol import SESSION_SECONDS, Code, ProtocolError
 
@@ -178,11 +178,9 @@ class Service:
             raise ValueError("the rank or the size is out of range")
         barrier = self._barriers.get(name) or self._barriers.setdefault(name, _Barrier(size))
         if size != barrier.size:
-            raise StoreError(
-                f"barrier {quoted(name)}: rank {rank} gives the size {size}, others {barrier.size}"
-            )
+            raise refusals.other_size(name, rank, size, barrier.size)
         if rank in barrier.waiting:
-            raise StoreError(f"barrier {quoted(name)}: two callers claim to be rank {rank}")
+            raise refusals.rank_twice(name, rank)
         barrier.waiting[rank] = session
         barrier.seen.add(rank)
         self._begin(_Wait(session, code, [name], rank), deadline)

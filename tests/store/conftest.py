@@ -8,6 +8,7 @@ import pytest
 from dlaunch.store import connect
 from dlaunch.store.server import StoreServer
 from support.jobs import eventually
+from support.redis import RedisServer
 
 
 class Served:
@@ -29,6 +30,25 @@ class Served:
 
     def expect_waiting(self, count):
         eventually(lambda: len(self.server._service._timers) == count, what=f"{count} blocked requests")
+
+
+class ServedRedis:
+    """The same for Redis. Its clients are an ACL user with no more rights than the manual lists."""
+
+    RIGHTS = ("~dlaunch:*", "resetchannels", "+@read", "+@write", "+@scripting", "+time", "+select")
+
+    def __init__(self, stack, folder, **options):
+        self.stack, self.server = stack, stack.enter_context(RedisServer(folder, **options))
+        self.server.call("ACL", "SETUSER", "trainer", "on", ">hunter2", *self.RIGHTS)
+        self.port, self.url = self.server.port, self.server.url
+
+    def connect(self, url=None, **options):
+        place = (url or self.url).partition("://")[2]
+        return self.stack.enter_context(connect(f"redis://trainer:hunter2@{place}", **options))
+
+    def expect_waiting(self, count):
+        line = b"\nblocked_clients:%d\r" % count
+        eventually(lambda: line in self.server.call("INFO", "clients"), what=f"{count} blocked requests")
 
 
 class Relay:
@@ -109,7 +129,14 @@ def tcp(serve):
     return serve()
 
 
-@pytest.fixture(params=["tcp"])
+@pytest.fixture
+def redis(stack, tmp_path):
+    served = ServedRedis(stack, tmp_path)
+    yield served
+    assert served.server.keys_without_expiry() == []
+
+
+@pytest.fixture(params=["tcp", "redis"])
 def backend(request):
     """Each kind of store in turn. A test that takes this is part of the contract."""
     return request.getfixturevalue(request.param)

@@ -1,0 +1,167 @@
+"""A client's connections, and requests that outlast a dropped one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.backend import Missing
+from dlaunch.store.errors import StoreUnavailable
+from dlaunch.store.link import Link, Silence
+from dlaunch.store.protocol import SESSION_SECONDS, ProtocolError
+
+L = TypeVar("L", bound=Link)
+T = TypeVar("T")
+
+# However small the timeout, one try at connecting, or a reply that is due, gets this long.
+LEAST_PATIENCE = 3.0
+_LONGEST_DIAL = 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+
+_pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
+
+
+class Pool(Generic[L]):
+    """A request borrows a connection of its own, so a thread that waits holds up no other."""
+
+    def __init__(self, address: StoreAddress, timeout: float, make: Callable[[threading.Event], L]) -> None:
+        self.addresses = ("", "")
+        self.closed = threading.Event()
+        self._address, self._make = address, make
+        self._retry_seconds = min(timeout, SESSION_SECONDS / 2)
+        self._patience = max(timeout, LEAST_PATIENCE)
+        # Single operations on a list or a set are atomic, and with no lock there is none to fork with.
+        self._links: set[L] = set()
+        self._idle: list[L] = []
+        _pools.add(self)
+        with self.borrow() as link:
+            self._open(link, time.monotonic() + timeout)
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[L]:
+        """A connection for one request, which gets the next number in that connection's sequence."""
+        link = self._take_idle() or self._new_link()
+        link.sequence += 1
+        try:
+            yield link
+        except Missing:
+            self._give_back(link)
+            raise
+        except BaseException:  # Ctrl-C too: the reply may yet come, and must not reach the next request
+            self._discard(link)
+            raise
+        self._give_back(link)
+
+    def exchange(self, link: L, send: Callable[[float, float], T], timeout: float = 0) -> T:
+        """Repeat `send(seconds left to wait, seconds until the reply is overdue)` until it is answered."""
+        now = time.monotonic()
+        due = now + timeout
+        give_up: float | None = None
+        while True:
+            if link.socket is None:
+                self._open(link, give_up or now + self._retry_seconds)
+                now = time.monotonic()
+            left = max(0.0, due - now)
+            try:
+                return send(left, left + self._patience)
+            except Silence:
+                raise StoreUnavailable(
+                    f"the store at {self._address} has not answered for {left + self._patience:.0f}s: "
+                    "its host is frozen or down, or the network is",
+                    "unreachable",
+                ) from None
+            except (OSError, ProtocolError) as error:
+                if isinstance(error, OSError) and error.errno is None:
+                    raise  # not the network's: the script's own alarm handler raised TimeoutError, say
+                link.close()
+                sent, now = now, time.monotonic()
+                # A connection that held for a while within a long wait ends the earlier outage.
+                if give_up is None or sent + LEAST_PATIENCE < now < due:
+                    give_up = now + self._retry_seconds
+                elif now >= give_up:
+                    self._pause(0)
+                    raise StoreUnavailable(
+                        f"the connection to the store at {self._address} keeps dropping "
+                        f"({getattr(error, 'strerror', error)}); check the network"
+                    ) from None
+                else:
+                    self._pause(_FIRST_PAUSE)
+
+    def close(self) -> None:
+        self.closed.set()
+        for link in self._links.copy():
+            link.interrupt()  # its borrower closes it: the descriptor must not be reused under a poll
+        self._close_idle()
+
+    def _give_back(self, link: L) -> None:
+        self._idle.append(link)
+        if self.closed.is_set():
+            self._close_idle()
+
+    def _close_idle(self) -> None:
+        while link := self._take_idle():
+            self._discard(link)
+
+    def _take_idle(self) -> L | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _new_link(self) -> L:
+        link = self._make(self.closed)
+        self._links.add(link)
+        return link
+
+    def _discard(self, link: L) -> None:
+        self._links.discard(link)
+        link.close()
+
+    def _leave_to_parent(self) -> None:
+        """After a fork. Closing our copies, without a shutdown, leaves the parent's connections working."""
+        self._idle.clear()
+        for link in self._links.copy():
+            self._discard(link)
+        was_closed, self.closed = self.closed.is_set(), threading.Event()
+        if was_closed:
+            self.closed.set()
+
+    def _open(self, link: L, give_up: float) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            self._pause(0)
+            try:
+                link.open(max(LEAST_PATIENCE, min(give_up - time.monotonic(), _LONGEST_DIAL)))
+            except StoreUnavailable as error:
+                link.close()
+                self._pause(0)
+                left = give_up - time.monotonic()
+                if error.reason == "gone" or left <= 0:
+                    raise
+                # The jitter keeps a thousand nodes that started together from knocking together.
+                self._pause(min(left, pause * (0.5 + os.urandom(1)[0] / 510)))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self.addresses = link.addresses
+                return
+
+    def _pause(self, seconds: float) -> None:
+        """Sleep, but raise as soon as the store is closed."""
+        if self.closed.wait(seconds):
+            raise StoreUnavailable(
+                f"this connection to the store at {self._address} has been closed", "gone"
+            ) from None
+
+
+def _after_fork() -> None:
+    for pool in list(_pools):
+        pool._leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

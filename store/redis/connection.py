@@ -1,0 +1,185 @@
+"""One connection to Redis: our socket and our errors around redis-py's login and protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import redis
+
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.errors import StoreDenied, StoreError, StoreUnavailable
+from dlaunch.store.link import Link, Silence
+from dlaunch.store.redis.url import RedisSettings
+
+Word = bytes | str | int
+
+NAMESPACE = b"dlaunch:"
+_INDEX = NAMESPACE + b"index"
+_SCRIPT = Path(__file__).with_name("operations.lua").read_bytes()
+_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+# The server is busy or failing over, and has not run the command.
+_PASSING = ("BUSY ", "MASTERDOWN", "Link with MASTER", "read only replica", "NOREPLICAS", "UNBLOCKED")
+
+
+def tls_context(settings: RedisSettings) -> ssl.SSLContext:
+    reading = settings.ca_file
+    try:
+        context = ssl.create_default_context(cafile=settings.ca_file)
+        if settings.certificate_file:
+            reading = " with ".join(filter(None, (settings.certificate_file, settings.key_file)))
+            # The empty password keeps OpenSSL from asking for one on the terminal.
+            context.load_cert_chain(settings.certificate_file, settings.key_file, password="")
+    except OSError as error:
+        raise StoreError(
+            f"cannot load {reading} for TLS ({error.strerror}); it must be an unencrypted PEM file"
+        ) from None
+    return context
+
+
+class _Speaker(redis.Connection):
+    """Speaks over a socket that it is given."""
+
+    given: socket.socket | None = None
+
+    def _connect(self) -> socket.socket:
+        given, self.given = self.given, None
+        if given is None:
+            raise OSError(errno.ENOTCONN, "not connected")
+        return given
+
+
+class RedisConnection(Link):
+    """Its session, by which Redis tells a repeated change from a new one, outlasts its sockets."""
+
+    def __init__(
+        self,
+        address: StoreAddress,
+        settings: RedisSettings,
+        tls: ssl.SSLContext | None,
+        closed: threading.Event,
+    ) -> None:
+        super().__init__(address, closed)
+        self._settings, self._tls = settings, tls
+        self._session = NAMESPACE + b"session:" + os.urandom(16).hex().encode()
+        self._sendings = 0
+        login: dict[str, Any] = {"username": settings.user or None, "password": settings.password or None}
+        self._speaker: Any = _Speaker(address.host, address.port, db=settings.database, protocol=2, **login)
+
+    def open(self, patience: float) -> None:
+        store = f"the store at {self._address}"
+        connection = self.dial(patience, refusal_is_final=False)
+        connection.settimeout(patience)
+        try:
+            if self._tls:
+                host = self._address.host.partition("%")[0]
+                self.socket = self._tls.wrap_socket(
+                    connection, server_hostname=host, do_handshake_on_connect=False
+                )
+                self.socket.do_handshake()
+            self._speaker.given = self.socket
+            with self._translating(patience):
+                self._speaker.connect()
+            self.run("hello", 0, (), patience)
+        except ssl.SSLCertVerificationError as error:
+            raise StoreDenied(
+                f"the certificate of {store} is not trusted ({error.verify_message}); use a host name "
+                "that it lists, and name its authority with ?ssl_ca_certs=FILE"
+            ) from None
+        except OSError as error:
+            detail = error.strerror or "no answer"
+            if "ALERT" in detail or "WRONG_VERSION" in detail:
+                raise StoreDenied(
+                    f"{store} and this client cannot agree on TLS ({detail}); check that the port speaks "
+                    "TLS, and if it asks for a certificate add ?ssl_certfile=FILE&ssl_keyfile=FILE"
+                ) from None
+            hint = "does not speak TLS (redis://)" if self._tls else "speaks only TLS (rediss://)"
+            raise StoreUnavailable(
+                f"{store} accepts connections but does not serve them ({detail}): "
+                f"it is not ready, is not Redis, or {hint}",
+                "unreachable" if isinstance(error, Silence | TimeoutError) else "dropped",
+            ) from None
+
+    def call(self, commands: Sequence[Sequence[Word]], patience: float) -> Any:
+        """Send the commands together, and return the last one's reply."""
+        with self._translating(patience):
+            return self._call(commands)
+
+    def run(self, operation: str, lifetime: int, arguments: Sequence[Word], patience: float) -> Any:
+        """Run one of operations.lua. `lifetime` is in seconds."""
+        words = (1, _INDEX, operation, lifetime * 1000, *arguments)
+        with self._translating(patience):
+            try:
+                return self._call([("EVALSHA", _DIGEST, *words)])
+            except redis.exceptions.NoScriptError:
+                return self._call([("EVAL", _SCRIPT, *words)])
+
+    def change(self, operation: str, lifetime: int, arguments: Sequence[Word], patience: float) -> Any:
+        """As `run`, but with effect at most once for each `sequence`."""
+        self._sendings += 1
+        ticket = (self._session, self.sequence, self._sendings)
+        return self.run(operation, lifetime, (*ticket, *arguments), patience)
+
+    def close(self) -> None:
+        if self.socket:
+            self._speaker.disconnect()  # which leaves a parent process's connection working
+        super().close()
+
+    def _call(self, commands: Sequence[Sequence[Word]]) -> Any:
+        self._speaker.send_packed_command(self._speaker.pack_commands(commands))
+        return [self._speaker.read_response() for _ in commands][-1]
+
+    @contextlib.contextmanager
+    def _translating(self, patience: float) -> Iterator[None]:
+        """What is worth another try becomes an `OSError`, and the rest a `StoreError`."""
+        if self.socket is None:
+            raise OSError(errno.ENOTCONN, "not connected")
+        self.socket.settimeout(patience)
+        deadline = time.monotonic() + patience
+        try:
+            yield
+        except redis.TimeoutError as error:
+            if time.monotonic() >= deadline:
+                raise Silence(errno.ETIMEDOUT, "no answer") from None
+            cause: BaseException = error
+            while cause.__context__ and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause from None  # the kernel's, or that of the script's own alarm handler
+        except redis.RedisError as error:
+            raise self._translate(error) from None
+
+    def _translate(self, error: redis.RedisError) -> Exception:
+        store, kinds = f"the store at {self._address}", redis.exceptions
+        # An unknown command is quoted with its arguments, which may be the password.
+        text = str(error).partition(", with args")[0].partition(" script: ")[0].rstrip(".")
+        if isinstance(error, kinds.AuthenticationError) or "AUTH" in text:
+            if not self._settings.password:
+                return StoreDenied(f"{store} asks for a password; write redis://[USER]:PASSWORD@HOST")
+            if "without any password" in text:
+                return StoreDenied(f"{store} has no password, but the URL gives one; check the address")
+            return StoreDenied(f"{store} refused the user or the password; in a URL, a % is written %25")
+        if isinstance(error, kinds.NoPermissionError) or "user executing" in text or "ACL" in text:
+            return StoreDenied(
+                f"{store} does not let this user do its work ({text}); grant it "
+                "~dlaunch:* +@read +@write +@scripting +time +select"
+            )
+        if isinstance(error, kinds.InvalidResponse):
+            return StoreDenied(f"what listens at {self._address} is not Redis; check the scheme and the port")
+        if text.startswith("DENIED"):
+            return StoreDenied(f"{store} is in protected mode, and serves only its own host; set a password")
+        if isinstance(error, kinds.ConnectionError) or any(mark in text for mark in _PASSING):
+            return OSError(errno.ECONNRESET, text)
+        if "maxmemory" in text:
+            return StoreError(f"{store} is full; delete keys that are no longer needed, or raise maxmemory")
+        if "DB index" in text:
+            return StoreError(f"{store} has no database {self._settings.database}; choose a lower number")
+        return StoreError(f"{store} answered: {text}. dlaunch needs Redis 6.2 or later, not in cluster mode")
