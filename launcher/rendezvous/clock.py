@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 
 class Clock:
@@ -12,12 +13,13 @@ class Clock:
     against them. The machines ask to be stepped every beat, so a longer gap is such a pause.
     """
 
-    def __init__(self, beat: float) -> None:
+    def __init__(self, beat: float, source: Callable[[], float] = time.monotonic) -> None:
+        self._source = source
         self._longest_gap = 1.5 * beat
-        self._last, self._now = time.monotonic(), 0.0
+        self._last, self._now = source(), 0.0
 
     def now(self) -> float:
-        real = time.monotonic()
+        real = self._source()
         self._now += min(real - self._last, self._longest_gap)
         self._last = real
         return self._now

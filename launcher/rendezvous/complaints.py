@@ -65,6 +65,11 @@ def node_lost(host: str, rules: Rules) -> Failure:
     return Failure("node-lost", message, EXIT_LAUNCHER, host, hint=hint)
 
 
+def node_left(host: str) -> Failure:
+    message = f"node {host} was lost: it was out of touch for too long, and stopped its ranks"
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Check its link to the store.")
+
+
 def dropped(host: str) -> Failure:
     message = f"the job went on without {host}, which had been silent for too long"
     return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Start it again to rejoin.", retry=False)

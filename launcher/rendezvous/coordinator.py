@@ -17,10 +17,9 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from dlaunch.launcher import wording
 from dlaunch.launcher.outcome import Failure, Outcome, find_cause
-from dlaunch.launcher.rendezvous import complaints
-from dlaunch.launcher.rendezvous.messages import Foreign, Halt, Node, Order, Rules, Status
+from dlaunch.launcher.rendezvous import complaints, orders
+from dlaunch.launcher.rendezvous.messages import FENCE, Foreign, Halt, Node, Order, Rules, Status
 from dlaunch.launcher.rendezvous.plan import Plan
 from dlaunch.launcher.rendezvous.roster import Roster, seat
 
@@ -28,8 +27,6 @@ from dlaunch.launcher.rendezvous.roster import Roster, seat
 WAIT_FOR_CAUSE = 2.5
 # A scheduler signals ranks and agent together, and a rank may die of it before its agent has heard.
 SAME_SIGNAL = 0.5
-# A node that is cut off kills its ranks within this time of being given up.
-FENCE = 1.0
 # Nodes that are still on their way get this long to hear of a conflict that ended the job.
 TELL_LATECOMERS = 2.0
 QUICK_FAILURE = 3.0
@@ -53,6 +50,8 @@ class Coordinator:
         self._fresh = Plan(new_run, epoch, me.host, me.settings, me.versions)
         if found and found.phase == "done":
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
+        elif found:
+            self._fresh.earlier_run, self._fresh.earlier_outcome = found.earlier_run, found.earlier_outcome
         inherited = found is not None and found.phase != "done" and found.attempt >= 0
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A plan that none of its nodes answers for was left by a killed job.
@@ -63,16 +62,20 @@ class Coordinator:
         self._roster = Roster()
         self._assignments = plan.assignments()
         self._busy: set[str] = set()  # seated nodes whose ranks may be running
+        gone = {*plan.lost, *plan.departed}
         for place in plan.seats:
-            if place.id not in plan.lost:
+            if place.id not in gone:
                 self._roster.hear(Status(place.node()), now)
                 self._busy.add(place.id)
         self._failures: dict[tuple[str, int | None], Failure] = {
             (node_id, None): failure for node_id, failure in plan.lost.items()
         }
         self._step = Step(commit=True)
-        self._to_answer: set[str] = set(self._busy)
-        self._phase_began = self._attempt_began = self._last_join = self._not_before = now
+        self._to_answer = dict.fromkeys(
+            presence.status.node.id for presence in self._roster
+        )  # an ordered set
+        self._phase_began = self._attempt_began = self._last_join = now
+        self._not_before = now + FENCE if plan.lost else now
         self._cause_due = math.inf
         self._conflict_until = -math.inf
         self._on_hold: list[Status] = []
@@ -81,6 +84,13 @@ class Coordinator:
 
     def receive(self, status: Status, now: float) -> None:
         plan, node = self.plan, status.node
+        known = node.id in self._roster
+        if known and status.serial < self._roster[node.id].status.serial:
+            return
+        if status.leaving and not (known and status.stop):
+            if known and not status.running and plan.phase != "done":
+                self._lose(node.id, now, complaints.node_left(node.host))
+            return
         if self._abandoned_at < math.inf:
             if status.run != plan.run and node.id not in self._assignments:
                 self._on_hold.append(status)
@@ -89,13 +99,13 @@ class Coordinator:
             self._settle_inheritance(now)
         if plan.phase == "done":
             # A stranger belongs to the next job under this id, unless this one never got going.
-            if node.id in self._roster or self._conflict_until > now:
+            if known or self._conflict_until > now:
                 self._roster.hear(status, now)
-                self._to_answer.add(node.id)
+                self._to_answer[node.id] = None
         elif status.run and status.run == plan.earlier_run:
             self._dismiss(node.id, plan.earlier_outcome or Outcome())
         elif self._is_stale(status):
-            self._dismiss(node.id, self._outcome(complaints.dropped(node.host)))
+            self._dismiss(node.id, self.plan.ending(complaints.dropped(node.host)))
         elif conflict := complaints.settings_conflict(plan, node):
             self._refuse(node.id, conflict, now)
         else:
@@ -110,8 +120,8 @@ class Coordinator:
             self._lose(node_id, now)
 
     def resign(self) -> dict[str, Order]:
-        """Orders that send everyone to elect a successor."""
-        waiting = [] if self.plan.phase == "done" else [*(p.status for p in self._roster), *self._on_hold]
+        """Orders that send everyone to find or elect a successor."""
+        waiting = [*(presence.status for presence in self._roster), *self._on_hold]
         return {status.node.id: self._order("elect") for status in waiting}
 
     def step(self, now: float) -> Step:
@@ -127,8 +137,9 @@ class Coordinator:
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
             roll_call = self._roster.roll_call(self._rules)
         for node_id in self._to_answer:
-            self._step.orders.setdefault(node_id, self._order_for(node_id, roll_call))
-        step, self._step, self._to_answer = self._step, Step(), set()
+            if node_id in self._roster:
+                self._step.orders.setdefault(node_id, self._order_for(node_id, roll_call))
+        step, self._step, self._to_answer = self._step, Step(), {}
         return step
 
     def is_finished(self, now: float) -> bool:
@@ -163,7 +174,7 @@ class Coordinator:
         if node.id not in self._roster:
             self._last_join = now
         self._roster.hear(status, now)
-        self._to_answer.add(node.id)
+        self._to_answer[node.id] = None
         # Only now is it certain that the first claimant lives, and was not just restarted.
         for rival in self._roster.later_rivals(node):
             self._refuse(rival.id, complaints.rank_conflict(node, rival), now)
@@ -187,7 +198,7 @@ class Coordinator:
                 plan.stop, self._step.commit = stop, True
         elif not seated or plan.phase == "gather":
             self._busy.discard(node.id)
-            self._dismiss(node.id, self._outcome(stop))
+            self._dismiss(node.id, self.plan.ending(stop))
             return
         just_failed = plan.phase == "halt" and plan.failed and now - self._phase_began < SAME_SIGNAL
         if plan.phase == "run" or just_failed:
@@ -201,17 +212,24 @@ class Coordinator:
             self._finish(Outcome(conflict), now)
 
     def _dismiss(self, node_id: str, outcome: Outcome) -> None:
-        self._roster.remove(node_id)
+        self._release(node_id)
         self._step.orders[node_id] = dataclasses.replace(self._order("done"), outcome=outcome)
 
-    def _lose(self, node_id: str, now: float) -> None:
-        host = self._roster[node_id].status.node.host
-        self._roster.remove(node_id)
+    def _lose(self, node_id: str, now: float, failure: Failure | None = None) -> None:
         if node_id in self._busy:
+            failure = failure or complaints.node_lost(self._roster[node_id].status.node.host, self._rules)
             self._busy.discard(node_id)
             self._not_before = max(self._not_before, now + FENCE)
-            self.plan.lost[node_id] = self._failures[node_id, None] = complaints.node_lost(host, self._rules)
+            self.plan.lost[node_id] = self._failures[node_id, None] = failure
             self._step.commit = True
+        self._release(node_id)
+
+    def _release(self, node_id: str) -> None:
+        """Between attempts the plan records who went, so that a successor does not wait for them."""
+        if self.plan.phase == "gather" and node_id in self._assignments and node_id in self._roster:
+            self.plan.departed.append(node_id)
+            self._step.commit = True
+        self._roster.remove(node_id)
 
     # Transitions
 
@@ -233,7 +251,7 @@ class Coordinator:
             if known or now >= self._cause_due or not self._busy:
                 self._halt(Halt(signal.SIGTERM, rules.failure_grace, after_failure=True), now)
         elif not self._busy:
-            self._finish(self._outcome(None), now)
+            self._finish(self.plan.ending(None), now)
         elif (
             len(self._busy) == seats < min(rules.max_nodes, len(self._roster))
             and now >= self._last_join + rules.last_call
@@ -243,7 +261,8 @@ class Coordinator:
 
     def _judge_attempt(self, now: float) -> None:
         plan = self.plan
-        plan.outcome = self._verdict() if plan.failed and self._failures else None
+        failures = list(self._failures.values())
+        plan.outcome = orders.verdict(plan, failures) if plan.failed and failures else None
         cause = plan.outcome.cause if plan.outcome else None
         if plan.outcome and cause and not (cause.retry and plan.restarts < self._rules.max_restarts):
             self._finish(plan.outcome, now)
@@ -255,20 +274,21 @@ class Coordinator:
             if plan.quick_failures > 1:
                 backoff = min(MAX_BACKOFF, 0.5 * 2 ** min(plan.quick_failures - 2, 10))
                 self._not_before = max(self._not_before, now + backoff)
+        plan.phase = "gather"
+        plan.departed = [place.id for place in plan.seats if place.id not in self._roster]
         for presence in [] if plan.stop else list(self._roster):
             if stop := presence.status.stop:
-                self._dismiss(presence.status.node.id, self._outcome(stop))
-        plan.phase = "gather"
+                self._dismiss(presence.status.node.id, self.plan.ending(stop))
         self._changed(now)
 
     def _gather(self, now: float) -> None:
         rules, plan, here = self._rules, self.plan, len(self._roster)
         if plan.stop:
-            self._finish(self._outcome(plan.stop), now)
+            self._finish(self.plan.ending(plan.stop), now)
         elif here < rules.min_nodes:
             if now >= self._phase_began + rules.join_timeout:
                 late = complaints.join_timeout(rules, self._roster.roll_call(rules))
-                self._finish(self._outcome(late), now)
+                self._finish(self.plan.ending(late), now)
         elif (
             (here >= rules.max_nodes or now >= self._last_join + rules.last_call)
             and now >= self._not_before
@@ -303,44 +323,14 @@ class Coordinator:
 
     def _changed(self, now: float) -> None:
         self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
-        self._to_answer.update(presence.status.node.id for presence in self._roster)
+        self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
 
     # Answers
-
-    def _outcome(self, cause: Failure | None) -> Outcome:
-        return Outcome(cause, attempts=self.plan.attempt + 1)
-
-    def _verdict(self) -> Outcome:
-        failures = list(self._failures.values())
-        cause = find_cause(failures)
-        failed = {failure.rank for failure in failures if failure.rank is not None}
-        living = sum(place.nproc for place in self.plan.seats if place.id not in self.plan.lost)
-        victims = failed - {cause.rank}
-        return dataclasses.replace(
-            self._outcome(cause),
-            victims=wording.ranks(rank for rank in victims if rank is not None) if victims else "",
-            stopped=max(0, living - len(failed)),
-        )
 
     def _order(self, kind: str) -> Order:
         plan = self.plan
         return Order(kind, plan.epoch, self._me.id, plan.run, plan.attempt)  # type: ignore[arg-type]
 
     def _order_for(self, node_id: str, roll_call: str) -> Order:
-        plan = self.plan
-        if plan.phase == "done":
-            return dataclasses.replace(self._order("done"), outcome=plan.outcome)
-        if plan.phase == "gather":
-            return dataclasses.replace(self._order("wait"), roll_call=roll_call, previous=plan.outcome)
-        if node_id not in self._assignments:
-            text = f"the job runs on {wording.count(len(plan.seats), 'node')}; this one stands by"
-            return dataclasses.replace(self._order("wait"), roll_call=text)
-        if plan.phase == "halt":
-            return dataclasses.replace(self._order("halt"), halt=plan.halt)
-        started = node_id in self._roster and self._roster[node_id].status.attempt == plan.attempt
-        if started:
-            return self._order("run")
-        assignment = self._assignments[node_id]
-        return dataclasses.replace(
-            self._order("run"), assignment=assignment, previous=plan.outcome, notes=plan.notes
-        )
+        started = self._roster[node_id].status.attempt == self.plan.attempt
+        return orders.order_for(self.plan, self._me.id, self._assignments.get(node_id), started, roll_call)

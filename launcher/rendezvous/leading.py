@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
@@ -35,11 +35,16 @@ def persist(request: Callable[[], T], closed: threading.Event) -> T:
 
 
 class Leadership:
-    def __init__(self, keys: Store, rules: Rules, me: Node, lead: Lead, lost: str | None) -> None:
+    """`run` is the only method that waits for messages or time."""
+
+    def __init__(
+        self, keys: Store, rules: Rules, me: Node, lead: Lead, lost: str | None, clock: Clock
+    ) -> None:
         self._keys, self._rules, self._me, self._lead, self._lost = keys, rules, me, lead, lost
         self._boxes = Mailboxes(keys)
         self._inbox = wire.statuses_box(lead)
-        self._clock = Clock(rules.beat)
+        self._clock = clock
+        self._next_check = clock.now() + rules.beat
         self._leaving = threading.Event()
         self._committed: bytes | None = None
 
@@ -50,27 +55,48 @@ class Leadership:
 
     def run(self) -> None:
         """Returns when the job is over, this node leaves, or another has taken over."""
-        if (coordinator := self._take_over()) is None:
+        if (coordinator := self.take_over()) is None:
             return
-        cursor = ""
-        while self._carry_out(coordinator, coordinator.step(self._clock.now())):
-            now = self._clock.now()
-            if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.plan.phase != "done"):
-                self._resign(coordinator)
-                return
-            cursor, messages = self._receive(cursor, coordinator.deadline(now) - now)
-            now = self._clock.now()
-            for data in messages:
-                message = wire.unseal(Status, data)
-                if isinstance(message, Status):
-                    coordinator.receive(message, now)
-                elif isinstance(message, Foreign):
-                    coordinator.receive_foreign(message, now)
+        cursor, patience = "", self.turn(coordinator, [])
+        while patience is not None:
+            cursor, messages = self._receive(cursor, patience)
+            patience = self.turn(coordinator, messages)
+
+    def turn(self, coordinator: Coordinator, messages: Sequence[bytes]) -> float | None:
+        """Act on these messages. Returns how long to wait for more, or None once the lead has ended."""
+        now = self._clock.now()
+        for data in messages:
+            message = wire.unseal(Status, data)
+            if isinstance(message, Status):
+                coordinator.receive(message, now)
+            elif isinstance(message, Foreign):
+                coordinator.receive_foreign(message, now)
+        if self._is_deposed(now) or not self._carry_out(coordinator, coordinator.step(now)):
+            self._post(coordinator.resign())
+            return None
+        # A deadline that passed while the store was busy must not be skipped.
+        due, now = coordinator.deadline(now), self._clock.now()
+        if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.plan.phase != "done"):
+            self._resign(coordinator)
+            return None
+        return max(0.0, due - now)
+
+    def _is_deposed(self, now: float) -> bool:
+        """With nothing to commit we would never find out, and would keep our nodes from the successor."""
+        if now < self._next_check:
+            return False
+        self._next_check = now + self._rules.beat
+        return not self._holds_lead()
+
+    def _holds_lead(self) -> bool:
+        return persist(lambda: self._keys.get(wire.LEAD_KEY, timeout=0), self._leaving) == codec.dumps(
+            self._lead
+        )
 
     def _receive(self, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         return persist(lambda: self._boxes.receive(self._inbox, cursor, timeout), self._leaving)
 
-    def _take_over(self) -> Coordinator | None:
+    def take_over(self) -> Coordinator | None:
         """The predecessor may still be writing: read its plan until our first commit sticks."""
         while True:
             try:
@@ -83,9 +109,7 @@ class Leadership:
             coordinator = Coordinator(self._rules, self._me, self._lead.epoch, os.urandom(4).hex(), plan, now)
             if self._lost:
                 coordinator.presume_lost(self._lost, now)
-            if persist(lambda: self._keys.get(wire.LEAD_KEY, timeout=0), self._leaving) != codec.dumps(
-                self._lead
-            ):
+            if not self._holds_lead():
                 return None
             if self._commit(coordinator.plan):
                 return coordinator
@@ -119,6 +143,7 @@ class Leadership:
         self._leaving.set()
         with contextlib.suppress(StoreError):  # then a successor takes over after the node timeout
             wire.vacate(self._keys, self._lead)
-            self._post(coordinator.resign())
             if coordinator.plan.phase == "done":
                 purge(self._keys.prefixed(coordinator.plan.run))
+            else:
+                self._post(coordinator.resign())

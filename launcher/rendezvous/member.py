@@ -18,8 +18,7 @@ from dataclasses import dataclass
 from dlaunch.launcher import wording
 from dlaunch.launcher.outcome import Failure, Outcome, find_cause
 from dlaunch.launcher.rendezvous import complaints
-from dlaunch.launcher.rendezvous.coordinator import FENCE
-from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Lead, Node, Order, Rules, Status
+from dlaunch.launcher.rendezvous.messages import FENCE, Assignment, Halt, Lead, Node, Order, Rules, Status
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
 _DETAILED_FAILURES = 4
@@ -39,6 +38,12 @@ class Elect:
 
     silent: Lead | None = None
     presume_lost: bool = False
+
+    def lost_leader(self, successor: Lead) -> str | None:
+        """The node that `successor` may count as lost without waiting for it again."""
+        if self.silent and self.presume_lost and successor.epoch == self.silent.epoch + 1:
+            return self.silent.leader
+        return None
 
 
 @dataclass(frozen=True)
@@ -107,15 +112,17 @@ class Member:
         self._heard, self._answered = now, True
         if order.kind == "done":
             self.end(order.outcome or Outcome())
+            self._next_beat = math.inf  # the coordinator knows, and may be gone
+            return
+        if order.kind == "elect":
+            self._actions.append(Elect())
             return
         if order.attempt >= 0 and not self.status.run:
             self.status = dataclasses.replace(self.status, run=order.run)
         if order.previous and order.previous.attempts > self._reported:
             self._reported = order.previous.attempts
             self._actions.append(Restarting(order.previous))
-        if order.kind == "elect":
-            self._actions.append(Elect())
-        elif order.kind == "wait" and order.roll_call:
+        if order.kind == "wait" and order.roll_call:
             self._actions.append(Waiting(order.roll_call))
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
             self._enter_attempt(order)
@@ -145,6 +152,7 @@ class Member:
         """Leave the job with this outcome, as soon as no ranks run here."""
         if self._outcome is None:
             self._outcome = outcome
+            self._update(leaving=True)
             if self._halt is None or not self.status.stop:
                 self._stop_ranks(Halt(signal.SIGTERM, min(self._rules.grace, FENCE / 2), after_failure=True))
 
@@ -222,5 +230,5 @@ class Member:
         return self._halt is not None and not self._halt.after_failure
 
     def _update(self, **changes: object) -> None:
-        self.status = dataclasses.replace(self.status, **changes)  # type: ignore[arg-type]
+        self.status = dataclasses.replace(self.status, serial=self.status.serial + 1, **changes)  # type: ignore[arg-type]
         self._next_beat = -math.inf

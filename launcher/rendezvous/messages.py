@@ -1,5 +1,5 @@
 """What nodes tell each other. Each message states all that its sender wants known, so any may be
-lost or repeated: the next one puts things right."""
+lost, late or repeated: the next one puts things right."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from dlaunch.launcher.outcome import Failure, Outcome
 
 PROTOCOL = 1
 FAILURE_GRACE = 3.0
+# A node that is cut off kills its ranks within this time of being given up.
+FENCE = 1.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Status:
     failures: list[Failure] = field(default_factory=list)
     stop: Failure | None = None  # the node was told to stop
     stop_signal: int = 0
+    leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
+    serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
 
 
 @dataclass(frozen=True)

@@ -148,11 +148,8 @@ class Participant:
         lead = persist(lambda: wire.elect(keys, self._node.id, request.silent), self._closed)
         leading = self._leadership is not None and self._leadership[0] == lead.epoch
         if lead.leader == self._node.id and not leading:
-            silent = request.silent
-            deposed = (
-                silent.leader if silent and request.presume_lost and lead.epoch == silent.epoch + 1 else None
-            )
-            leadership = Leadership(keys, self._rules, self._node, lead, deposed)
+            lost, clock = request.lost_leader(lead), Clock(self._rules.beat)
+            leadership = Leadership(keys, self._rules, self._node, lead, lost, clock)
             self._leadership = (lead.epoch, leadership, self._spawn(leadership.run))
         self._post(lambda member, now: member.elected(lead, now))
 

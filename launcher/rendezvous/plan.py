@@ -46,6 +46,7 @@ class Plan:
     failed: bool = False  # the halt is for a failure, not for a stop or a change of size
     stop: Failure | None = None  # the job is to end for this reason
     lost: dict[str, Failure] = field(default_factory=dict)  # seats whose node fell silent
+    departed: list[str] = field(default_factory=list)  # seats given up once their ranks had ended
     outcome: Outcome | None = None  # of the last attempt that failed, or of the job once done
     notes: list[str] = field(default_factory=list)
     earlier_run: str = ""  # a finished run whose nodes may not have heard how it ended
@@ -63,11 +64,15 @@ class Plan:
         self.keys = f"{self.run}/{self.attempt}.{self.epoch}"
         self.master_ports = statuses[0].ports[:MASTER_PORTS]
         self.phase, self.halt, self.failed, self.lost = "run", None, False, {}
+        self.departed = []
         return ",".join(
             join_host_port(seat.address, port)
             for seat, status in zip(self.seats, statuses, strict=True)
             for port in status.ports[MASTER_PORTS:]
         )
+
+    def ending(self, cause: Failure | None) -> Outcome:
+        return Outcome(cause, attempts=self.attempt + 1)
 
     def assignments(self) -> dict[str, Assignment]:
         if not self.seats:

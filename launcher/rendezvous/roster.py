@@ -27,6 +27,7 @@ class Roster:
     def __init__(self) -> None:
         self._nodes: OrderedDict[str, Presence] = OrderedDict()  # longest silent first
         self._claims: dict[int, list[str]] = {}
+        self._claimants = 0
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -49,11 +50,13 @@ class Roster:
         self._nodes[node.id] = Presence(status, now, now)
         if node.claimed_rank is not None:
             self._claims.setdefault(node.claimed_rank, []).append(node.id)
+            self._claimants += 1
 
     def remove(self, node_id: str) -> None:
         presence = self._nodes.pop(node_id, None)
         if presence and (rank := presence.status.node.claimed_rank) is not None:
             self._claims[rank].remove(node_id)
+            self._claimants -= 1
             if not self._claims[rank]:
                 del self._claims[rank]
 
@@ -67,7 +70,7 @@ class Roster:
         return [self._nodes[rival].status.node for rival in later]
 
     def contested(self) -> bool:
-        return any(len(claimants) > 1 for claimants in self._claims.values())
+        return self._claimants > len(self._claims)
 
     def roll_call(self, rules: Rules) -> str:
         first = [presence.status.node for presence in itertools.islice(self, _NAMES_SHOWN)]
@@ -76,7 +79,7 @@ class Roster:
         missing = rules.min_nodes - len(self)
         if missing <= 0:
             return f"{wording.count(len(self), 'node')} here ({here})"
-        if sum(map(len, self._claims.values())) < len(self):
+        if self._claimants < len(self):
             return f"{text}; {missing} missing"
         unclaimed = (rank for rank in range(rules.max_nodes) if rank not in self._claims)
         names = [_describe(rank, rules) for rank in itertools.islice(unclaimed, _NAMES_SHOWN)]

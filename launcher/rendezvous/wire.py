@@ -49,7 +49,7 @@ def unseal(kind: type[T], data: bytes | None) -> T | Foreign | None:
 
 def elect(keys: Store, me: str, silent: Lead | None) -> Lead:
     """Who leads now. That is `me` if the post was free, or still held by `silent`."""
-    expected, epoch = None, 0
+    expected, epoch = None, silent.epoch if silent else 0
     while True:
         found = keys.compare_set(LEAD_KEY, expected, codec.dumps(Lead(epoch + 1, me)))
         try:
