@@ -50,7 +50,8 @@ class Narrator:
         threads = f"{self._threads} thread{'' if self._threads == '1' else 's'} each"
         start = f"preloaded {', '.join(preload.packages)}" if forks else "fresh processes"
         attempt = f", attempt {place.attempt + 1}" if place.attempt else ""
-        self._say("start", place.attempt, f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}")
+        text = f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}"
+        self._say("start", place.attempt, text)
         if preload_problem and (config.verbose or not preload.auto):
             self.note([f"not preloading {', '.join(preload.packages)}: {preload_problem}"])
         elif config.verbose:
