@@ -1,0 +1,176 @@
+"""Jobs on a real Slurm of two nodes."""
+
+import json
+import os
+import re
+import shlex
+import sys
+
+import pexpect
+import pytest
+
+from support.hosts import Cluster
+from support.jobs import ROOT, write_script
+from support.slurm import CPUS, Slurm
+
+WHO = """
+    import os
+    from mpi4py import MPI
+
+    env, world = os.environ, MPI.COMM_WORLD
+    assert (world.rank, world.size) == (int(env["RANK"]), int(env["WORLD_SIZE"]))
+    hosts = world.gather(os.uname().nodename)
+    shares = world.gather(f"{env['SLURM_CPUS_ON_NODE']}/{env.get('CUDA_VISIBLE_DEVICES')}")
+    if world.rank == 0:
+        print(f"job={env['TORCHELASTIC_RUN_ID']} slurm={env['SLURM_JOB_ID']} step={env.get('SLURM_STEP_ID')}")
+        print(f"hosts={','.join(hosts)}; shares={' '.join(set(shares))};")
+"""
+FAIL = """
+    import os, signal, sys
+
+    if os.environ["RANK"] == "1":
+        sys.exit(7)
+    signal.pause()
+"""
+WAIT = """
+    import os, signal, sys, time
+
+    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"warned\\n"))
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(print("interrupted")))
+    os.write(1, b"ready\\n")
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.05)
+"""
+
+
+@pytest.fixture(scope="module")
+def _slurm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    for name, source in {"who.py": WHO, "fail.py": FAIL, "wait.py": WAIT}.items():
+        write_script(folder, source, name)
+    (folder / "scripts").symlink_to(ROOT / "scripts")
+    with Cluster(2, folder) as cluster, Slurm(cluster) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(_slurm):
+    yield _slurm
+    _slurm.cancel_all()
+
+
+def batch(slurm, options, script, expect=0):
+    job = slurm.submit(*options.split(), "--wrap", script)
+    assert job.wait() == expect, job.output
+    return job
+
+
+def hosts(job):
+    return re.findall(r"hosts=(.*?);", job.output)
+
+
+def suggestion(job):
+    (line,) = set(re.findall(r"^    (.*dlaunch .*)$", job.output, re.MULTILINE))
+    return line
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_srun_needs_no_options(slurm, mpi):
+    job = slurm.run("srun", "-N2", f"--mpi={mpi}", "dlaunch", "who.py")
+    assert hosts(job) == ["node0,node1"]
+    assert re.search(r"job=(\d+) slurm=\1 ", job.stdout)
+
+
+def test_several_tasks_on_a_node_are_refused_with_a_line_that_works(slurm):
+    refused = slurm.run("srun", "-N2", "--ntasks-per-node=2", "dlaunch", "who.py", expect=2)
+    assert hosts(refused) == []
+    assert hosts(slurm.run(*shlex.split(suggestion(refused)))) == ["node0,node0,node1,node1"]
+
+
+def test_a_node_count_that_contradicts_the_step_is_refused(slurm):
+    refused = slurm.run("srun", "-N2", "dlaunch", "--nnodes", "3", "who.py", expect=2)
+    assert suggestion(refused) == "srun --nodes=2 --ntasks=2 --ntasks-per-node=1 dlaunch who.py"
+
+
+def test_the_sbatch_example_trains(slurm):
+    job = slurm.submit("scripts/examples/train.sbatch", "--steps", "5")
+    assert job.wait() == 0, job.output
+    assert job.output.count("trained on 4 ranks") == 1
+
+
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=1", "--gpus-per-node=2"])
+def test_a_batch_script_starts_one_step_whose_agents_own_the_nodes(slurm, gpus):
+    job = batch(slurm, f"-N2 -n4 --ntasks-per-node=2 -c2 {gpus}", "SRUN_CPUS_PER_TASK=2 dlaunch who.py")
+    assert hosts(job) == ["node0,node0,node1,node1"]
+    assert f"job={job.id} slurm={job.id} step=0" in job.output
+    assert f"shares={CPUS}/0,1;" in job.output
+
+
+def test_a_shape_that_would_leave_a_rank_without_its_gpu_is_refused(slurm):
+    refused = batch(slurm, "-N2 -n3 --gpus-per-task=1", "dlaunch who.py", expect=2)
+    assert hosts(batch(slurm, "-N2 -n3 --gpus-per-task=1", suggestion(refused))) == ["node0,node1"]
+
+
+def test_the_line_for_a_batch_script_with_several_tasks_keeps_the_whole_allocation(slurm):
+    shape = "-N2 --ntasks-per-node=2 -c2 --gpus-per-task=1"
+    job = batch(slurm, shape, suggestion(batch(slurm, shape, "srun dlaunch who.py", expect=2)))
+    assert hosts(job) == ["node0,node0,node1,node1"]
+    assert f"shares={CPUS}/0,1;" in job.output
+
+
+def test_nodes_run_as_many_ranks_as_they_have_tasks_unless_told_otherwise(slurm):
+    script = "dlaunch who.py && dlaunch --nproc 1 who.py && dlaunch --nnodes 1 who.py"
+    job = batch(slurm, "-N2 -n3", script)
+    assert hosts(job) == ["node0,node0,node1", "node0,node1", "node0,node0"]
+    assert re.findall(r"step=(\w+)", job.output) == ["0", "1", "None"]
+
+
+def test_cpus_are_not_mistaken_for_tasks(slurm):
+    assert hosts(batch(slurm, "-N2 --exclusive", "dlaunch who.py")) == ["node0,node1"]
+
+
+def test_without_srun_the_line_to_use_is_printed(slurm):
+    job = batch(slurm, "-N2 --ntasks-per-node=2", f"PATH=/nowhere {sys.executable} -m dlaunch who.py", 2)
+    assert hosts(batch(slurm, "-N2 --ntasks-per-node=2", suggestion(job))) == ["node0,node0,node1,node1"]
+
+
+@pytest.mark.parametrize(("nodes", "expected"), [(1, "node0"), (2, "node0,node1")])
+def test_under_salloc_the_ranks_run_on_the_nodes_and_not_on_the_login_host(slurm, nodes, expected):
+    assert hosts(slurm.run("salloc", f"-N{nodes}", "dlaunch", "who.py")) == [expected]
+
+
+@pytest.mark.parametrize(("shape", "expected"), [("-N1 -n2", "node0,node0"), ("-N2", "node0,node1")])
+def test_an_interactive_shell_launches_on_its_nodes(slurm, shape, expected):
+    program, *args = [*slurm.cluster.infra.wrap, "srun", *shape.split(), "--pty", "bash", "--norc"]
+    env = {**os.environ, **slurm.env, "PS1": "prompt>"}
+    with pexpect.spawn(program, args, env=env, encoding="utf-8", timeout=60) as shell:
+        shell.sendline("dlaunch who.py; exit")
+        shell.expect(f"hosts={expected};")
+        shell.expect(pexpect.EOF)
+    assert shell.exitstatus == 0
+
+
+def test_a_failing_rank_gives_its_status_to_every_node_and_to_the_job(slurm):
+    job = batch(slurm, "-N2", "SLURM_KILL_BAD_EXIT=1 dlaunch --report failed.json fail.py", expect=7)
+    assert all(re.search(rf"node{n}: task {n}: Exited with exit code 7", job.output) for n in (0, 1))
+    assert json.loads((slurm.cluster.folder / "failed.json").read_text())["job_id"] == job.id
+
+
+def test_jobs_and_steps_on_the_same_nodes_at_once_stay_apart(slurm):
+    launch = "dlaunch wait.py go"
+    two_steps = slurm.submit("-N2", "--wrap", f"{launch} & {launch} && wait $!")
+    other = slurm.start("srun", "-N2", *launch.split())
+    two_steps.expect("ready", 4)
+    other.expect("ready", 2)
+    (slurm.cluster.folder / "go").touch()
+    assert (two_steps.wait(), other.wait()) == (0, 0), two_steps.output + other.output
+
+
+def test_signals_to_the_batch_script_reach_the_ranks(slurm):
+    job = slurm.submit("-N2", "--wrap", "exec dlaunch wait.py never")
+    job.expect("ready", 2)
+    slurm.ask("scancel", "--batch", "--signal=USR1", job.id)
+    job.expect("warned", 2)
+    slurm.ask("scancel", "--batch", "--signal=INT", job.id)
+    assert job.wait() == 130, job.output
+    assert job.output.count("] interrupted") == 2
