@@ -117,14 +117,14 @@ class Fleet:
             self._do_without(link, link.failure(why, hint=hint, code=EXIT_TIMEOUT))
 
     def _join_when_ready(self) -> None:
-        if not self._seated and not self._late() and not self._cause:
+        if not (self._seated or self._late() or self._cause or self._stop):
             self._seated = self._usable()[: self._rules.max_nodes]
             for node_rank, link in enumerate(self._seated):
                 self._join(link, node_rank)
 
     def _join_spares(self) -> None:
         """Only once the others have their seats, which a quick spare would take."""
-        for link in self._usable() if self._seated else ():
+        for link in self._usable() if self._seated and not self._stop else ():
             if not link.joined:
                 self._join(link, None)
 
@@ -174,11 +174,12 @@ class Fleet:
         if stopping:
             self._stop = self._stop or stopped_by(signum, os.uname().nodename)
             self._interrupted.set()
+        patience = self._rules.grace + FAILURE_GRACE + _FLUSH_PATIENCE
         for link in self._living:
             if link.joined:
                 link.send(Command(signal=signum))
-            elif stopping:
-                link.hang_up()
+            if stopping:  # an ssh whose output nobody reads would never end
+                self._loop.call_later(patience if link.joined else 0, link.hang_up)
 
     # Ending
 
@@ -223,10 +224,12 @@ class Fleet:
             self._join_spares()
             return
         for other in self._living:
-            if not other.has_run:
+            if not other.joined:
                 other.hang_up()
             elif outcome.cause and not self._stop:  # it has most likely heard the same, and is leaving
                 self._loop.call_later(FAILURE_GRACE + _FLUSH_PATIENCE, other.hang_up)
+            else:  # word of its start may still be on the way
+                self._loop.call_later(_FLUSH_PATIENCE, other.hang_up_if_idle)
 
     def _conclude(self) -> Outcome:
         if self._cause or not self._outcomes:

@@ -124,6 +124,11 @@ class Link:
             self._process.stdin.close()
             asyncio.get_running_loop().call_later(_HANG_UP_PATIENCE if self.ready else 0, self._kill)
 
+    def hang_up_if_idle(self) -> None:
+        self.streams[STDERR].drain()
+        if not self.has_run:
+            self.hang_up()
+
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
