@@ -42,15 +42,17 @@ def _reader(kind: Any) -> _Reader:
         return lambda value: None if value is None else present(value)
     if origin is list:
         item = _reader(arguments[0])
-        return lambda value: [item(entry) for entry in value]
+        return lambda value: [item(entry) for entry in _checked(value, list)]
     if origin is dict:
         item = _reader(arguments[1])
         return lambda value: {key: item(entry) for key, entry in value.items()}
-    accepted = str if origin is typing.Literal else (int, float) if kind is float else kind
+    if origin is typing.Literal:
+        return lambda value: arguments[arguments.index(value)]
+    accepted = (int, float) if kind is float else kind
+    return lambda value: value if type(value) is kind else _checked(value, accepted)
 
-    def check(value: Any) -> Any:
-        if not isinstance(value, accepted):
-            raise TypeError(f"{value!r} is no {kind}")
-        return value
 
-    return check
+def _checked(value: Any, accepted: Any) -> Any:
+    if not isinstance(value, accepted):
+        raise TypeError(f"{value!r} is no {accepted}")
+    return value

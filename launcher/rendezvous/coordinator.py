@@ -56,6 +56,7 @@ class Coordinator:
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A plan that none of its nodes answers for was left by a killed job.
         self._abandoned_at = now + 2 * rules.beat if inherited else math.inf
+        self._next_summons = now + rules.beat / 2
 
     def _adopt(self, plan: Plan, now: float) -> None:
         self.plan = plan
@@ -133,6 +134,9 @@ class Coordinator:
             self._settle_inheritance(now)
         if self._abandoned_at == math.inf:
             self._advance(now)
+        elif now >= self._next_summons:  # only so do the plan's nodes learn of us in time
+            self._next_summons = now + self._rules.beat / 2
+            self._answer_all()
         roll_call = ""
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
             roll_call = self._roster.roll_call(self._rules)
@@ -151,6 +155,8 @@ class Coordinator:
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
         times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
+        if self._abandoned_at < math.inf:
+            times.append(self._next_summons)
         if silent := self._roster.longest_silent():
             times.append(silent.heard + rules.node_timeout)
         return min(time for time in times if time > now)
@@ -323,6 +329,9 @@ class Coordinator:
 
     def _changed(self, now: float) -> None:
         self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
+        self._answer_all()
+
+    def _answer_all(self) -> None:
         self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
 
     # Answers

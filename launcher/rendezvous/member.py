@@ -98,6 +98,8 @@ class Member:
             self._lead, self._heard, self._next_beat = lead, now, now
 
     def stored(self, now: float) -> None:
+        if now - self._stored > 2 * self._rules.beat:
+            self._heard = now  # we were out of touch ourselves, so the leader's silence proves nothing
         self._stored, self._store_trouble = now, "no answer from the store"
 
     def store_trouble(self, text: str) -> None:
@@ -188,6 +190,11 @@ class Member:
         """A leader that has never answered is probably the trace of a killed job."""
         return self._rules.node_timeout if self._answered else 2 * self._rules.beat
 
+    def _is_unanswered(self, now: float) -> bool:
+        """Our statuses do reach the store, so the silence is the leader's."""
+        beat = self._rules.beat
+        return self._stored > max(self._heard + beat / 2, now - 1.5 * beat)
+
     def _check_deadlines(self, now: float) -> None:
         rules, status = self._rules, self.status
         if status.stop and not status.running:
@@ -205,7 +212,7 @@ class Member:
             reason = f"{self._store_trouble} (for {wording.duration(rules.node_timeout)})"
             hint = "Either this node is cut off, or the store is down."
             self.give_up(complaints.store_lost(status.node.host, reason, hint))
-        elif now >= self._heard + self._patience() and self._stored > self._heard + rules.beat / 2:
+        elif now >= self._heard + self._patience() and self._is_unanswered(now):
             self._actions.append(Elect(self._lead, presume_lost=self._answered))
             self._heard = now
 

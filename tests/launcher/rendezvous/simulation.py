@@ -219,7 +219,7 @@ class Leader:
             return
         self.over = patience is None
         if not self.over:
-            assert self.coordinator.plan.restarts <= agent.rules.max_restarts
+            job.check_plan(self.coordinator.plan)
             job.after(patience, self.turn, self.timer)
 
 
@@ -267,6 +267,12 @@ class Job:
         return max(self.agents, key=lambda agent: agent.led_epoch)
 
     # The rules
+
+    def check_plan(self, plan):
+        assert plan.restarts <= self.rules.max_restarts
+        for agent in self.agents if plan.lost else ():
+            healthy = agent.active and not agent.disturbed and not agent.member.status.leaving
+            assert not (healthy and agent.node.id in plan.lost), "a healthy node is never given up"
 
     def check_start(self, agent, place):
         assert not agent.running, "one attempt at a time on a node"

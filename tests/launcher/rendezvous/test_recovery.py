@@ -180,3 +180,13 @@ def test_a_rerun_after_a_killed_job_inherits_nothing():
     job.run(5)
     assert [(agent.running.attempt, agent.running.restarts) for agent in rerun] == [(0, 0), (0, 0)]
     assert rerun[0].running.run != agents[0].starts[0][1].run
+
+
+def test_a_node_back_from_a_short_outage_does_not_depose_the_leader():
+    job, agents = running_job(2)
+    agents[0].freeze(2)  # the last statuses before the cut go unanswered
+    job.run(1.9)
+    agents[1].cut(NODE_TIMEOUT - 1.5)
+    job.finish()
+    assert job.leader() is agents[0]
+    assert {agent.outcome.cause for agent in agents} == {None}
