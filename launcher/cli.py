@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any, NoReturn
 
 import click
 
-from dlaunch.launcher import options
+from dlaunch.launcher import options, secrecy
+
+# Each name's module, which offers `command() -> click.Command`, and its line in `dlaunch --help`.
+_SUBCOMMANDS = {
+    "store": ("dlaunch.launcher.serve", "`dlaunch store serve` runs the TCP store by itself."),
+}
 
 _ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
 
@@ -20,20 +26,45 @@ Options stop at the script. Each has a variable too: --log-dir is DLAUNCH_LOG_DI
 
 
 def _run(**values: Any) -> NoReturn:
+    if (script := values["command"][:1]) and secrecy.masked(script[0]) != script[0]:
+        raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
     from dlaunch.launcher.run import run
 
     sys.exit(run(values))
 
 
 def _run_command() -> click.Command:
-    settings = {
-        "allow_interspersed_args": False,
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 110,
-    }
-    return click.Command("dlaunch", settings, _run, options.run_options(), _ABOUT, no_args_is_help=True)
+    summaries = {"run": "Start a job. This is the default, so the word may be left out."}
+    summaries |= {name: summary for name, (_, summary) in _SUBCOMMANDS.items()}
+    width = max(map(len, summaries))
+    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in summaries.items())
+    return click.Command(
+        "dlaunch",
+        {"allow_interspersed_args": False},
+        _run,
+        options.run_options(),
+        f"{_ABOUT}\n\b\nCommands:{listing}",
+        no_args_is_help=True,
+    )
+
+
+def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
+    """The command, its name and its arguments. A script called `store` is given as `./store`."""
+    first = arguments[0] if arguments else ""
+    if first in _SUBCOMMANDS:
+        return importlib.import_module(_SUBCOMMANDS[first][0]).command(), f"dlaunch {first}", arguments[1:]
+    return _run_command(), "dlaunch", arguments[1:] if first == "run" else arguments
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    _run_command().main(arguments[1:] if arguments[:1] == ["run"] else arguments, "dlaunch")
+    command, name, arguments = _choose(sys.argv[1:])
+    secrecy.leave_command_line(command, arguments)
+    settings: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    try:
+        sys.exit(command.main(arguments, name, standalone_mode=False, **settings))
+    except click.ClickException as error:  # click quotes what it could not use, which may be a stray URL
+        error.message = secrecy.masked(error.message)
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(128 + 2)  # as a shell reports Ctrl-C

@@ -32,7 +32,7 @@ class RedisSettings(NamedTuple):
 def parse(scheme: str, rest: str) -> StoreAddress:
     login, _, rest = rest.rpartition("@")
     user, colon, password = login.partition(":")
-    if login and (not colon or "?" in user or "/" in user):
+    if login and (not colon or "?" in user or "/" in user or "password=" in password):
         raise StoreError(f"in a Redis URL a colon comes before the password, and a later @ is %40: {_FORM}")
     rest, _, query = rest.partition("?")
     place, _, database = rest.partition("/")

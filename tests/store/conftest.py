@@ -46,6 +46,10 @@ class ServedRedis:
         place = (url or self.url).partition("://")[2]
         return self.stack.enter_context(connect(f"redis://trainer:hunter2@{place}", **options))
 
+    def calls(self):
+        """How many commands Redis has run, those of scripts included."""
+        return int(self.server.call("INFO", "stats").partition(b"total_commands_processed:")[2].split()[0])
+
     def expect_waiting(self, count):
         line = b"\nblocked_clients:%d\r" % count
         eventually(lambda: line in self.server.call("INFO", "clients"), what=f"{count} blocked requests")

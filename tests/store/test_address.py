@@ -12,11 +12,15 @@ from dlaunch.store.address import StoreAddress, join_host_port, split_host_port
         ("TCP://10.0.0.1/", "tcp://10.0.0.1:29400"),
         ("[::1]", "tcp://[::1]:29400"),
         ("tcp://[fe80::1%eth0]:80", "tcp://[fe80::1%eth0]:80"),
+        ("redis://host", "redis://host:6379"),
+        ("REDIS://me:hunter2@[::1]:7/3", "redis://[::1]:7/3"),
+        ("rediss://:hunter2@/?#@host?db=2&ssl_ca_certs=/ca.pem", "rediss://host:6379/2"),
     ],
 )
 def test_a_url_is_read_and_printed_in_full(url, printed):
     address = StoreAddress.parse(url)
     assert str(address) == printed
+    assert "hunter2" not in repr(address)
     assert split_host_port(join_host_port(address.host, address.port)) == (address.host, address.port)
 
 
@@ -34,6 +38,17 @@ def test_a_url_is_read_and_printed_in_full(url, printed):
         ("http://user:hunter2@host", "scheme http://"),
         ("tcp://user:hunter2@host", "no user or password"),
         ("tcp://host?token=hunter2", "no path or query"),
+        ("redis://hunter2@host", "a colon comes before the password"),
+        ("redis://:hunter2", "bad host or port"),
+        ("redis://me:hunter2", "bad host or port"),
+        ("redis://:hunter2@host:0", "bad host or port"),
+        ("redis://host/hunter2", "must be a number"),
+        ("redis://host/1?db=2", "twice"),
+        ("redis://host?password=hunter2", "unknown or empty parameter"),
+        ("redis://host:1?password=x@hunter2", "a later @"),
+        ("redis://host?expiry=0", "whole seconds"),
+        ("redis://:hunter2@host?ssl_ca_certs=ca.pem", "rediss://"),
+        ("rediss://host?ssl_keyfile=key.pem", "give both"),
         (None, "must be a str"),
     ],
 )

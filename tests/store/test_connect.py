@@ -1,11 +1,11 @@
-"""Reaching a TCP store, or being told why not."""
+"""Reaching a store, or being told why not."""
 
 import errno
 import socket
 
 import pytest
 
-from dlaunch.store import StoreDenied, StoreUnavailable, client, connect, protocol
+from dlaunch.store import StoreDenied, StoreUnavailable, connect, pool, protocol
 from dlaunch.store.housekeeping import addresses
 from dlaunch.store.protocol import Code
 
@@ -38,36 +38,41 @@ def other_server(stack, threads):
     return start
 
 
+@pytest.fixture(params=["tcp://", "redis://"])
+def scheme(request):
+    return request.param
+
+
 def reason_for(url):
     with pytest.raises(StoreUnavailable) as caught:
         connect(url, token="", timeout=0)
     return caught.value.reason
 
 
-def test_a_closed_port_is_refused(closed_port):
-    assert reason_for(f"127.0.0.1:{closed_port}") == "refused"
+def test_a_closed_port_is_refused(scheme, closed_port):
+    assert reason_for(f"{scheme}127.0.0.1:{closed_port}") == "refused"
 
 
-def test_an_unknown_name_is_unresolvable(monkeypatch):
+def test_an_unknown_name_is_unresolvable(scheme, monkeypatch):
     def unknown(*_, **__):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
-    assert reason_for("node0") == "unresolvable"
+    assert reason_for(f"{scheme}node0") == "unresolvable"
 
 
-def test_a_host_without_a_route_is_unreachable(monkeypatch, closed_port):
+def test_a_host_without_a_route_is_unreachable(scheme, monkeypatch, closed_port):
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.EHOSTUNREACH)
-    assert reason_for(f"127.0.0.1:{closed_port}") == "unreachable"
+    assert reason_for(f"{scheme}127.0.0.1:{closed_port}") == "unreachable"
 
 
 def test_a_listener_that_says_nothing_is_unreachable(monkeypatch, other_server):
-    monkeypatch.setattr(client, "LEAST_PATIENCE", 0.1)
+    monkeypatch.setattr(pool, "LEAST_PATIENCE", 0.1)
     assert reason_for(other_server(b"")) == "unreachable"
 
 
 def test_a_store_that_starts_late_is_waited_for(monkeypatch, serve, closed_port):
-    pause = client.TcpBackend._pause
+    pause = pool.Pool._pause
     started = []
 
     def start_after_a_refusal(backend, seconds):
@@ -75,7 +80,7 @@ def test_a_store_that_starts_late_is_waited_for(monkeypatch, serve, closed_port)
             started.append(serve(port=closed_port, token="", initial={"k": b"v"}))
         pause(backend, seconds)
 
-    monkeypatch.setattr(client.TcpBackend, "_pause", start_after_a_refusal)
+    monkeypatch.setattr(pool.Pool, "_pause", start_after_a_refusal)
     with connect(f"localhost:{closed_port}", token="") as store:
         assert store.get("k", timeout=0) == b"v"
 
@@ -93,6 +98,7 @@ def test_tokens_that_differ_are_denied_without_retrying(serve, servers, clients,
         serve(token=servers).connect(token=clients, timeout=3600)
 
 
+@pytest.mark.parametrize("backend", ["tcp"], indirect=True)
 def test_the_token_never_crosses_the_wire(tcp, relay):
     tcp.connect(relay.url).set("visible", b"")
     assert b"visible" in relay.carried
@@ -132,8 +138,8 @@ def test_a_new_store_on_the_same_port_is_not_taken_for_the_old(tcp, serve):
     assert caught.value.reason == "gone"
 
 
-def test_retrying_ends_when_the_link_keeps_dropping(tcp, relay):
-    store = tcp.connect(relay.url, timeout=0.2)
+def test_retrying_ends_when_the_link_keeps_dropping(backend, relay):
+    store = backend.connect(relay.url, timeout=0.2)
     relay.replies_to_lose = 1_000_000
     with pytest.raises(StoreUnavailable) as caught:
         store.add("n", 1)

@@ -28,7 +28,7 @@ def frame(code, *fields):
 
 
 def admitted_socket(tcp):
-    connection = tcp.connect()._backend._idle[0].socket
+    connection = tcp.connect()._backend._pool._idle[0].socket
     connection.settimeout(30)
     return connection
 

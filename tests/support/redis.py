@@ -18,7 +18,7 @@ class RedisServer:
         self._folder = Path(tempfile.mkdtemp(prefix="redis-", dir=folder))
         self._host, self._password, self._tls, self._options = host, password, tls, options
         self.address = host.address if host else "127.0.0.1"
-        self.port = 6379 if host else _free_port()
+        self.port = 6379 if host else free_port()
         self.process = None
 
     @property
@@ -75,6 +75,6 @@ class RedisServer:
         self.stop()
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
