@@ -64,7 +64,10 @@ def choose_store(values: Mapping[str, Any]) -> StoreChoice:
     if "token" in values:  # a starter has settled it
         return StoreChoice(url, values["token"])
     if url and StoreAddress.parse(url).scheme != "tcp":
-        if token_file or values["no_auth"]:
+        # A variable in the user's profile is meant for their other jobs.
+        if (token_file or values["no_auth"]) and not {"DLAUNCH_TOKEN_FILE", "DLAUNCH_NO_AUTH"} & {
+            *os.environ
+        }:
             option = "--token-file" if token_file else "--no-auth"
             raise UsageError(f"{option} is for a tcp:// store; Redis takes its password in the URL")
         return StoreChoice(url)

@@ -16,7 +16,7 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from dlaunch.launcher import verdict, wording
+from dlaunch.launcher import cgroups, verdict, wording
 from dlaunch.launcher.errors import EXIT_TIMEOUT
 from dlaunch.launcher.node.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.node.waits import in_thread, unless_set
@@ -90,11 +90,18 @@ class Fleet:
             mark=self._mark,
             values=json.dumps({**self._values, "nproc": link.host.slots or self._values["nproc"]}),
             folder=login.working_folder(),
-            env={} if link.is_local else login.travelling(os.environ),
+            env=self._share_of_cores() if link.is_local else login.travelling(os.environ),
             over_ssh=not link.is_local,
             loopback_only=link.is_local and all(other.is_local for other in self._living),
             stdin=stdin,
         )
+
+    def _share_of_cores(self) -> dict[str, str]:
+        """Each node of a rehearsal would take the whole machine for its own."""
+        here = [link.host.slots or self._values["nproc"] or 1 for link in self._living if link.is_local]
+        if len(here) == 1 or os.environ.get("OMP_NUM_THREADS"):
+            return {}
+        return {"OMP_NUM_THREADS": str(max(1, cgroups.usable_cpus() // sum(here)))}
 
     def _beat(self) -> None:
         for link in self._living:

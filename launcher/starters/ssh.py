@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dlaunch.launcher import configure, wording
+from dlaunch.launcher.config import SHARED_JOB_ID
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.outcome import Outcome
 from dlaunch.launcher.starters.fleet import Fleet
@@ -40,6 +41,8 @@ def _hosts(values: Mapping[str, Any]) -> list[Host]:
         raise UsageError("--hosts and --hostfile both list the hosts; give only one")
     if values["node_rank"] is not None:
         raise UsageError("the order of the hosts gives the node ranks; leave --node-rank out")
+    if values["job_id"] == SHARED_JOB_ID:
+        raise UsageError(f"the job id {SHARED_JOB_ID} is for nodes started by hand; leave --job-id out")
     hosts = parse_hosts(text) if path is None else read_hostfile(path)
     other = next((host for host in hosts if host.slots != nproc), None)
     if nproc and other and all(host.slots for host in hosts):

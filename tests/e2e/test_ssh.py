@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from dlaunch.launcher.cgroups import usable_cpus
+from support import needs
 from support.jobs import Job, alive, eventually, run, write_script
 from support.sshd import Logins
 
@@ -111,6 +113,21 @@ def test_the_launching_host_needs_no_ssh_and_its_rank_0_reads_stdin(site, first)
 def test_the_store_is_found_behind_an_ssh_alias_or_an_ipv6_address(site, hosts):
     job = site.start("--hosts", hosts, "report.py", on=site.hosts[1])
     assert [rank["host"] for rank in reports(job)] == ["node0", "node1"]
+
+
+def test_torch_reduces_across_hosts_when_the_first_is_localhost(site):
+    needs.package("torch")
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(total)
+        print(int(total))
+        dist.destroy_process_group()
+    """
+    job = site.start("--hosts", "localhost:2,node1", write_script(site.folder, source), on=site.hosts[0])
+    assert job.wait() == 0, job.output
+    assert sorted(job.stdout.splitlines()) == ["[0] 6", "[1] 6", "[2] 6"]
 
 
 def test_a_failure_has_one_verdict_and_its_own_exit_status(site):
@@ -221,13 +238,14 @@ def test_a_login_that_hangs_is_named_and_given_up(site):
 
 def test_localhost_rehearses_several_nodes_without_ssh(tmp_path):
     script = write_script(tmp_path, REPORTER)
-    options = {"env": {"DLAUNCH_SSH": "false"}, "stdin": subprocess.DEVNULL}
+    options = {"env": {"DLAUNCH_SSH": "false", "OMP_NUM_THREADS": ""}, "stdin": subprocess.DEVNULL}
     with (
         Job("--hosts", "localhost:2,localhost:2", script, **options) as job,
-        Job("--hosts", "localhost", "--nproc", 2, script, **options) as beside,
+        Job("--hosts", "localhost,localhost", script, **options) as beside,
     ):
         assert [rank["env"]["GROUP_RANK"] for rank in reports(job)] == ["0", "0", "1", "1"]
-        assert len(reports(beside)) == 2
+        threads = [int(rank["env"]["OMP_NUM_THREADS"]) for rank in reports(beside)]
+        assert threads == [max(1, usable_cpus() // 2)] * 2
 
 
 @pytest.mark.parametrize(
@@ -237,6 +255,8 @@ def test_localhost_rehearses_several_nodes_without_ssh(tmp_path):
         (["--hosts", "localhost", "--nnodes", "2:3"], "the list has 1 host"),
         (["--hosts", "localhost", "--node-rank", 0], "leave --node-rank out"),
         (["--hosts", "localhost", "--hostfile", "hosts"], "give only one"),
+        (["--hosts", "localhost", "--job-id", "default"], "leave --job-id out"),
+        (["--hosts", "localhost", "--store", "redis://127.0.0.1:1", "--no-auth"], "is for a tcp:// store"),
         (["--hosts", ""], "names no host"),
         (["--hosts", "localhost,localhost"], "cannot open the script absent.py"),
     ],
