@@ -56,7 +56,6 @@ class Coordinator:
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A plan that none of its nodes answers for was left by a killed job.
         self._abandoned_at = now + 2 * rules.beat if inherited else math.inf
-        self._next_summons = now + rules.beat / 2
 
     def _adopt(self, plan: Plan, now: float) -> None:
         self.plan = plan
@@ -72,9 +71,10 @@ class Coordinator:
             (node_id, None): failure for node_id, failure in plan.lost.items()
         }
         self._step = Step(commit=True)
-        self._to_answer = dict.fromkeys(
-            presence.status.node.id for presence in self._roster
-        )  # an ordered set
+        # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
+        self._to_answer: dict[str, None] = {}
+        self._unheard = dict.fromkeys(presence.status.node.id for presence in self._roster)
+        self._next_summons = now
         self._phase_began = self._attempt_began = self._last_join = now
         self._not_before = now + FENCE if plan.lost else now
         self._cause_due = math.inf
@@ -86,6 +86,7 @@ class Coordinator:
     def receive(self, status: Status, now: float) -> None:
         plan, node = self.plan, status.node
         known = node.id in self._roster
+        self._unheard.pop(node.id, None)
         if known and status.serial < self._roster[node.id].status.serial:
             return
         if status.leaving and not (known and status.stop):
@@ -134,9 +135,10 @@ class Coordinator:
             self._settle_inheritance(now)
         if self._abandoned_at == math.inf:
             self._advance(now)
-        elif now >= self._next_summons:  # only so do the plan's nodes learn of us in time
+        if self._unheard and now >= self._next_summons:
             self._next_summons = now + self._rules.beat / 2
-            self._answer_all()
+            self._unheard = {node_id: None for node_id in self._unheard if node_id in self._roster}
+            self._to_answer.update(self._unheard)
         roll_call = ""
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
             roll_call = self._roster.roll_call(self._rules)
@@ -155,7 +157,7 @@ class Coordinator:
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
         times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
-        if self._abandoned_at < math.inf:
+        if self._unheard:
             times.append(self._next_summons)
         if silent := self._roster.longest_silent():
             times.append(silent.heard + rules.node_timeout)
@@ -329,9 +331,6 @@ class Coordinator:
 
     def _changed(self, now: float) -> None:
         self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
-        self._answer_all()
-
-    def _answer_all(self) -> None:
         self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
 
     # Answers

@@ -13,7 +13,7 @@ from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.leading import Leadership
 from dlaunch.launcher.rendezvous.member import Elect, Finish, Member, Send, Start, Waiting
-from dlaunch.launcher.rendezvous.messages import Halt, Node, Order
+from dlaunch.launcher.rendezvous.messages import Halt, Lead, Node, Order
 from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
 from dlaunch.store import Store
 from dlaunch.store.backend import Missing
@@ -107,6 +107,11 @@ class Agent:
     def stop(self, signum):
         self.signalled = True
         self.tell(lambda now: self.member.stop(signum, stopped_by(signum, self.node.host)))
+
+    def usurp(self):
+        """Take the lead from a leader that lives, as an impatient newcomer may."""
+        leader = self.job.leader()
+        self.elect(Elect(Lead(leader.led_epoch, leader.node.id)))
 
     def fail(self, code=7, **details):
         if (place := self.running) and self.job.now >= self.frozen_until:

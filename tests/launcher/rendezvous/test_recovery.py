@@ -5,7 +5,9 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.rendezvous.messages import Halt, Rules
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.coordinator import Coordinator
+from dlaunch.launcher.rendezvous.messages import Halt, Node, Rules, Status
 
 from .simulation import Job
 
@@ -190,3 +192,32 @@ def test_a_node_back_from_a_short_outage_does_not_depose_the_leader():
     job.finish()
     assert job.leader() is agents[0]
     assert {agent.outcome.cause for agent in agents} == {None}
+
+
+def test_a_successor_does_not_wait_for_a_node_that_has_left():
+    job, agents = running_job(2, most=3)
+    agents[0].stop(signal.SIGTERM)
+    job.after(1, job.join)
+    job.run(4)
+    assert history(agents[1]) == [(2, 1, 0), (2, 1, 0)]
+
+
+def test_a_deposed_leader_cannot_begin_an_attempt():
+    job = Job(Rules(2, 2))
+    old = job.join()
+    job.run(0.1)
+    new = job.join()
+    new.usurp()
+    new.leadership.turn()
+    job.deliver(old.leadership.box, wire.seal(new.node, new.member.status))
+    assert old.leadership.over
+    job.finish()
+    assert [place.keys[-3:] for agent in job.agents for _, place in agent.starts] == ["0.2", "0.2"]
+
+
+def test_a_late_status_does_not_undo_a_newer_one():
+    first, second = Node("a", "a", 1), Node("b", "b", 1)
+    coordinator = Coordinator(Rules(2, 2), first, 1, "run", None, 0)
+    for node, ports, serial in [(first, [4, 5, 6], 2), (first, [1, 2, 3], 1), (second, [7, 8, 9], 0)]:
+        coordinator.receive(Status(node, ports=ports, serial=serial), 0)
+    assert coordinator.step(0).orders["b"].assignment.master_ports == [4, 5]

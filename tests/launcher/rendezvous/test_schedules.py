@@ -37,6 +37,7 @@ def strike(job, chance):
         lambda: restart(victim),
         lambda: [restart(agent) for agent in living],
         lambda: [agent.cut(seconds) for agent in living],
+        lambda: (victim.usurp(), job.leader().fail(), chance.choice(living).fail()),
         job.join,
     ]
     chance.choice(faults)()
