@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 from typing import Any, NoReturn
 
@@ -63,8 +64,8 @@ def main() -> None:
     try:
         sys.exit(command.main(arguments, name, standalone_mode=False, **settings))
     except click.ClickException as error:  # click quotes what it could not use, which may be a stray URL
-        error.message = secrecy.masked(error.message)
-        error.show()
+        error.show(text := io.StringIO())
+        click.echo(secrecy.masked(text.getvalue()), nl=False, err=True)
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + 2)  # as a shell reports Ctrl-C

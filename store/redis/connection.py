@@ -10,7 +10,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +72,9 @@ class RedisConnection(Link):
         self._settings, self._tls = settings, tls
         self._session = NAMESPACE + b"session:" + os.urandom(16).hex().encode()
         self._sendings = 0
-        login: dict[str, Any] = {"username": settings.user or None, "password": settings.password or None}
-        self._speaker: Any = _Speaker(address.host, address.port, db=settings.database, protocol=2, **login)
+        make: Callable[..., Any] = _Speaker  # redis-py's annotations differ between its versions
+        login = {"username": settings.user or None, "password": settings.password or None}
+        self._speaker = make(address.host, address.port, db=settings.database, protocol=2, **login)
 
     def open(self, patience: float) -> None:
         store = f"the store at {self._address}"
