@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, field
 
 PREFIX = "DLAUNCH_ATTEMPT_"
+# Set, in every rank, under --check-collectives.
+CHECK_COLLECTIVES = PREFIX + "CHECK"
 
 # Under the attempt's keys: every rank's "host:port", comma-separated, in rank order.
 ENDPOINTS_KEY = "endpoints"

@@ -31,6 +31,9 @@ class JobConfig:
     store: StoreChoice = field(default_factory=StoreChoice)
     preload: Preload = field(default_factory=Preload)
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    stall_warn: float = 300.0
+    stall_timeout: float | None = None
+    check_collectives: bool = False
     prefix: bool = True
     log_dir: str | None = None
     verbose: bool = False

@@ -30,6 +30,10 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         raise UsageError(
             "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
         )
+    if values["stall_timeout"] and not command.is_python:
+        raise UsageError(
+            f"--stall-timeout cannot see into the program {command.target}; give dlaunch the Python script itself"
+        )
     forks_once = nproc == 1 and not rules.max_restarts and not rules.elastic
     return JobConfig(
         program=command,
@@ -40,6 +44,9 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         store=choose_store(values),
         preload=preload.choose(values["preload"], command, forks_once=forks_once),
         env=env,
+        stall_warn=values["stall_warn"],
+        stall_timeout=values["stall_timeout"],
+        check_collectives=values["check_collectives"],
         prefix=not values["no_prefix"],
         log_dir=writable_folder(values["log_dir"], "--log-dir") if values["log_dir"] else None,
         verbose=values["verbose"],

@@ -139,6 +139,13 @@ def run_options() -> list[click.Parameter]:
             help="Restarts for the whole job.  [default: 0]",
         ),
         _duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
+        _duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),
+        _duration("--stall-timeout", None, "End the attempt when none has for this long.  [default: off]"),
+        option(
+            "--check-collectives",
+            is_flag=True,
+            help="Have dlaunch's communicators compare each call between ranks.",
+        ),
         option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
         option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),
         option("--report", metavar="FILE", help="Write how the job ended, as JSON."),

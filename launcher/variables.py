@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dlaunch.collectives.environment import PREFIX, JobEnvironment
+from dlaunch.collectives.environment import CHECK_COLLECTIVES, PREFIX, JobEnvironment
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.child.channel import PMI_FD
 from dlaunch.launcher.config import JobConfig
@@ -53,6 +53,8 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if config.device == "cpu":
         env.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+    if config.check_collectives:
+        env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
     return env
 

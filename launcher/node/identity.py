@@ -20,6 +20,7 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--nnodes": f"{rules.min_nodes}:{rules.max_nodes}" if rules.elastic else str(rules.max_nodes),
         "--max-restarts": str(rules.max_restarts),
         "--node-timeout": wording.duration(rules.node_timeout),
+        "--check-collectives": "on" if config.check_collectives else "off",
         "--device": config.device,
         UNIFIED_COMM: str(get_flags(UNIFIED_COMM)[UNIFIED_COMM]).lower(),
     }

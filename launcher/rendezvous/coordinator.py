@@ -74,6 +74,8 @@ class Coordinator:
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
         self._to_answer: dict[str, None] = {}
         self._unheard = dict.fromkeys(presence.status.node.id for presence in self._roster)
+        # Nodes that start together get their places as their first answer, and no roll call before it.
+        self._first_roll_call = now + self._rules.beat / 2
         self._next_summons = now
         self._phase_began = self._attempt_began = self._last_join = now
         self._not_before = now + FENCE if plan.lost else now
@@ -141,6 +143,9 @@ class Coordinator:
             self._to_answer.update(self._unheard)
         roll_call = ""
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
+            if self.plan.attempt < 0 and now < self._first_roll_call:
+                step, self._step = self._step, Step()
+                return step
             roll_call = self._roster.roll_call(self._rules)
         for node_id in self._to_answer:
             if node_id in self._roster:
@@ -157,6 +162,7 @@ class Coordinator:
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
         times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
+        times.append(self._first_roll_call)
         if self._unheard:
             times.append(self._next_summons)
         if silent := self._roster.longest_silent():

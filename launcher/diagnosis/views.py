@@ -1,0 +1,46 @@
+"""What a node says of itself when asked. Times are durations, since hosts share no clock."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal[
+    "starting", "running", "waiting", "debugger", "unresponsive", "stopped", "finishing", "exited"
+]
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    text: str = ""
+    is_library: bool = False
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    host: str
+    pid: int | None
+    state: State
+    status: int | None = None  # once exited: the code, or minus the signal
+    collective: str = ""  # that it waits in
+    waited: float = 0.0
+    collectives: int = 0  # entered so far, as far as they can be counted
+    idle: float = 0.0  # since it last entered or left one, or started
+    cpu_percent: float | None = None
+    memory: int | None = None  # resident bytes
+    stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first; only on request
+    last_lines: list[str] = field(default_factory=list)  # likewise
+
+
+@dataclass(frozen=True)
+class NodeView:
+    id: str
+    host: str
+    attempt: int  # from 0; -1 before the first
+    activity: str  # "running", "stopping", or what it waits for
+    ranks: list[RankView] = field(default_factory=list)
+    refusal: str = ""  # why it did not do as asked
