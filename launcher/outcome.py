@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped"]
@@ -21,6 +21,8 @@ class Failure:
     hint: str = ""  # what to do about it
     log: str = ""  # where the rank's whole output is
     secondary: bool = False  # looks like the result of another failure
+    missed_peer: bool = False  # a communication library found another rank gone
+    suspect: bool = False  # no failure by itself, but it would explain the secondary ones
     retry: bool = True  # another attempt could end differently
 
 
@@ -30,7 +32,7 @@ class Outcome:
     attempts: int = 0
     victims: str = ""  # ranks that failed after the cause, as ranges
     stopped: int = 0  # how many other ranks had to be stopped
-    notes: list[str] = field(default_factory=list)
+    record: str = ""  # the command that shows the ranks' last output
 
     @property
     def exit_code(self) -> int:
@@ -39,11 +41,18 @@ class Outcome:
 
 def find_cause(failures: Sequence[Failure]) -> Failure:
     """The first failure that is not the echo of another. Order is by arrival: hosts share no clock."""
-    return next((failure for failure in failures if not failure.secondary), failures[0])
+    missed_peer = any(failure.missed_peer for failure in failures)
+
+    def doubt(failure: Failure) -> int:
+        if not failure.suspect:
+            return 3 if failure.secondary else 0
+        return 1 if failure.kind == "exception" else 2 if missed_peer else 4
+
+    return min(failures, key=doubt)
 
 
 def stopped_by(signum: int, host: str) -> Failure:
-    return Failure("stopped", f"stopped by {signal_name(signum)}", 128 + signum, host, retry=False)
+    return Failure("stopped", f"stopped by {signal_name(signum)} on {host}", 128 + signum, host, retry=False)
 
 
 def signal_name(signum: int) -> str:

@@ -17,8 +17,8 @@ _LINE_WIDTH = 240
 
 
 def headline(cause: Failure) -> str:
-    message = cause.message.partition("\n")[0][:_LINE_WIDTH]
-    if cause.rank is None:
+    message = cause.message.partition("\n")[0][: 2 * _LINE_WIDTH]
+    if cause.rank is None or cause.kind == "stall":
         return message
     return f"rank {cause.rank} on {cause.host} {'raised ' if cause.kind == 'exception' else ''}{message}"
 
@@ -26,7 +26,7 @@ def headline(cause: Failure) -> str:
 def describe(outcome: Outcome, cause: Failure, opening: str) -> str:
     """`opening` names what ended: the job, or one attempt."""
     if cause.kind == "stopped":
-        return "\n  ".join(filter(None, [f"{opening} was {cause.message} on {cause.host}", cause.hint]))
+        return "\n  ".join(filter(None, [f"{opening} was {cause.message}", cause.hint]))
     lines = [
         textwrap.shorten(line, _LINE_WIDTH) if len(line) > _LINE_WIDTH else line
         for line in cause.detail.splitlines()
@@ -38,10 +38,22 @@ def describe(outcome: Outcome, cause: Failure, opening: str) -> str:
     if outcome.stopped and (cause.rank is not None or cause.kind == "node-lost"):
         aftermath.append(f"{wording.count(outcome.stopped, 'other rank')} stopped")
     block = [f"{opening} failed: {headline(cause)}", *(f"  {line}" for line in lines)]
-    block += filter(
-        None, [cause.hint, "; ".join(aftermath), cause.log and f"logs: {cause.log} on {cause.host}"]
+    logs = (
+        f"{cause.log} on {cause.host}"
+        if cause.log
+        else outcome.record and f"`{outcome.record}` (or use --log-dir)"
     )
+    block += filter(None, [cause.hint, "; ".join(aftermath), logs and f"logs: {logs}"])
     return "\n  ".join(block)
+
+
+def describe_stall(stall: Failure, timeout: float | None) -> str:
+    then = "The job runs on; --stall-timeout would end it."
+    if timeout:
+        then = f"The attempt ends if this lasts {wording.duration(timeout)}."
+    return "\n  ".join(
+        [f"stall: {stall.message}", *(f"  {line}" for line in stall.detail.splitlines()), then]
+    )
 
 
 def report(job_id: str | None, outcome: Outcome) -> dict[str, Any]:

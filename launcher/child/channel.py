@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Where a rank finds its descriptors: far from the low numbers that shell scripts redirect.
 PMI_FD = 200
 CONTROL_FD = 201
+STACK_FD = 202
 
 _HEADER = 4
 _MAX_FDS = 8

@@ -1,10 +1,15 @@
-"""Every Linux-only way of handling processes that the children use."""
+"""Every Linux-only way of handling processes that dlaunch uses."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -86,3 +91,76 @@ def open_device() -> str:
         if path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/xpu")):
             return path
     return ""
+
+
+# Stacks of a process that cannot answer
+
+DUMP_SIGNAL = signal.SIGRTMAX - 3
+# For a stopped process: its main thread dumps, then waits in the handler until the next DUMP_SIGNAL.
+DUMP_AND_HOLD_SIGNAL = signal.SIGRTMAX - 2
+_TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
+
+
+def signal_thread(pid: int, thread: int, signum: int) -> bool:
+    """Aimed at one thread, a signal cuts short no system call of the others."""
+    number = _TGKILL.get(os.uname().machine)
+    return number is not None and _libc.syscall(*map(ctypes.c_long, (number, pid, thread, signum))) == 0
+
+
+def prepare_holds() -> None:
+    """Set the C handlers that faulthandler passes on to, once it has written the stack."""
+    _libc.signal(DUMP_AND_HOLD_SIGNAL, _libc.pause)
+    # sleep(SIGBUS), once: the agent sees how full /dev/shm is before death frees it, then repeats the signal.
+    if hasattr(_libc, "sysv_signal") and signal.getsignal(signal.SIGBUS) == signal.SIG_DFL:
+        _libc.sysv_signal(signal.SIGBUS, _libc.sleep)
+
+
+def end_hold_on_bus_error() -> None:
+    _libc.signal(signal.SIGBUS, None)
+
+
+@contextlib.contextmanager
+def handlers_kept(signals: Sequence[int]) -> Iterator[None]:
+    saved = {signum: ctypes.create_string_buffer(256) for signum in signals}  # room for any struct sigaction
+    for signum, action in saved.items():
+        _libc.sigaction(signum, None, action)
+    yield
+    for signum, action in saved.items():
+        _libc.sigaction(signum, action, None)
+
+
+class MainThreadPulse:
+    """Tells a loop that is always found on the same line from one call that never returns.
+
+    Python runs a pending call on the main thread, between two bytecodes. Ours posts a semaphore.
+    """
+
+    def __init__(self) -> None:
+        _libc.calloc.restype = ctypes.c_void_p
+        self._semaphore = ctypes.c_void_p(_libc.calloc(1, 64))  # never freed: the call may come very late
+        _libc.sem_init(self._semaphore, 0, 1)
+        self._try_wait = ctypes.PyDLL(None).sem_trywait
+
+    def has_beaten(self) -> bool:
+        """Has the main thread run any Python since the last call?"""
+        if self._try_wait(self._semaphore) != 0:
+            return False
+        if ctypes.pythonapi.Py_AddPendingCall(_libc.sem_post, self._semaphore) != 0:
+            _libc.sem_post(self._semaphore)
+        return True
+
+
+def process_status(pid: int) -> dict[str, str]:
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+    except OSError:
+        return {}
+
+
+def is_stopped(pid: int) -> bool:
+    return process_status(pid).get("State", "").startswith("T")
+
+
+def handles(pid: int, signum: int) -> bool:
+    return bool(int(process_status(pid).get("SigCgt", "0"), 16) >> (signum - 1) & 1)

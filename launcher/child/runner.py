@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import builtins
 import os
+import signal
 import sys
 from importlib.machinery import SourceFileLoader
 
 from . import channel
+from .inspector import Inspector
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,6 +75,12 @@ def run(program: list[str]) -> None:
         except OSError:
             return
 
+    if "SLURM_JOB_ID" in os.environ:
+        # Slurm sends these to every process, and a rank that does not ask for them must not die of them.
+        for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(signum) == signal.SIG_DFL:
+                signal.signal(signum, signal.SIG_IGN)
+    Inspector(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
         _execute(program)
     except SystemExit as leaving:
@@ -80,12 +88,15 @@ def run(program: list[str]) -> None:
             report({"event": "exit", "code": 1, "message": str(leaving.code)[:_TRACEBACK_LIMIT]})
         elif leaving.code and leaving.code % 256:
             report({"event": "exit", "code": leaving.code % 256, "message": ""})
+        else:
+            report({"event": "finished"})
         raise
     except BaseException as error:
         trace = _without_our_frames(error.__traceback__)
         report({"event": "exception", **describe(error, trace)})
         _show_later(error, trace)
         raise
+    report({"event": "finished"})
 
 
 def _show_later(error: BaseException, trace: TracebackType | None) -> None:

@@ -33,7 +33,6 @@ class RankView:
     cpu_percent: float | None = None
     memory: int | None = None  # resident bytes
     stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first; only on request
-    last_lines: list[str] = field(default_factory=list)  # likewise
 
 
 @dataclass(frozen=True)

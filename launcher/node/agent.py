@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
+import dataclasses
 import signal
 import traceback
+from collections.abc import Coroutine
 from typing import Any
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher import network, variables, verdict, wording
 from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.control.record import Recorder
+from dlaunch.launcher.diagnosis.queries import Query
+from dlaunch.launcher.diagnosis.views import NodeView, RankView
 from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.node import survey
 from dlaunch.launcher.node.attempt import Attempt, Surroundings
+from dlaunch.launcher.node.desk import open_desk
 from dlaunch.launcher.node.helpers import Helpers
 from dlaunch.launcher.node.hosting import StoreAccess
 from dlaunch.launcher.node.identity import describe_node
 from dlaunch.launcher.node.narrator import Narrator
 from dlaunch.launcher.node.ports import Ports
+from dlaunch.launcher.node.signals import Signals
 from dlaunch.launcher.node.spawner import Spawner
 from dlaunch.launcher.node.waits import in_thread, unless_set
+from dlaunch.launcher.node.watch import StallWatch
 from dlaunch.launcher.outcome import Failure, Outcome, stopped_by
 from dlaunch.launcher.output.console import Console
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.member import Action, Finish, Restarting, Start, Waiting
-from dlaunch.launcher.rendezvous.messages import Assignment, Halt
+from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node
 from dlaunch.launcher.rendezvous.participant import Participant
 from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
 from dlaunch.store import Store, StoreUnavailable
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_RECORD_PERIOD = 10.0
 # After a failure or a stop, output that nobody reads for this long is given up.
 _FLUSH_PATIENCE = 2.0
 _SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
@@ -60,32 +67,43 @@ class Agent:
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
         self._interrupted = asyncio.Event()
         self._stop_signals = 0
+        self._recorder = Recorder(config, self._node.id, self._node.host)
+        self._next_record: asyncio.TimerHandle | None = None
         self._loop.set_exception_handler(self._on_bug)
         self._participant = Participant(
-            config.rules, self._node, self._ports.numbers, self._access.open, self._act
+            config.rules, self._node, self._ports.numbers, self._open_store, self._act
         )
-        self._handle_signals()
+        Signals(self._spawner, lambda: self._attempt.ranks if self._attempt else [], self._on_stop_signal)
+        self._record()
 
     async def run(self) -> Outcome:
         outcome = await self._outcome
         self._narrator.stop_waiting()
-        if self._attempt and outcome.cause is None:
-            await self._attempt.let_leftovers_finish()
-        elif self._attempt:
-            await self._attempt.clear(grace=self._config.rules.failure_grace)
+        if self._attempt:
+            await self._attempt.clear(succeeded=outcome.cause is None)
         self._spawner.close()
+        if outcome.cause and not outcome.cause.log and self._recorder.hint and outcome.attempts:
+            outcome = dataclasses.replace(outcome, record=self._recorder.hint)
+        text = verdict.describe(outcome, outcome.cause, f"job {self._config.job_id}") if outcome.cause else ""
         if outcome.cause and not self._config.relay_mark:
-            opening = f"job {self._config.job_id}"
-            self._console.say(
-                verdict.describe(outcome, outcome.cause, opening), alarm=outcome.cause.kind != "stopped"
-            )
+            self._console.say(text, alarm=outcome.cause.kind != "stopped")
+        self._record()
         await self._participant.close()
+        self._recorder.finish(outcome, text)
         await in_thread(self._access.close)
         self._ports.release()
         if outcome.cause is None and not self._stop_signals:
             await unless_set(self._interrupted, self._console.flush(None))
         await self._console.flush(_FLUSH_PATIENCE)
         return outcome
+
+    def _open_store(self, node: Node) -> tuple[Store, Node]:
+        """On the rendezvous' thread."""
+        keys, node = self._access.open(node)
+        open_desk(self._loop, keys, node.id, self._answer)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._recorder.connected, self._access.url)
+        return keys, node
 
     # What the rendezvous decides
 
@@ -95,26 +113,31 @@ class Agent:
                 self._narrator.stop_waiting()
                 self._narrator.note(notes)
                 previous, self._attempt = self._attempt, Attempt(self._around, place)
-                self._running = self._loop.create_task(self._run_attempt(self._attempt, previous))
-                self._running.add_done_callback(self._on_task_done)
+                self._running = self._start_task(self._run_attempt(self._attempt, previous))
             case Halt() if self._attempt:
                 self._attempt.halt(action)
             case Waiting(text):
                 self._narrator.waiting(text)
-            case Restarting(outcome):
-                self._narrator.restarting(outcome)
+            case Restarting(outcome) if outcome.cause:
+                text = verdict.describe(outcome, outcome.cause, f"attempt {outcome.attempts}")
+                self._narrator.restarting(outcome.attempts, text)
+                self._recorder.note(text)
             case Finish(outcome) if not self._outcome.done():
                 self._outcome.set_result(outcome)
 
     async def _run_attempt(self, attempt: Attempt, previous: Attempt | None) -> None:
         if previous:
-            await previous.clear(grace=self._config.rules.failure_grace)
+            await previous.clear(succeeded=False)
         keys = self._participant.keys
         assert keys is not None, "an attempt begins through the store"
         if facts := await unless_set(attempt.halted, self._prepare(keys, attempt.place)):
             self._narrator.starting(attempt.place, self._spawner.forks, self._spawner.preload_problem)
             await attempt.start(keys, facts)
+        self._record()
+        watch = StallWatch(self._config, keys, attempt, self._on_failure)
+        watching = self._start_task(unless_set(attempt.halted, watch.run()))
         await attempt.wait_for_ranks()
+        watching.cancel()
         # Reserved before the old ones go, so that a stale rank cannot reach the next attempt.
         used, self._ports = self._ports, Ports(len(self._ports.numbers))
         used.release()
@@ -141,7 +164,12 @@ class Agent:
     def _on_guardian_lost(self) -> None:
         message = f"the process that guards the ranks on {self._node.host} was killed"
         failure = Failure("node-lost", message, EXIT_LAUNCHER, self._node.host, retry=False)
-        self._participant.tell(lambda member, now: member.stop(signal.SIGKILL, failure))
+        self._participant.tell(lambda member, now: member.give_up(failure))
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        task.add_done_callback(self._on_task_done)
+        return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
@@ -161,19 +189,6 @@ class Agent:
                 Outcome(failure, self._attempt.place.attempt + 1 if self._attempt else 0)
             )
 
-    # Signals
-
-    def _handle_signals(self) -> None:
-        handlers = {
-            **dict.fromkeys(_STOP_SIGNALS, self._on_stop_signal),
-            **dict.fromkeys(_PASSED_SIGNALS, self._pass_on),
-            signal.SIGTSTP: self._suspend,
-        }
-        for signum, handler in handlers.items():
-            if signal.getsignal(signum) != signal.SIG_IGN:
-                self._loop.add_signal_handler(signum, handler, signum)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, handlers)
-
     def _on_stop_signal(self, signum: int) -> None:
         self._stop_signals += 1
         self._interrupted.set()
@@ -186,18 +201,39 @@ class Agent:
         if self._attempt and (impatient or self._outcome.done()):
             self._attempt.kill()
 
-    def _pass_on(self, signum: int) -> None:
-        for rank in self._attempt.ranks if self._attempt else ():
-            rank.send(signum, to_group=False)
+    # Queries
 
-    def _suspend(self, _: int) -> None:
-        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
+    def _view(self, ranks: list[RankView] | None = None) -> NodeView:
+        attempt = self._attempt
+        if ranks is None:
+            ranks = survey.known_views(attempt) if attempt else []
+        stopping = attempt and attempt.halted.is_set()
+        activity = self._narrator.waits_for or (
+            "stopping" if stopping else "running" if attempt else "starting"
+        )
+        return NodeView(
+            self._node.id, self._node.host, attempt.place.attempt if attempt else -1, activity, ranks
+        )
+
+    async def _answer(self, query: Query) -> NodeView:
+        if query.kind == "notice":
+            self._narrator.stalled(query.text)
+            self._recorder.note(query.text)
+        elif query.kind == "stop":
+            reason = stopped_by(signal.SIGTERM, self._node.host)
+            reason = dataclasses.replace(reason, message=f"stopped by `dlaunch stop` from {query.text[:80]}")
+            self._participant.tell(lambda member, now: member.stop(signal.SIGTERM, reason, whole_job=True))
+        elif self._attempt:
+            stacks, usage = query.kind == "stacks", query.kind == "status"
+            return self._view(await survey.fresh_views(self._attempt, stacks=stacks, usage=usage))
+        return self._view()
+
+    def _record(self) -> None:
+        if self._next_record:
+            self._next_record.cancel()
+        self._next_record = self._loop.call_later(_RECORD_PERIOD, self._record)
         ranks = self._attempt.ranks if self._attempt else []
-        for rank in ranks:
-            rank.send(signal.SIGSTOP, to_group=True)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        for rank in ranks:
-            rank.send(signal.SIGCONT, to_group=True)
+        self._recorder.update(self._view(), {rank.number: rank.recent_output() for rank in ranks})
 
 
 async def _fetch_endpoints(keys: Store, place: Assignment) -> str:

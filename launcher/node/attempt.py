@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
-import math
 import os
-import signal
 import socket
 from collections.abc import Callable
 
-from dlaunch.launcher import variables, wording
+from dlaunch.launcher import variables
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.diagnosis import memory, symptoms
 from dlaunch.launcher.errors import EXIT_LAUNCHER
-from dlaunch.launcher.node import symptoms
-from dlaunch.launcher.node.inbox import Inbox, Message
+from dlaunch.launcher.node.inbox import Message
+from dlaunch.launcher.node.observer import Observer
 from dlaunch.launcher.node.pmi import PmiServer, segment_prefixes
 from dlaunch.launcher.node.rank import Rank
 from dlaunch.launcher.node.spawner import Spawner, SpawnError
+from dlaunch.launcher.node.teardown import Teardown
 from dlaunch.launcher.node.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.outcome import Failure
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
@@ -30,10 +29,7 @@ from dlaunch.store import Store
 
 # Requests in flight at once: few enough that neither side's socket fills.
 _SPAWN_BATCH = 32
-# A rank that has raised is on its way out. Let it print its traceback and run its exit handlers.
-_TEARDOWN = 1.5
-_QUIET_WAIT = 1.0
-_LAST_TERM = 1.0
+_INQUIRY = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,29 +51,29 @@ class Attempt:
         self.ranks: list[Rank] = []
         self.pmi: PmiServer | None = None
         self._relay: TerminalRelay | None = None
-        self._changed = asyncio.Event()
+        self._teardown = Teardown(around.config, around.spawner, around.console, self.ranks)
+        self._inquiry: asyncio.Task[None] | None = None
+        self._one_has_left = False
+        self.host, self.began = around.host, self._loop.time()
+        self.oom = memory.OomWatch()
         self.halted = asyncio.Event()
-        self._halt: Halt | None = None
-        self._deadline = math.inf
-        self._signalled_groups: set[int] = set()
-        self._cleared = False
 
     # Starting
 
     async def start(self, keys: Store, facts: variables.AttemptFacts) -> None:
-        nproc = self._config.nproc
+        nproc, self.began = self._config.nproc, self._loop.time()
         self._spawner.own_shared_memory([facts.shm_prefix, *segment_prefixes(facts.shm_prefix)])
         self.pmi = PmiServer(
             keys.prefixed(self.place.keys), facts.shm_prefix, self.place, nproc, self._on_abort
         )
         for first in range(0, nproc, _SPAWN_BATCH):
-            if self._halt is None:
+            if not self.halted.is_set():
                 batch = range(first, min(nproc, first + _SPAWN_BATCH))
                 await asyncio.gather(*(self._start_rank(local_rank, self.pmi, facts) for local_rank in batch))
 
     async def _start_rank(self, local_rank: int, pmi: PmiServer, facts: variables.AttemptFacts) -> None:
         number = self.place.first_rank + local_rank
-        rank = Rank(number, self._log_path(number))
+        rank = Rank(number, self.log_path(number))
         self.ranks.append(rank)
         env = variables.rank_environment(self._config, self.place, facts, local_rank)
         fds = self._connect(rank, pmi.attach(local_rank))
@@ -89,9 +85,10 @@ class Attempt:
         except SpawnError as error:
             self._fail(rank, Failure("startup", f"could not be started: {error}", EXIT_LAUNCHER))
             return
-        if self._halt:
-            self._signal(rank, self._halt)
-            self._changed.set()
+        if rank.observer:
+            rank.observer.pid = rank.pid
+        if self._teardown.order:
+            self._teardown.signal_rank(rank, self._teardown.order)
 
     def _connect(self, rank: Rank, pmi: socket.socket) -> dict[int, int]:
         """The rank's descriptors, by the numbers that it is to know them by."""
@@ -115,11 +112,12 @@ class Attempt:
             )
         if self._config.program.is_python:
             control, theirs = socket.socketpair()
-            rank.control = Inbox(control, functools.partial(self._on_report, rank))
+            dumps, fds[channel.STACK_FD] = os.pipe()
+            rank.observer = Observer(control, dumps, functools.partial(self._on_report, rank))
             fds[channel.CONTROL_FD] = theirs.detach()
         return fds
 
-    def _log_path(self, rank: int) -> str:
+    def log_path(self, rank: int) -> str:
         if not self._config.log_dir:
             return ""
         run = f"{self._config.job_id}-{self.place.run}"
@@ -133,113 +131,84 @@ class Attempt:
     # Failures
 
     def _on_report(self, rank: Rank, report: Message) -> None:
-        self._fail(rank, symptoms.from_report(report, rank.last_lines()))
+        if report["event"] == "finished":
+            self._on_success(rank)
+        else:
+            self._fail(rank, symptoms.from_report(report, rank.last_lines()))
 
     def _on_abort(self, local_rank: int, code: int) -> None:
         rank = self.ranks[local_rank]
         self._fail(rank, symptoms.from_abort(code, rank.last_lines()))
 
     def _on_exit(self, rank: Rank, status: int) -> None:
-        if rank.control:
-            rank.control.drain()
+        if rank.observer:
+            rank.observer.drain()
         rank.status = status
-        if status and not rank.told_to_stop:
-            self._fail(rank, symptoms.from_status(status, rank.last_lines()))
-        self._changed.set()
+        if status == 0:
+            self._on_success(rank)
+        elif not rank.told_to_stop:
+            stack = rank.observer.crash_stack() if rank.observer else []
+            self._fail(rank, symptoms.from_status(status, rank.last_lines(), stack))
+        self._teardown.notice_change()
+
+    def _on_success(self, rank: Rank) -> None:
+        if not self._one_has_left and not rank.failure and not self.halted.is_set():
+            self._one_has_left = True
+            self._around.on_failure(self._of(rank, symptoms.left_early()))
 
     def _fail(self, rank: Rank, failure: Failure) -> None:
         if rank.failure is None:
-            secondary = failure.secondary or rank.told_to_stop
-            rank.failure = dataclasses.replace(
-                failure, host=self._around.host, rank=rank.number, log=rank.log, secondary=secondary
-            )
+            full = (rank.observer and rank.observer.full_shared_memory) or memory.full_shared_memory()
+            failure = symptoms.with_evidence(failure, self.oom.evidence(), full)
+            if rank.told_to_stop:
+                failure = dataclasses.replace(failure, secondary=True, missed_peer=False)
+            rank.failure = self._of(rank, failure)
             self._around.on_failure(rank.failure)
 
-    # Stopping
+    def _of(self, rank: Rank, failure: Failure) -> Failure:
+        return dataclasses.replace(failure, host=self.host, rank=rank.number, log=rank.log)
+
+    async def _inquire(self, halt: Halt) -> None:
+        async def ask(rank: Rank, observer: Observer) -> None:
+            handling = observer.handling if await observer.look(_INQUIRY) else None
+            if handling and not rank.failure and (suspect := symptoms.was_handling(handling)):
+                self._around.on_failure(self._of(rank, suspect))
+
+        await asyncio.gather(
+            *(ask(rank, rank.observer) for rank in self.ranks if rank.observer and rank.is_running)
+        )
+        self._teardown.signal_ranks(halt)
+
+    # Ending
 
     def halt(self, halt: Halt) -> None:
-        """A later halt moves the deadline, but no rank is signalled twice."""
-        self._halt, self._deadline = halt, self._loop.time() + halt.grace
         self.halted.set()
-        self._changed.set()
-        for rank in self.ranks:
-            if rank.failure and halt.after_failure:
-                self._loop.call_later(_TEARDOWN, self._signal, rank, halt)
-            else:
-                self._signal(rank, halt)
+        self._teardown.begin(halt)
+        if halt.inquire:
+            self._inquiry = self._loop.create_task(self._inquire(halt))
+        else:
+            self._teardown.signal_ranks(halt)
 
     def kill(self) -> None:
-        self._deadline = -math.inf
-        self._changed.set()
-
-    def _signal(self, rank: Rank, halt: Halt) -> None:
-        if rank.pid and rank.is_running and not rank.told_to_stop:
-            # A Python rank that saves on TERM needs its data loaders alive; a shell would not pass TERM on.
-            to_group = halt.signal == signal.SIGINT or not self._config.program.is_python
-            rank.ask_to_stop(halt.signal, to_group=to_group)
-            if to_group:
-                self._signalled_groups.add(rank.pid)
+        self._teardown.kill()
 
     async def wait_for_ranks(self) -> None:
-        if not await self._until(lambda: not any(rank.is_running for rank in self.ranks)):
-            stubborn = [rank for rank in self.ranks if rank.is_running]
-            if self._halt and not self._halt.after_failure and self._deadline > -math.inf:
-                names = wording.ranks(rank.number for rank in stubborn)
-                self._console.say(
-                    f"killing {names}: still running after --grace {wording.duration(self._halt.grace)}"
-                )
-            for rank in stubborn:
-                rank.told_to_stop = True
+        """After a halt, also for their children, which may be the real workers behind a shell script."""
+        await self._teardown.wait_for_ranks()
         if self._relay:
             self._relay.close()
-        if self._halt:
-            await self.clear(self._halt.signal if self._halt.signal == signal.SIGINT else signal.SIGTERM)
+        if self.halted.is_set():
+            await self._teardown.clear()
+            self._close()
 
-    async def let_leftovers_finish(self) -> None:
-        """After a success: a child may still be uploading logs."""
-        if self._cleared:
-            return
-        grace = self._config.rules.grace
-        self._deadline = self._loop.time() + grace
-        commands, alone = await self._spawner.leftovers(0, ())
-        if commands and not (await asyncio.wait([alone], timeout=min(grace, _QUIET_WAIT)))[0]:
-            left = wording.some([command[:60] for command in commands], limit=3)
-            self._console.say(
-                f"the ranks are done; waiting up to {wording.duration(grace)} for what they left: {left}"
-            )
-            await self._until_done(alone)
-        await self.clear(signal.SIGTERM, _LAST_TERM)
+    async def clear(self, *, succeeded: bool) -> None:
+        if succeeded:
+            await self._teardown.let_leftovers_finish()
+        await self._teardown.clear(self._config.rules.failure_grace)
+        self._close()
 
-    async def clear(self, signum: int = signal.SIGTERM, grace: float | None = None) -> None:
-        """Ask what is left to go, kill it at the deadline, and close everything."""
-        if self._cleared:
-            return
-        self._cleared = True
-        if grace is not None and self._deadline > -math.inf:
-            self._deadline = self._loop.time() + grace
-        if self._loop.time() < self._deadline:
-            _, alone = await self._spawner.leftovers(signum, self._signalled_groups)
-            await self._until_done(alone)
-        if survivors := await self._spawner.sweep():
-            pids = wording.some([str(pid) for pid in survivors])
-            self._console.say(
-                f"warning: SIGKILL did not end pid {pids}: stuck in a driver, or another user's"
-            )
+    def _close(self) -> None:
         for rank in self.ranks:
             rank.close()
         if self.pmi:
             self.pmi.close()
-
-    async def _until_done(self, future: asyncio.Future[Message]) -> None:
-        future.add_done_callback(lambda _: self._changed.set())
-        await self._until(future.done)
-
-    async def _until(self, condition: Callable[[], bool]) -> bool:
-        """False when the deadline, which may move meanwhile, comes first."""
-        while not condition():
-            if (left := self._deadline - self._loop.time()) <= 0:
-                return False
-            self._changed.clear()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), None if left == math.inf else left)
-        return True

@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from dlaunch.launcher import verdict, wording
+from dlaunch.launcher import wording
 from dlaunch.launcher.config import JobConfig
-from dlaunch.launcher.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.starters.protocol import Event, Topic
@@ -24,6 +23,7 @@ class Narrator:
         self._loop = asyncio.get_running_loop()
         self._noted: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._stalls = 0
         self._wait = self._wait_said = ""
         self._wait_began = self._said_at = 0.0
 
@@ -57,10 +57,16 @@ class Narrator:
         elif config.verbose:
             self.note([f"preloading {'stops' if forks else 'nothing'}: {preload.reason}"])
 
-    def restarting(self, outcome: Outcome) -> None:
-        if outcome.cause:
-            text = verdict.describe(outcome, outcome.cause, f"attempt {outcome.attempts}")
-            self._say("restart", outcome.attempts, text)
+    def restarting(self, attempts: int, verdict: str) -> None:
+        self._say("restart", attempts, verdict)
+
+    def stalled(self, text: str) -> None:
+        self._stalls += 1
+        self._say("restart", f"stall {self._stalls}", text)
+
+    @property
+    def waits_for(self) -> str:
+        return f"waiting: {self._wait}" if self._timer else ""
 
     def waiting(self, text: str) -> None:
         self._wait = text

@@ -7,7 +7,7 @@ import os
 import signal
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.node.inbox import Inbox
+from dlaunch.launcher.node.observer import Observer
 from dlaunch.launcher.outcome import Failure
 from dlaunch.launcher.output.stream import RankStream
 
@@ -17,7 +17,7 @@ class Rank:
     number: int
     log: str
     streams: list[RankStream] = field(default_factory=list)  # stdout, stderr
-    control: Inbox | None = None  # to the runner, in a Python rank
+    observer: Observer | None = None  # of a Python rank
     pid: int | None = None
     status: int | None = None  # an exit code, or minus a signal's number
     failure: Failure | None = None
@@ -35,10 +35,9 @@ class Rank:
                 except ProcessLookupError:  # it is about to make its group
                     os.kill(self.pid, signum)
 
-    def ask_to_stop(self, signum: int, *, to_group: bool) -> None:
-        self.told_to_stop = True
-        self.send(signum, to_group=to_group)
-        self.send(signal.SIGCONT, to_group=True)  # a stopped process handles no signal
+    def wake(self) -> None:
+        """A stopped process handles no signal."""
+        self.send(signal.SIGCONT, to_group=True)
 
     def last_lines(self) -> list[str]:
         """Of stderr; of stdout if stderr has none."""
@@ -47,8 +46,13 @@ class Rank:
         stdout, stderr = self.streams
         return stderr.tail() or stdout.tail()
 
+    def recent_output(self) -> list[str]:
+        """The last lines of both streams, the one that spoke last at the end."""
+        streams = sorted(self.streams, key=lambda stream: stream.last_output)
+        return [line for stream in streams for line in stream.tail()[-10:]]
+
     def close(self) -> None:
         for stream in self.streams:
             stream.close()
-        if self.control:
-            self.control.close()
+        if self.observer:
+            self.observer.close()

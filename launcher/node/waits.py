@@ -36,7 +36,9 @@ async def in_thread(call: Callable[[], T]) -> T:
 async def unless_set(event: asyncio.Event, work: Coroutine[Any, Any, T]) -> T | None:
     """The result of `work`, or None as soon as the event is set."""
     working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(event.wait())
-    await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
-    working.cancel()
-    waiting.cancel()
+    try:
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        waiting.cancel()
     return None if event.is_set() else working.result()

@@ -70,6 +70,7 @@ class Coordinator:
         self._failures: dict[tuple[str, int | None], Failure] = {
             (node_id, None): failure for node_id, failure in plan.lost.items()
         }
+        self._suspects: dict[tuple[str, int | None], Failure] = {}
         self._step = Step(commit=True)
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
         self._to_answer: dict[str, None] = {}
@@ -194,7 +195,7 @@ class Coordinator:
             self._refuse(rival.id, complaints.rank_conflict(node, rival), now)
         if node.id in self._assignments and status.attempt == plan.attempt:
             for failure in status.failures:
-                self._failures[node.id, failure.rank] = failure
+                (self._suspects if failure.suspect else self._failures)[node.id, failure.rank] = failure
             if not status.running:
                 self._busy.discard(node.id)
         if status.stop and plan.phase != "done":
@@ -203,8 +204,9 @@ class Coordinator:
     def _hear_stop(self, status: Status, stop: Failure, now: float) -> None:
         plan, node = self.plan, status.node
         seated = node.id in self._assignments
-        spare = plan.attempt >= 0 and not seated
-        preempted = self._rules.elastic and status.stop_signal in (signal.SIGTERM, signal.SIGHUP)
+        spare = plan.attempt >= 0 and not seated and not status.stops_job
+        evicted = status.stop_signal in (signal.SIGTERM, signal.SIGHUP) and not status.stops_job
+        preempted = self._rules.elastic and evicted
         if node.serves_store and (spare or preempted):
             stop = dataclasses.replace(stop, hint=f"This node served the store. {complaints.OUTLIVING_STORE}")
         if node.serves_store or not (spare or preempted):
@@ -263,7 +265,9 @@ class Coordinator:
             self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
             known = not find_cause(list(self._failures.values())).secondary
             if known or now >= self._cause_due or not self._busy:
-                self._halt(Halt(signal.SIGTERM, rules.failure_grace, after_failure=True), now)
+                self._halt(
+                    Halt(signal.SIGTERM, rules.failure_grace, after_failure=True, inquire=not known), now
+                )
         elif not self._busy:
             self._finish(self.plan.ending(None), now)
         elif (
@@ -275,8 +279,8 @@ class Coordinator:
 
     def _judge_attempt(self, now: float) -> None:
         plan = self.plan
-        failures = list(self._failures.values())
-        plan.outcome = orders.verdict(plan, failures) if plan.failed and failures else None
+        failures = [*self._failures.values(), *self._suspects.values()]
+        plan.outcome = orders.verdict(plan, failures) if plan.failed and self._failures else None
         cause = plan.outcome.cause if plan.outcome else None
         if plan.outcome and cause and not (cause.retry and plan.restarts < self._rules.max_restarts):
             self._finish(plan.outcome, now)
@@ -323,7 +327,7 @@ class Coordinator:
         self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
         plan.notes = complaints.version_warnings(nodes)
         self._assignments = plan.assignments()
-        self._busy, self._failures = set(self._assignments), {}
+        self._busy, self._failures, self._suspects = set(self._assignments), {}, {}
         self._attempt_began = now
         self._changed(now)
 

@@ -135,7 +135,7 @@ class Member:
 
     def rank_failed(self, failure: Failure) -> None:
         failures = {known.rank: known for known in self.status.failures}
-        if failure.secondary and len(failures) >= _DETAILED_FAILURES:
+        if failure.secondary and not failure.suspect and len(failures) >= _DETAILED_FAILURES:
             failure = dataclasses.replace(failure, detail="", message=failure.message[:80])
         failures[failure.rank] = failure
         self._update(failures=list(failures.values()))
@@ -145,9 +145,9 @@ class Member:
     def ranks_ended(self, ports: list[int]) -> None:
         self._update(running=False, ports=ports)
 
-    def stop(self, signum: int, reason: Failure) -> None:
+    def stop(self, signum: int, reason: Failure, *, whole_job: bool = False) -> None:
         if self.status.stop is None:
-            self._update(stop=reason, stop_signal=signum)
+            self._update(stop=reason, stop_signal=signum, stops_job=whole_job)
             self._stop_ranks(Halt(signum, self._rules.grace))
 
     def end(self, outcome: Outcome) -> None:

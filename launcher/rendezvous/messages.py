@@ -66,6 +66,7 @@ class Status:
     failures: list[Failure] = field(default_factory=list)
     stop: Failure | None = None  # the node was told to stop
     stop_signal: int = 0
+    stops_job: bool = False  # and not just this node, however elastic the job
     leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
 
@@ -102,6 +103,7 @@ class Halt:
     signal: int
     grace: float
     after_failure: bool = False
+    inquire: bool = False  # the cause is not known: first ask the ranks what they are handling
 
 
 @dataclass(frozen=True)

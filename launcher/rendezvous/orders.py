@@ -30,7 +30,8 @@ def order_for(plan: Plan, leader: str, place: Assignment | None, started: bool, 
 
 def verdict(plan: Plan, failures: Sequence[Failure]) -> Outcome:
     cause = find_cause(failures)
-    failed = {failure.rank for failure in failures if failure.rank is not None}
+    counted = [failure for failure in failures if failure is cause or not failure.suspect]
+    failed = {failure.rank for failure in counted if failure.rank is not None}
     living = sum(place.nproc for place in plan.seats if place.id not in plan.lost)
     victims = [rank for rank in failed if rank != cause.rank]
     return dataclasses.replace(

@@ -1,0 +1,119 @@
+"""A thread in each Python rank that tells the agent where the rank is. It sleeps until it is asked."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import faulthandler
+import os
+import signal
+import sys
+
+from . import channel, linux
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+
+    from .channel import Message
+
+_DEEPEST = 100
+_FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
+
+
+class Inspector:
+    def __init__(
+        self, report: Callable[[Message], None], describe: Callable[[BaseException], Message]
+    ) -> None:
+        self._report, self._describe = report, describe
+        self._main, self._pid = _thread.get_ident(), os.getpid()
+        self._pulse = linux.MainThreadPulse()
+        self._answering = _thread.allocate_lock()
+        _catch_signals()
+        atexit.register(self._retire)
+        # Not `threading`: the script should not find a thread that it did not start.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {linux.DUMP_SIGNAL})
+        _thread.start_new_thread(self._serve, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _retire(self) -> None:
+        """A thread that is inside torch when the interpreter ends aborts the process."""
+        if os.getpid() == self._pid:
+            self._answering.acquire()
+
+    def _serve(self) -> None:
+        self._report({"event": "inspector", "thread": _thread.get_native_id()})
+        try:
+            while os.read(channel.CONTROL_FD, 256):
+                with self._answering:
+                    self._report(self._look())
+        except OSError:
+            return
+
+    def _look(self) -> Message:
+        progress = getattr(sys.modules.get("dlaunch.collectives.progress"), "snapshot", None)
+        count, collective = progress() if progress else (0, None)
+        torch_count, on_device = _torch_progress()
+        handled = sys._current_exceptions().get(self._main)
+        error = handled[1] if isinstance(handled, tuple) else handled
+        return {
+            "event": "look",
+            "count": count + torch_count,
+            "collective": collective or "",
+            "moved": self._pulse.has_beaten(),
+            "mpi": "mpi4py.MPI" in sys.modules,
+            "on_device": on_device,
+            "stack": _frames(sys._current_frames().get(self._main)),
+            "handling": self._describe(error) if isinstance(error, Exception) else None,
+        }
+
+
+def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    """The innermost first."""
+    frames: list[tuple[str, int, str]] = []
+    while frame and len(frames) < _DEEPEST:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return frames
+
+
+def _torch_progress() -> tuple[int, bool]:
+    """How many collectives torch has entered, and whether any group runs them on a device."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    count, on_device = 0, False
+    for group, (backend, *_) in dict(getattr(world, "pg_map", {})).items():
+        on_device |= "ccl" in str(backend)
+        try:
+            count += group._get_sequence_number_for_group()
+        except Exception:  # a back end that does not count
+            continue
+    return count, on_device
+
+
+def _catch_signals() -> None:
+    """faulthandler writes stacks without the GIL and without ptrace: on a crash, and when the agent asks."""
+    os.set_inheritable(channel.STACK_FD, False)
+    linux.prepare_holds()
+    faulthandler.register(linux.DUMP_SIGNAL, channel.STACK_FD)
+    faulthandler.register(linux.DUMP_AND_HOLD_SIGNAL, channel.STACK_FD, chain=True)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(channel.STACK_FD)
+        sys.meta_path.insert(0, _AfterPaddle())
+    os.register_at_fork(after_in_child=_leave_crashes_to_the_child)
+
+
+def _leave_crashes_to_the_child() -> None:
+    linux.end_hold_on_bus_error()
+    if faulthandler.is_enabled():
+        faulthandler.enable(2)
+
+
+class _AfterPaddle:
+    """Paddle replaces the crash handlers early in its import. Get back in front of them; it finds nothing."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "paddle.nn" and faulthandler.is_enabled():
+            with linux.handlers_kept(_FATAL):
+                faulthandler.disable()
+            faulthandler.enable(channel.STACK_FD)
