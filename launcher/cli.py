@@ -13,6 +13,9 @@ from dlaunch.launcher import options, secrecy
 
 # Each name's module, which offers `command() -> click.Command`, and its line in `dlaunch --help`.
 _SUBCOMMANDS = {
+    "status": ("dlaunch.launcher.control.status", "Show a job's ranks, or how it ended."),
+    "stacks": ("dlaunch.launcher.control.stacks", "Print where a running job's ranks are now."),
+    "stop": ("dlaunch.launcher.control.stop", "End a running job gracefully."),
     "store": ("dlaunch.launcher.serve", "`dlaunch store serve` runs the TCP store by itself."),
 }
 

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import json
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -67,8 +68,7 @@ class Run:
         # A node that was killed leaves a fresh entry behind; the others say how the job ended after that.
         ended = max((node.written for node in self.nodes if node.entry.exit_code is not None), default=0.0)
         return any(
-            node.seems_alive(now)
-            and (node.written > ended or node.entry.process.is_alive() or node.entry.view.ranks == [])
+            node.seems_alive(now) and (node.written > ended or node.entry.process.is_alive())
             for node in self.nodes
         )
 
@@ -81,6 +81,17 @@ def location() -> str:
             raise FileNotFoundError(errno.ENOENT, "there is no home folder", home)
         state = os.path.join(home, ".local", "state")
     return os.path.join(state, "dlaunch", "jobs")
+
+
+def clock(root: str) -> float:
+    """The time by the clock that dates the files."""
+    path = os.path.join(root, ".clock")
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.utime(path)
+        return os.stat(path).st_mtime
+    except OSError:
+        return time.time()
 
 
 def make_folder(root: str, job_id: str) -> str:
@@ -130,12 +141,12 @@ def read_runs(folder: str) -> list[Run]:
     runs: list[list[Filed]] = []
     open_runs: dict[str, tuple[list[Filed], float]] = {}
     for node in sorted(_entries(folder), key=lambda node: node.began):
-        nodes, until = open_runs.get(node.entry.store, ([], 0.0))
+        nodes, until = open_runs.get(node.entry.meeting_place, ([], 0.0))
         if not nodes or node.began > until:
             runs.append(nodes := [])
         nodes.append(node)
         if node.entry.store:
-            open_runs[node.entry.store] = nodes, max(until, node.written)
+            open_runs[node.entry.meeting_place] = nodes, max(until, node.written)
     return [Run(sorted(nodes, key=lambda node: node.written)) for nodes in runs]
 
 

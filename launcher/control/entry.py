@@ -6,6 +6,7 @@ Every later release must read these files. Add fields with defaults; never renam
 from __future__ import annotations
 
 import dataclasses
+import ipaddress
 import os
 from dataclasses import dataclass, field
 
@@ -59,6 +60,20 @@ class Entry:
     exit_code: int | None = None  # None until the job has ended
     verdict: str = ""
     version: int = FORMAT
+
+    @property
+    def store_is_local(self) -> bool:
+        """Whether its address means another store on every other host."""
+        host = self.store.partition("://")[2].rpartition(":")[0].strip("[]")
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return host.lower().partition(".")[0] in ("localhost", "ip6-localhost")
+        return address.is_loopback or address.is_unspecified
+
+    @property
+    def meeting_place(self) -> str:
+        return f"{self.store} {self.process.network}" if self.store_is_local else self.store
 
     def encode(self, limit: int) -> bytes:
         """Over `limit` bytes, the oldest output and notes go first and the verdict last."""

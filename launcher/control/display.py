@@ -1,0 +1,148 @@
+"""Snapshots for people. What came from a job is shown as text: never as markup or terminal escapes."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dlaunch.launcher import wording
+from dlaunch.launcher.control.snapshot import Snapshot
+from dlaunch.launcher.diagnosis.views import RankView
+from dlaunch.launcher.outcome import signal_name
+
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_RANKS_WITH_OUTPUT, _LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 8, 5, 5, 5
+_UNLIMITED_WIDTH = 10_000
+_STYLES = {"running": "green", "stopped": "red", "unresponsive": "red", "debugger": "yellow"}
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub("?", _ESCAPES.sub("", text))
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A file or a pipe gets whole lines."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def headline(job: Snapshot) -> str:
+    age = wording.duration(job.age or 0)
+    if job.state == "ended":
+        how = "succeeded" if job.exit_code == 0 else f"ended with status {job.exit_code}"
+        return how if job.age is None else f"{how} {age} ago"
+    if job.state == "dead":
+        return f"died without a verdict; last seen {age} ago"
+    if job.state == "unknown":
+        return f"was running {age} ago"
+    return "is running" if job.attempt >= 0 else "is waiting to start"
+
+
+def status(job: Snapshot, others: Sequence[Snapshot]) -> RenderableType:
+    return Group(*_status(job, others))
+
+
+def listing(jobs: Iterable[Snapshot]) -> Table:
+    table = _table("JOB", "SCRIPT", "HOSTS", "STORE", "TIME", "STATE")
+    for job in jobs:
+        hosts = wording.some(sorted({node.host for node in job.nodes}), limit=2)
+        cells = (job.job_id, job.program, hosts, job.store, wording.duration(job.elapsed or 0))
+        table.add_row(*map(_text, (*cells, headline(job).removeprefix("is "))))
+    return table
+
+
+def silence(job: Snapshot) -> list[str]:
+    if not job.silent:
+        return []
+    hosts = wording.some([node.host or "the leading node" for node in job.silent])
+    ranks = [rank for node in job.silent for rank in node.ranks]
+    return [f"no answer from {hosts}" + (f" ({wording.ranks(ranks)})" if ranks else "")]
+
+
+def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableType]:
+    facts = [job.program, f"attempt {job.attempt + 1}" if job.attempt > 0 else ""]
+    facts += [f"up {wording.duration(job.elapsed)}" if job.elapsed is not None else "", job.store]
+    yield _text(f"job {job.job_id} {headline(job)}", "bold") + _text(f"  ({', '.join(filter(None, facts))})")
+    if job.problem:
+        yield _text(f"This is its record, since it cannot be asked: {job.problem}", "yellow")
+    if job.ranks or any(node.ranks for node in job.silent):
+        yield _ranks(job)
+    yield from (_text(line, "red") for line in silence(job))
+    if job.state != "ended":
+        yield from map(_text, _activities(job))
+    if not job.is_live:
+        yield from _output(job)
+    for age, text in job.notes[-(1 if job.is_live else _NOTES_SHOWN) :]:
+        yield _text(f"\n{wording.duration(age)} ago: ", "bold") + _text(text)
+    if job.verdict:
+        yield _text(f"\n{job.verdict}")
+    if others:
+        yield _text(f"\n{wording.count(len(others), 'other run')} under this id (--json has each):", "bold")
+        for other in others[:_OTHER_RUNS_SHOWN]:
+            cause = other.verdict.partition("\n")[0]
+            yield _text(f"  job {other.job_id} {headline(other)}" + (f": {cause}" if cause else ""))
+
+
+def _ranks(job: Snapshot) -> Table:
+    rows = {rank: (node.host, "", "no answer", "", "", "") for node in job.silent for rank in node.ranks}
+    styles = dict.fromkeys(rows, "red")
+    for rank in job.ranks:
+        cpu = "" if rank.cpu_percent is None else f"{rank.cpu_percent:.0f}%"
+        memory = "" if rank.memory is None else wording.size(rank.memory)
+        rows[rank.rank] = (rank.host, str(rank.pid or ""), _state(rank), cpu, memory, _progress(rank))
+        styles[rank.rank] = "red" if rank.status else _STYLES.get(rank.state, "") if job.is_live else ""
+    table = _table(
+        "RANK", "HOST", "PID", "STATE" if job.is_live else "LAST STATE", "CPU", "MEMORY", "PROGRESS"
+    )
+    for number, (host, pid, state, *rest) in sorted(rows.items()):
+        table.add_row(*map(_text, (str(number), host, pid)), _text(state, styles[number]), *map(_text, rest))
+    return table
+
+
+def _state(rank: RankView) -> str:
+    if rank.state == "exited" and rank.status is not None:
+        return f"exited {rank.status}" if rank.status >= 0 else f"killed by {signal_name(-rank.status)}"
+    return f"in {rank.collective}" if rank.state == "waiting" and rank.collective else rank.state
+
+
+def _progress(rank: RankView) -> str:
+    if not rank.collectives:
+        return "-"
+    count = f"#{rank.collectives}"
+    return count if rank.state == "exited" else f"{count}, {wording.duration(rank.idle)} ago"
+
+
+def _activities(job: Snapshot) -> list[str]:
+    hosts: dict[str, list[str]] = {}
+    for node in job.nodes:
+        if node.activity != "running":
+            hosts.setdefault(node.activity, []).append(node.host)
+    return [f"{wording.some(sorted(names), limit=4)}: {activity}" for activity, names in hosts.items()]
+
+
+def _output(job: Snapshot) -> Iterator[Text]:
+    failed = {rank.rank for rank in job.ranks if (rank.status or 0) > 0}
+    shown = sorted(sorted(job.output, key=lambda rank: (rank not in failed, rank))[:_RANKS_WITH_OUTPUT])
+    if shown:
+        rest = len(job.output) - len(shown)
+        yield _text(f"\nlast output{f' (--json has {rest} more)' if rest else ''}:", "bold")
+    for rank in shown:
+        yield from (_text(f"  [{rank}] {line.rstrip()}") for line in job.output[rank][-_LINES_SHOWN:])
+
+
+def _table(*names: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for name in names:
+        is_number = name in ("RANK", "PID", "CPU", "MEMORY", "TIME")
+        table.add_column(name, justify="right" if is_number else "left", overflow="fold")
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text.assemble((harmless(text), style))
