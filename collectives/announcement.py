@@ -10,7 +10,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 
-from dlaunch.collectives.arrays.buffer import DTYPES
+from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
 from dlaunch.collectives.arrays.staging import Form, Operand
 from dlaunch.collectives.errors import CommunicationError, UsageError
 
@@ -43,6 +43,12 @@ def encode(form: Form) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
+def framed(frame: bytes) -> Buffer:
+    """A frame as an engine takes it, for sending only."""
+    return Buffer.over(frame)
+
+
+@functools.lru_cache(maxsize=1024)
 def _decode(frame: bytes) -> Form:
     library, device, dtype, shape, axis = json.loads(frame)
     return Form(library, device, DTYPES[dtype], tuple(shape), axis)
@@ -71,7 +77,7 @@ def concatenation(own: Form, forms: Sequence[Form]) -> Form:
                 f"cannot concatenate: rank 0 has {first} and axis {first.axis}, rank {rank} has {form} and "
                 f"axis {form.axis}; only the length along the axis may differ"
             )
-    return own.with_length(sum(form.length for form in forms))
+    return own.with_length(sum([form.length for form in forms]))
 
 
 def _cross_section(form: Form) -> tuple[object, ...]:

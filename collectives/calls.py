@@ -1,4 +1,4 @@
-"""What surrounds every collective: the check that it may run, progress, and the library's errors."""
+"""What surrounds every collective: the checks that it may run, progress, and the library's errors."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
+from dlaunch.collectives import checking
 from dlaunch.collectives.arrays.library import Array
 from dlaunch.collectives.arrays.staging import Result
 from dlaunch.collectives.engines.engine import Engine
@@ -18,10 +19,14 @@ C = TypeVar("C", bound="Channel")
 
 
 class Channel:
-    """A group's engine, and whether it may still be used."""
+    """A group's engine, and whether it may still be used.
 
-    def __init__(self, host: Engine) -> None:
+    `checked_as` is the process's rank in the job if the ranks compare their calls, else None.
+    """
+
+    def __init__(self, host: Engine, checked_as: int | None = None) -> None:
         self._host = host
+        self._checked_as = checked_as if host.size > 1 else None
         self._unusable: str | None = None  # the reason
 
     def _check_usable(self) -> None:
@@ -45,8 +50,32 @@ class Channel:
         finally:
             progress.current = None
 
+    def _tell_refusal(self, name: str, fault: UsageError) -> None:
+        """Take part in the comparison for a collective that a wrapper refuses to make."""
+        if self._checked_as is not None:
+            self._run(name, checking.compare, self._host, checking.refusal(name, fault), self._checked_as)
+
 
 def collective(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R]:
+    """A call that every rank makes."""
+    name = method.__name__.lstrip("_")
+
+    def compared(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        assert self._checked_as is not None
+        words = checking.describe(self._host, name, method, (self, *args), kwargs)
+        checking.compare(self._host, words, self._checked_as)
+        return method(self, *args, **kwargs)
+
+    @functools.wraps(method)
+    def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._run(name, method if self._checked_as is None else compared, self, *args, **kwargs)
+
+    return cast("Callable[Concatenate[C, P], R]", run)
+
+
+def point_to_point(method: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R]:
+    """A call between two ranks, of which the others know nothing."""
+
     @functools.wraps(method)
     def run(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._run(method.__name__, method, self, *args, **kwargs)

@@ -25,7 +25,7 @@ class Communicator(Operations):
     """
 
     def __init__(self, registry: Registry, host: Engine, world_ranks: tuple[int, ...], name: str) -> None:
-        super().__init__(host)
+        super().__init__(host, registry.membership.rank if registry.membership.checked else None)
         self.local_rank = registry.membership.local_rank
         self.local_size = registry.membership.local_size
         self.device = HOST

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from dlaunch.collectives.bootstrap.interface import Bootstrap, Meeting
 from dlaunch.collectives.bootstrap.unified import UnifiedBootstrap
-from dlaunch.collectives.environment import ENDPOINTS_KEY, USER_KEYS, JobEnvironment
+from dlaunch.collectives.environment import CHECK_COLLECTIVES, ENDPOINTS_KEY, USER_KEYS, JobEnvironment
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
 from dlaunch.store import Store, connect
@@ -34,6 +34,7 @@ class Membership:
             _refuse_other_launchers()
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.local_rank, self.local_size = (job.local_rank, job.local_size) if job else (0, 1)
+        self.checked = bool(os.environ.get(CHECK_COLLECTIVES))
         self._timeout = timeout
         self._opened = ExitStack()
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dlaunch.collectives.arguments import integer
@@ -53,15 +51,14 @@ class MPICommunicator:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi and src_array is mpi.IN_PLACE:
             src_array = dest_array
-        self._transfer(partial(self._operations.all_reduce, op=_op_name(op)), src_array, dest_array, 1, 1)
+        self._transfer("all_reduce", src_array, dest_array, 1, 1, op=op)
 
     def Allgather(self, src_array: Array, dest_array: Array) -> None:
-        self._transfer(self._operations.all_gather, src_array, dest_array, 1, self.Get_size())
+        self._transfer("all_gather", src_array, dest_array, 1, self.Get_size())
 
     def Reduce_scatter(self, src_array: Array, dest_array: Array, op: str | MPI.Op = "sum") -> None:
         """Each rank gets an equal block, as from MPI's Reduce_scatter_block."""
-        reduce_scatter = partial(self._operations.reduce_scatter, op=_op_name(op))
-        self._transfer(reduce_scatter, src_array, dest_array, self.Get_size(), 1)
+        self._transfer("reduce_scatter", src_array, dest_array, self.Get_size(), 1, op=op)
 
     def Split(self, *, key: int = 0, color: int | None = 0) -> MPICommunicator | None:
         """Keywords only, since wrappers disagree on the order. None or MPI.UNDEFINED as color gives None."""
@@ -80,17 +77,24 @@ class MPICommunicator:
         return MPICommunicator(part) if part else None
 
     def _transfer(
-        self, collective: Callable[..., Array], src: Array, dest: Array, src_blocks: int, dest_blocks: int
+        self, name: str, src: Array, dest: Array, src_blocks: int, dest_blocks: int, **options: str | MPI.Op
     ) -> None:
-        source = Operand(src)
-        library, _, form = inspect(dest)
-        _check_sizes(source.form, form, src_blocks, dest_blocks)
-        result = Result(library, form, dest)
-        if result.fault:
-            raise result.fault
-        collective(
+        try:
+            if "op" in options:
+                options["op"] = _op_name(options["op"])
+            source = Operand(src)
+            library, _, form = inspect(dest)
+            _check_sizes(source.form, form, src_blocks, dest_blocks)
+            result = Result(library, form, dest)
+            if result.fault:
+                raise result.fault
+        except UsageError as fault:
+            self._operations._tell_refusal(name, fault)
+            raise
+        getattr(self._operations, name)(
             source.library.reshape(source.buffer.owner, (source.buffer.count,)),
             out=library.reshape(result.buffer.owner, (result.buffer.count,)),
+            **options,
         )
         result.finish()
         self.total_bytes_transferred += (source.buffer.nbytes + result.buffer.nbytes) * (self.Get_size() - 1)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 from numpy import ndarray
 
-from dlaunch.collectives.announcement import FRAME_BYTES, Offer, concatenation, decode, decode_all, encode
+from dlaunch.collectives.announcement import (
+    FRAME_BYTES,
+    Offer,
+    concatenation,
+    decode,
+    decode_all,
+    encode,
+    framed,
+)
 from dlaunch.collectives.arguments import member
-from dlaunch.collectives.arrays.buffer import HOST, Buffer
-from dlaunch.collectives.arrays.library import Array, library_named, library_of
+from dlaunch.collectives.arrays.buffer import BYTE, HOST, Buffer
+from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
 from dlaunch.collectives.arrays.staging import Form, Operand, Result
-from dlaunch.collectives.calls import Channel, Handle, collective
+from dlaunch.collectives.calls import Channel, Handle, collective, point_to_point
 from dlaunch.collectives.engines.engine import Engine, check_op
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.progress import progress
@@ -26,11 +35,15 @@ A = TypeVar("A")
 class Operations(Channel):
     """Every rank makes the same calls in the same order. Inputs stay unchanged unless passed as `out`."""
 
-    def __init__(self, host: Engine) -> None:
-        super().__init__(host)
+    def __init__(self, host: Engine, checked_as: int | None = None) -> None:
+        super().__init__(host, checked_as)
+        self._try_all_reduce = host.try_all_reduce if self._checked_as is None else _no_short_cut
         self.rank = host.rank
         self.size = host.size
         self._announced: dict[int, Form] = {}  # by sender: a message that `recv` has not taken yet
+        self._frames = bytearray(FRAME_BYTES * self.size)  # where a collective's announcements arrive
+        self._frames_buffer = Buffer.over(self._frames)
+        self._first_frame = self._frames_buffer.split([FRAME_BYTES])[0]
 
     @overload
     def all_reduce(
@@ -48,7 +61,7 @@ class Operations(Channel):
             progress.entered += 1
             progress.current = "all_reduce"
             try:
-                if type(result) is ndarray and self._host.try_all_reduce(x, result, op):
+                if type(result) is ndarray and self._try_all_reduce(x, result, op):
                     return result
             except self._host.errors as error:
                 raise self._failure("all_reduce", error) from None
@@ -56,8 +69,9 @@ class Operations(Channel):
                 progress.current = None
             progress.entered -= 1
             del result
-        return self._run("all_reduce", self._all_reduce, x, op, out, async_op)
+        return self._all_reduce(x, op, out, async_op)
 
+    @collective
     def _all_reduce(self, x: Array, op: str, out: Array, async_op: bool) -> Any:
         source = self._operand(x)
         check_op(op, source.form.dtype)
@@ -171,15 +185,15 @@ class Operations(Channel):
         )
         return [result.finish() for result in results]
 
-    @collective
+    @point_to_point
     def send(self, x: Array, dst: int) -> None:
         """Send to one rank. It may block until that rank calls `recv`."""
         dst = self._peer(dst, "dst")
         source = self._operand(x)
-        self._host.send(Buffer.over(encode(source.form)), dst)
+        self._host.send(framed(encode(source.form)), dst)
         self._engine(source.form).send(source.buffer, dst)
 
-    @collective
+    @point_to_point
     def recv(self, src: int, out: Array = None) -> Array:
         """The next array that `src` sent. If `out` does not fit, the message stays for the next call."""
         src = self._peer(src, "src")
@@ -237,14 +251,21 @@ class Operations(Channel):
         return peer
 
     def _announce_to_all(self, offer: Offer) -> tuple[Operand, list[Form]]:
-        frames = bytearray(FRAME_BYTES * self.size)
-        self._host.all_gather(Buffer.over(offer.frame), Buffer.over(frames), [FRAME_BYTES] * self.size)
-        return offer.operand(), decode_all(frames)
+        self._host.all_gather(framed(offer.frame), self._frames_buffer, [FRAME_BYTES] * self.size)
+        return offer.operand(), decode_all(self._frames)
 
     def _announce_from(self, root: int, offer: Offer | None) -> tuple[Operand | None, Form]:
-        frame = bytearray(FRAME_BYTES)
-        self._host.broadcast(Buffer.over(offer.frame) if offer else None, Buffer.over(frame), root)
-        return offer.operand() if offer else None, decode(frame, root)
+        if offer:
+            frame = framed(offer.frame)
+            self._host.broadcast(frame, frame, root)
+            source = offer.operand()
+            return source, source.form
+        self._host.broadcast(None, self._first_frame, root)
+        return None, decode(self._frames[:FRAME_BYTES], root)
+
+
+def _no_short_cut(x: Array, out: Array, op: str) -> bool:
+    return False
 
 
 def _counts(forms: Sequence[Form]) -> list[int]:
@@ -253,13 +274,23 @@ def _counts(forms: Sequence[Form]) -> list[int]:
 
 def _arrival(form: Form, like: Array, out: Array = None) -> Result:
     """Room for a peer's array, of the array type of `out` or `like` if there is one, else of the peer's."""
-    for model in (out, like):
-        try:
-            library = library_of(model)
-        except UsageError:
-            continue
-        return Result(library, form, out)
-    return Result(library_named(form.library), form, out)
+    try:
+        return Result(_first_library(out, like) or library_named(form.library), form, out)
+    except UsageError as fault:
+        # This rank cannot hold such an array. It still takes the bytes, so that the sender goes on.
+        result = Result(
+            library_named("numpy"), Form("numpy", HOST, BYTE, (form.elements * form.dtype.itemsize,))
+        )
+        result.fault = fault
+        return result
+
+
+def _first_library(*models: Array) -> ArrayLibrary | None:
+    for model in models:
+        if model is not None:
+            with suppress(UsageError):
+                return library_of(model)
+    return None
 
 
 def _pickled(obj: object) -> Operand:

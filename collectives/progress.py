@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Progress:
     """Plain attributes and no lock, since every collective writes them. The last thread to write wins."""
@@ -14,6 +17,17 @@ class Progress:
 
 
 progress = Progress()
+
+
+@contextmanager
+def inside(name: str) -> Iterator[None]:
+    """Count and name a step that waits for other ranks. The collectives do it inline, for speed."""
+    progress.entered += 1
+    progress.current = name
+    try:
+        yield
+    finally:
+        progress.current = None
 
 
 def snapshot() -> tuple[int, str | None]:

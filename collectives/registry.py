@@ -13,6 +13,7 @@ from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.membership import Membership
+from dlaunch.collectives.progress import inside
 
 if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
@@ -63,10 +64,11 @@ class Registry:
                 other.close()
         self._kept.discard(communicator)
         del self._engines[communicator._host]
-        communicator._host.close()
-        if communicator is self.world:
-            self._close_dropped()
-            self.membership.close()
+        with inside("close"):
+            communicator._host.close()
+            if communicator is self.world:
+                self._close_dropped()
+                self.membership.close()
 
     def disown(self, reason: str) -> None:
         """Make every communicator refuse its calls, without touching the libraries."""

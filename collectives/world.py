@@ -17,7 +17,7 @@ from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
 from dlaunch.collectives.membership import Membership
-from dlaunch.collectives.progress import progress
+from dlaunch.collectives.progress import inside
 from dlaunch.collectives.registry import Registry
 
 _FORKED = "a communicator works only in the rank's own process, not in a child forked from it"
@@ -50,15 +50,12 @@ def init(*, timeout: float = 1800.0) -> Communicator:
 def _join(timeout: float) -> Registry:
     unified_comm()  # a bad value is refused in a world of one too
     membership = Membership(timeout)
-    progress.entered += 1
-    progress.current = "init"
     try:
-        return Registry(membership)
+        with inside("init"):
+            return Registry(membership)
     except BaseException:
         membership.close()
         raise
-    finally:
-        progress.current = None
 
 
 def _disown() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -46,6 +47,14 @@ def dtype_named(name: str) -> DType:
         ) from None
 
 
+def address_of(array: NDArray[Any]) -> int:
+    """Several times as fast as `array.ctypes.data`, for most arrays."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):  # read-only, strided or empty
+        return array.ctypes.data
+
+
 @dataclass(slots=True)
 class Buffer:
     """`count` contiguous elements at `address`, on the host or a device, kept alive by `owner`."""
@@ -58,7 +67,7 @@ class Buffer:
     @classmethod
     def over(cls, data: bytes | bytearray) -> Buffer:
         array = np.frombuffer(data, np.uint8)
-        return cls(array.ctypes.data, array.size, BYTE, array)
+        return cls(address_of(array), array.size, BYTE, array)
 
     @property
     def nbytes(self) -> int:

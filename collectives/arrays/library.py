@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 # A library's module, and its adapter's, which is imported only once one of its arrays turns up.
 _ADAPTERS = {"numpy": "numpy_arrays", "torch": "torch_tensors", "paddle": "paddle_tensors"}
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 class ArrayLibrary(ABC):
@@ -82,7 +83,7 @@ def library_named(name: str) -> ArrayLibrary:
 
 
 def library_of(array: object) -> ArrayLibrary:
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, _NUMPY_TYPES):
         return library_named("numpy")
     for name in ("torch", "paddle"):
         if isinstance(array, getattr(sys.modules.get(name), "Tensor", ())):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlaunch.collectives.arrays.buffer import HOST, DType, dtype_named
+from dlaunch.collectives.arrays.buffer import HOST, DType, address_of, dtype_named
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, Shape
 from dlaunch.collectives.errors import UsageError
 
@@ -37,7 +37,7 @@ class NumPyArrays(ArrayLibrary):
         return HOST
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
+        return address_of(array)
 
     def is_packed(self, array: Array) -> bool:
         flags = array.flags

@@ -29,7 +29,18 @@ class Form(NamedTuple):
         return math.prod(self.shape)
 
     def with_length(self, length: int) -> Form:
-        return self._replace(shape=(*self.shape[: self.axis], length, *self.shape[self.axis + 1 :]))
+        library, device, dtype, shape, axis = self  # several times as fast as _replace
+        return Form(library, device, dtype, (*shape[:axis], length, *shape[axis + 1 :]), axis)
+
+    def along(self, axis: int, *, scalar_as_row: bool = False) -> Form:
+        """With the caller's axis, checked and counted from the front."""
+        shape = self.shape or ((1,) if scalar_as_row else ())
+        axis = integer(axis, "axis")
+        if not -len(shape) <= axis < len(shape):
+            raise UsageError(f"axis {axis} is out of range for an array of shape {self.shape}")
+        if axis == self.axis and self.shape:
+            return self
+        return Form(self.library, self.device, self.dtype, shape, axis % len(shape))
 
     def divided(self, parts: int) -> list[Form]:
         """As numpy.array_split divides: the first `length % parts` get one more."""
@@ -57,11 +68,7 @@ class Operand:
         self.library, self.array, self.form = inspect(array)
         moved = self.array
         if axis is not None:
-            shape = self.form.shape or ((1,) if scalar_as_row else ())
-            axis = integer(axis, "axis")
-            if not -len(shape) <= axis < len(shape):
-                raise UsageError(f"axis {axis} is out of range for an array of shape {self.form.shape}")
-            self.form = self.form._replace(shape=shape, axis=axis % len(shape))
+            self.form = self.form.along(axis, scalar_as_row=scalar_as_row)
             if self.form.axis and self.form.elements:
                 moved = self.library.move_axis(moved, self.form.axis, 0)
         self.buffer = _buffer(self.library, self.library.packed(moved), self.form)
@@ -114,7 +121,8 @@ class Result:
         if self._moved:
             array = library.move_axis(array, 0, self._form.axis)
         if self._out is None:
-            array = library.packed(array)
+            if self._moved:
+                array = library.packed(array)
             return library.styled_like(array, self._source.array) if self._source else array
         if array is not self._plain_out:
             library.copy(array, self._plain_out)

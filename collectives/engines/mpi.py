@@ -26,6 +26,13 @@ _SHORT_CUTS = {
     for op in OPS_BY_KIND[dtype.kind]
     if (how := reduction(dtype, op)).direct
 }
+# The rest of what NumPy has a dtype for.
+_RECODED = {
+    (np.dtype(dtype.name), op): how
+    for dtype in DTYPES.values()
+    for op in OPS_BY_KIND[dtype.kind]
+    if dtype.name != "bfloat16" and not (how := reduction(dtype, op)).direct
+}
 
 
 class MPIEngine(Engine):
@@ -58,7 +65,9 @@ class MPIEngine(Engine):
     def try_all_reduce(self, x: Values, out: Values, op: str) -> bool:
         dtype = x.dtype
         short_cut = _SHORT_CUTS.get((dtype, op))
-        if short_cut is None or not 0 < x.nbytes <= MAX_CALL_BYTES or not out.flags.carray:
+        if short_cut is None:
+            return self._try_recoded(x, out, op)
+        if not 0 < x.nbytes <= MAX_CALL_BYTES or not out.flags.carray:
             return False
         datatype, mpi_op = short_cut
         if x is out:
@@ -72,6 +81,18 @@ class MPIEngine(Engine):
             self.comm.Allreduce((x, datatype), (out, datatype), mpi_op)
         if op == "avg":
             out /= self.size
+        return True
+
+    def _try_recoded(self, x: Values, out: Values, op: str) -> bool:
+        """MPI sees only copies here, so `x` may have any layout, and may overlap `out`."""
+        how = _RECODED.get((x.dtype, op))
+        if how is None or not 0 < x.size * how.wire.itemsize <= MAX_CALL_BYTES:
+            return False
+        if not out.flags.carray or out.dtype != x.dtype or out.shape != x.shape:
+            return False
+        wire = how.encode(x.ravel())
+        self.comm.Allreduce(MPI.IN_PLACE, (wire, how.datatype), how.op)
+        how.decode(wire, out.ravel(), self.size)
         return True
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
@@ -171,6 +192,8 @@ def _bytes(buffer: Buffer) -> MPI.buffer:
 
 def _byte_pieces(buffer: Buffer) -> list[MPI.buffer]:
     whole = _bytes(buffer)
+    if 0 < len(whole) <= MAX_CALL_BYTES:
+        return [whole]
     return [whole[start : start + MAX_CALL_BYTES] for start in range(0, len(whole), MAX_CALL_BYTES)]
 
 

@@ -38,6 +38,11 @@ class Reduction:
         self.wire = np.dtype(f"i{self._number.itemsize}") if self._ordered else self._number
         self.direct = not (self._widened or self._ordered)  # MPI works on the caller's own memory
         self.datatype = MPI.Datatype.fromcode(self.wire.char)
+        if self._ordered:  # as 0-d arrays, which NumPy takes faster than Python's integers
+            limits = np.iinfo(self.wire)
+            self._sign_shift = np.array(limits.bits - 1, self.wire)
+            self._magnitude = np.array(limits.max, self.wire)
+            self._nan_key = limits.max if op == "max" else limits.min  # both are NaNs' keys
         self.op = (_BOOL_OPS if dtype.kind == "bool" else _OPS)[op]
 
     def encode(self, values: Values) -> Values:
@@ -48,9 +53,8 @@ class Reduction:
             values = values.astype(self._number)
         if not self._ordered:
             return values
-        keys = _flip_negatives(values.view(self.wire))
-        limits = np.iinfo(self.wire)
-        keys[np.isnan(values)] = limits.max if self._op_name == "max" else limits.min  # both are NaNs' keys
+        keys = self._flip_negatives(values.view(self.wire))
+        keys[np.isnan(values)] = self._nan_key
         return keys
 
     def landing(self, result: Values) -> Values:
@@ -60,24 +64,26 @@ class Reduction:
     def decode(self, landed: Values, result: Values, ranks: int) -> None:
         if self.direct and self._op_name != "avg":
             return
+        if self._ordered:
+            landed = self._flip_negatives(landed).view(self._number)
+            if not self._widened:
+                result[:] = landed
+                return
         with np.errstate(all="ignore"):  # overflow gives inf without a word, as it does inside MPI
-            if self._ordered:
-                landed = _flip_negatives(landed).view(self._number)
             if self._op_name == "avg":
                 landed /= ranks
             if not self.direct:
                 result[:] = _round_to_bfloat16(landed) if self._dtype.name == "bfloat16" else landed
 
+    def _flip_negatives(self, bits: Values) -> Values:
+        """Between a float's sign and magnitude and an integer of the same order; its own inverse."""
+        flipped: Values = bits >> self._sign_shift
+        flipped &= self._magnitude
+        flipped ^= bits
+        return flipped
+
 
 reduction = functools.cache(Reduction)
-
-
-def _flip_negatives(bits: Values) -> Values:
-    """Between a float's sign and magnitude and an integer of the same order; its own inverse."""
-    flipped: Values = bits >> (8 * bits.itemsize - 1)
-    flipped &= np.iinfo(bits.dtype).max
-    flipped ^= bits
-    return flipped
 
 
 def _round_to_bfloat16(values: Values) -> Values:

@@ -18,8 +18,10 @@ JOBS = {
     "alone": (None, "1", "numpy"),
     "3-unified": (3, "1", "numpy"),
     "3-legacy": (3, "0", "numpy"),
+    "3-checked": (3, "1", "numpy"),
     "8-legacy": (8, "0", "numpy"),
     "3-torch": (3, "1", "torch"),
+    "3-torch-checked": (3, "1", "torch"),
     "3-paddle": (3, "0", "paddle"),
 }
 
@@ -31,6 +33,8 @@ def cases():
         )
         if (ranks, kind) == (3, "numpy"):
             parts["in-pieces"] = "suite"
+        if job.endswith("checked"):
+            parts["disagreement"] = "disagreement"
         for label, program in parts.items():
             for check in re.findall(r"^def (check_\w+)", (PROGRAMS / f"{program}.py").read_text(), re.M):
                 yield job, label, check
@@ -46,6 +50,8 @@ def finished(tmp_path_factory):
         if name not in done:
             folder = tmp_path_factory.mktemp(name)
             launch, options = (["--nproc", ranks], {}) if ranks else ([], {"command": [sys.executable]})
+            if name.endswith("checked"):
+                launch.append("--check-collectives")
             with Job(*launch, PROGRAMS / "everything.py", folder, kind, env={FLAG: flag}, **options) as job:
                 done[name] = job, folder  # first, so that a job that hangs is not started again
                 job.wait(100)

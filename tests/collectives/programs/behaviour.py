@@ -144,6 +144,7 @@ def check_progress_counts_each_call_once_and_names_the_wait(comm):
     assert snapshot() == (before + 3, None)
     waits = {"barrier": comm.barrier, "all_reduce": lambda: count(comm)}
     waits["group"] = lambda: comm.group(range(comm.size), ring_id=5)
+    waits["split"] = lambda: comm.split(0)
     for name, wait in waits.items() if comm.size > 1 else ():
         if comm.rank == 0:
             waiter = threading.Thread(target=wait)
@@ -155,6 +156,32 @@ def check_progress_counts_each_call_once_and_names_the_wait(comm):
         else:
             comm.store.get(f"seen/{name}", timeout=30)
             wait()
+
+
+def check_every_step_that_can_block_is_named_while_it_runs(comm):
+    group, seen = comm.group(range(comm.size), ring_id=6), {}
+
+    def spied(function):
+        def call(*args):
+            seen[function.__name__] = snapshot()[1]
+            return function(*args)
+
+        return call
+
+    for name in ("send", "recv", "close"):
+        setattr(group._host, name, spied(getattr(group._host, name)))
+    handle = group.all_reduce(np.ones(1), async_op=True)
+    handle._wait, waiting = spied(handle._wait), handle._wait.__name__
+    handle.wait()
+    expected = {waiting: "all_reduce", "close": "close"}
+    if comm.rank == 0 and comm.size > 1:
+        group.send(np.ones(1), 1)
+        expected["send"] = "send"
+    elif comm.rank == 1:
+        group.recv(0)
+        expected["recv"] = "recv"
+    group.close()
+    assert (seen, snapshot()[1]) == (expected, None)
 
 
 def check_a_forked_child_is_refused(comm):

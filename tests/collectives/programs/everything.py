@@ -3,9 +3,10 @@
 import sys
 
 import behaviour
+import disagreement
 import suite
 import tensors
-from harness import run_checks
+from harness import CHECKED, run_checks
 from kinds import KINDS
 
 import dlaunch
@@ -13,6 +14,8 @@ import dlaunch
 folder, *kinds = sys.argv[1:]
 comm = dlaunch.init()
 for name in kinds:
+    if CHECKED:
+        run_checks(vars(disagreement), comm, folder, "disagreement", KINDS[name]())
     run_checks(vars(suite), comm, folder, name, KINDS[name]())
     if name != "numpy":
         run_checks(vars(tensors), comm, folder, f"{name}-tensors", KINDS[name]())

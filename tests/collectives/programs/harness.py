@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import os
 import sys
 import traceback
 import warnings
 from pathlib import Path
 
 import dlaunch
+from dlaunch.collectives.environment import CHECK_COLLECTIVES
+
+CHECKED = CHECK_COLLECTIVES in os.environ
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import sys
 
 import numpy as np
-from harness import refused, run_checks
+from harness import CHECKED, refused, run_checks
 from kinds import KINDS, dtype_name, oracle_dtype
 
 import dlaunch
@@ -244,7 +244,7 @@ def check_one_ranks_bad_array_raises_on_all(comm, kind):
         comm.all_to_all([x] * (comm.size + odd))
     if comm.size > 1:
         for other in (kind.make(np.zeros((2, 3)), "float32"), kind.make(np.zeros((2, 2)), "int32")):
-            with refused("cannot concatenate", "rank 0", "rank 1"):
+            with refused(*(["disagree"] if CHECKED else ["cannot concatenate", "rank 1"]), "rank 0"):
                 comm.gather(other if odd else x)
 
 

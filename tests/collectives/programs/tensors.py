@@ -1,7 +1,7 @@
 """Checks for torch's and Paddle's tensors alone."""
 
 import numpy as np
-from harness import refused
+from harness import CHECKED, refused
 from suite import same
 
 
@@ -51,12 +51,23 @@ def check_lazy_conjugates_are_resolved(comm, kind):
     same(kind, comm.all_reduce(x), [comm.size * (1 - 2j)], "complex64")
 
 
+def check_a_rank_that_cannot_hold_the_roots_dtype_leaves_the_others_in_step(comm, kind):
+    x = kind.make(np.ones(50_000), "bfloat16")
+    for call in (comm.broadcast, comm.scatter):
+        if comm.rank == 1:
+            with refused("NumPy has no bfloat16"):
+                call(np.empty(0))
+        else:
+            assert kind.values(call(x)).all()
+    assert comm.broadcast_object(comm.rank) == 0
+
+
 def check_tensors_without_plain_host_memory_are_refused(comm, kind):
     x = kind.make(np.eye(2), "float32")
     with refused("dense"):
         comm.all_reduce(x.to_sparse_csr() if hasattr(kind, "paddle") else x.to_sparse())
     if hasattr(kind, "torch"):
-        with refused("on meta", "host memory"):
+        with refused("on meta", "disagree" if CHECKED else "host memory"):
             comm.all_gather(x.to("meta") if comm.rank == 0 else x)
         with refused("broadcast view"):
             comm.all_reduce(x, out=x[0].expand(2, 2))
