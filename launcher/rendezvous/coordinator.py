@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 from dlaunch.launcher.outcome import Failure, Outcome, find_cause
 from dlaunch.launcher.rendezvous import complaints, orders
+from dlaunch.launcher.rendezvous.evidence import Evidence
 from dlaunch.launcher.rendezvous.messages import FENCE, Foreign, Halt, Node, Order, Rules, Status
 from dlaunch.launcher.rendezvous.plan import Plan
 from dlaunch.launcher.rendezvous.roster import Roster, seat
@@ -67,10 +68,7 @@ class Coordinator:
             if place.id not in gone:
                 self._roster.hear(Status(place.node()), now)
                 self._busy.add(place.id)
-        self._failures: dict[tuple[str, int | None], Failure] = {
-            (node_id, None): failure for node_id, failure in plan.lost.items()
-        }
-        self._suspects: dict[tuple[str, int | None], Failure] = {}
+        self._evidence = Evidence(plan.lost, now)
         self._step = Step(commit=True)
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
         self._to_answer: dict[str, None] = {}
@@ -195,7 +193,7 @@ class Coordinator:
             self._refuse(rival.id, complaints.rank_conflict(node, rival), now)
         if node.id in self._assignments and status.attempt == plan.attempt:
             for failure in status.failures:
-                (self._suspects if failure.suspect else self._failures)[node.id, failure.rank] = failure
+                self._evidence.add(node.id, failure, now)
             if not status.running:
                 self._busy.discard(node.id)
         if status.stop and plan.phase != "done":
@@ -236,7 +234,8 @@ class Coordinator:
             failure = failure or complaints.node_lost(self._roster[node_id].status.node.host, self._rules)
             self._busy.discard(node_id)
             self._not_before = max(self._not_before, now + FENCE)
-            self.plan.lost[node_id] = self._failures[node_id, None] = failure
+            self.plan.lost[node_id] = failure
+            self._evidence.add(node_id, failure, self._roster[node_id].heard)
             self._step.commit = True
         self._release(node_id)
 
@@ -261,9 +260,9 @@ class Coordinator:
 
     def _watch_attempt(self, now: float) -> None:
         rules, seats = self._rules, len(self.plan.seats)
-        if self._failures:
+        if self._evidence.failed:
             self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
-            known = not find_cause(list(self._failures.values())).secondary
+            known = not find_cause(self._evidence.failures()).secondary
             if known or now >= self._cause_due or not self._busy:
                 self._halt(
                     Halt(signal.SIGTERM, rules.failure_grace, after_failure=True, inquire=not known), now
@@ -279,8 +278,8 @@ class Coordinator:
 
     def _judge_attempt(self, now: float) -> None:
         plan = self.plan
-        failures = [*self._failures.values(), *self._suspects.values()]
-        plan.outcome = orders.verdict(plan, failures) if plan.failed and self._failures else None
+        failed = plan.failed and self._evidence.failed
+        plan.outcome = orders.verdict(plan, self._evidence.in_order()) if failed else None
         cause = plan.outcome.cause if plan.outcome else None
         if plan.outcome and cause and not (cause.retry and plan.restarts < self._rules.max_restarts):
             self._finish(plan.outcome, now)
@@ -327,7 +326,7 @@ class Coordinator:
         self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
         plan.notes = complaints.version_warnings(nodes)
         self._assignments = plan.assignments()
-        self._busy, self._failures, self._suspects = set(self._assignments), {}, {}
+        self._busy, self._evidence = set(self._assignments), Evidence({}, now)
         self._attempt_began = now
         self._changed(now)
 

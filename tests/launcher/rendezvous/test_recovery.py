@@ -5,8 +5,10 @@ import signal
 
 import pytest
 
+from dlaunch.launcher.outcome import Failure, find_cause
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.coordinator import Coordinator
+from dlaunch.launcher.rendezvous.evidence import Evidence
 from dlaunch.launcher.rendezvous.messages import Halt, Node, Rules, Status
 
 from .simulation import Job
@@ -41,6 +43,24 @@ def test_the_cause_is_the_first_real_failure_not_the_first_exit():
     job.after(2, agents[1].fail, 9)
     job.finish()
     assert {(agent.outcome.cause.rank, agent.outcome.victims) for agent in agents} == {(2, "rank 0")}
+
+
+def test_a_lost_node_is_to_blame_for_what_failed_after_its_last_word():
+    job, agents = running_job(3)
+    agents[2].kill()
+    job.after(0.01, agents[1].fail, 139)
+    job.finish()
+    assert {(agent.outcome.cause.kind, agent.outcome.cause.host) for agent in agents[:2]} == {
+        ("node-lost", "n2")
+    }
+
+
+@pytest.mark.parametrize(("first", "cause"), [(signal.SIGSEGV, 1), (signal.SIGFPE, 0)])
+def test_a_killed_rank_is_to_blame_for_a_crash_that_was_heard_of_sooner(first, cause):
+    evidence = Evidence({}, 0)
+    for rank, signum in enumerate([first, signal.SIGKILL]):
+        evidence.add(f"n{rank}", Failure("signal", "was killed", 128 + signum, rank=rank), when=rank)
+    assert find_cause(evidence.in_order()).rank == cause
 
 
 def test_a_stop_gives_every_node_the_signal_and_the_whole_grace():
