@@ -36,13 +36,18 @@ class StoreAccess:
             self._serve_if_ours()
         store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
         try:
-            self._check_job_id(store)
+            served_for = self._job_id if self._server else _served_for(store)
+            self._check_job_id(served_for)
             ours, theirs = addresses(store)
         except BaseException:
             store.close()
             raise
         node = dataclasses.replace(
-            node, address=ours, store_address=theirs, serves_store=self._server is not None
+            node,
+            address=ours,
+            store_address=theirs,
+            serves_store=self._server is not None,
+            store_is_embedded=served_for is not None,
         )
         return wire.job_keys(store, self._job_id), node
 
@@ -57,20 +62,26 @@ class StoreAccess:
             self._server.start()
             self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
 
-    def _check_job_id(self, store: Store) -> None:
-        if self._job_id != SHARED_JOB_ID or self._server:
+    def _check_job_id(self, served_for: str | None) -> None:
+        if self._job_id != SHARED_JOB_ID:
             return
-        try:
-            served_for = store.get(_SERVED_FOR, timeout=0).decode(errors="replace")
-        except StoreTimeout:
+        if served_for is None:
             raise UsageError(
                 f"other jobs may use the store {StoreAddress.parse(self.url)}, so name this one: "
                 "give every node the same --job-id"
-            ) from None
+            )
         if served_for != SHARED_JOB_ID:
             raise UsageError(
                 f"this store is served by job {served_for}; to join it, add --job-id {served_for}"
             )
+
+
+def _served_for(store: Store) -> str | None:
+    """The job whose node serves this store."""
+    try:
+        return store.get(_SERVED_FOR, timeout=0).decode(errors="replace")
+    except StoreTimeout:
+        return None
 
 
 def _claim(address: StoreAddress) -> socket.socket | None:

@@ -75,7 +75,8 @@ def dropped(host: str) -> Failure:
     return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Start it again to rejoin.", retry=False)
 
 
-def store_lost(host: str, reason: str, hint: str) -> Failure:
+def store_lost(node: Node, reason: str, hint: str = "") -> Failure:
+    host, hint = node.host, f"{hint} {OUTLIVING_STORE if node.store_is_embedded else ''}".strip()
     return Failure(
         "store-lost", f"{host} lost the store: {reason}", EXIT_LAUNCHER, host, hint=hint, retry=False
     )

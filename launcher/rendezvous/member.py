@@ -211,7 +211,7 @@ class Member:
         elif now >= self._stored + rules.node_timeout:
             reason = f"{self._store_trouble} (for {wording.duration(rules.node_timeout)})"
             hint = "Either this node is cut off, or the store is down."
-            self.give_up(complaints.store_lost(status.node.host, reason, hint))
+            self.give_up(complaints.store_lost(status.node, reason, hint))
         elif now >= self._heard + self._patience() and self._is_unanswered(now):
             self._actions.append(Elect(self._lead, presume_lost=self._answered))
             self._heard = now

@@ -52,6 +52,7 @@ class Node:
     store_address: str = ""  # the other end
     settings: dict[str, str] = field(default_factory=dict)  # must be equal on all nodes
     versions: dict[str, str] = field(default_factory=dict)  # should be
+    store_is_embedded: bool = False  # some node serves it
 
 
 @dataclass(frozen=True)

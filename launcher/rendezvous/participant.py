@@ -13,7 +13,7 @@ from dlaunch.launcher.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous import complaints, wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.leading import Leadership, persist
-from dlaunch.launcher.rendezvous.member import Action, Elect, Member, Send
+from dlaunch.launcher.rendezvous.member import Action, Elect, Finish, Member, Send
 from dlaunch.launcher.rendezvous.messages import Foreign, Node, Order, Rules
 from dlaunch.store import Store, StoreDenied, StoreError, StoreUnavailable
 from dlaunch.store.mailbox import Mailboxes
@@ -57,8 +57,10 @@ class Participant:
         for action in actions:
             if isinstance(action, Send | Elect):
                 self._requests.put(action)
-            else:
-                self._act(action)
+                continue
+            if isinstance(action, Finish) and (cause := action.outcome.cause) and cause.kind == "store-lost":
+                self._out_of_touch = True  # the request that is under way may not have timed out yet
+            self._act(action)
 
     async def close(self) -> None:
         """Deliver the last status, hand the lead on, and disconnect."""
@@ -94,7 +96,7 @@ class Participant:
         if self.keys is None or isinstance(error, StoreDenied):
             code = EXIT_USAGE if isinstance(error, UsageError) else EXIT_LAUNCHER
             return Failure("startup", str(error), code, host, retry=False)
-        return complaints.store_lost(host, str(error), complaints.OUTLIVING_STORE)
+        return complaints.store_lost(self._node, str(error))
 
     def _call(self, callback: Callable[..., object], *arguments: object) -> None:
         if not self._closed.is_set():
