@@ -50,7 +50,7 @@ def find(values: Mapping[str, Any]) -> Target:
     job_id, named = values["job_id"] or "", _named_store(values)
     runs, now, where = _own_runs(job_id)
     if named:
-        runs = [run for run in runs if run.last.entry.store == str(StoreAddress.parse(named.url))]
+        runs = [run for run in runs if _is_at(run, named.url)]
     running = _running(runs, now)
     if len(running) > 1:
         running = [run for run in running if run.job_id == job_id] or running
@@ -59,6 +59,8 @@ def find(values: Mapping[str, Any]) -> Target:
     if running or (job_id and runs):
         run = (running or runs)[0]
         others = [other for other in runs if other is not run and (job_id or other.job_id == run.job_id)]
+        if named and running and not _names_a_secret(values):
+            named = None  # the job may have a token of its own, which its record holds
         return Target(run.job_id, now, run, others, named)
     if named:
         return Target(job_id, now, named_store=named)
@@ -98,6 +100,17 @@ def _running(runs: Sequence[Run], now: float) -> list[Run]:
     latest = {(run.job_id, run.last.entry.meeting_place or run.last.stem): run for run in reversed(runs)}
     possible = [run for run in reversed(latest.values()) if any(node.seems_alive(now) for node in run.nodes)]
     return [run for run in possible if run.seems_alive(now)] or possible
+
+
+def _is_at(run: Run, url: str) -> bool:
+    entry = run.last.entry
+    is_ours = not entry.store_is_local or entry.process.shares_our_loopback()
+    return is_ours and entry.store == str(StoreAddress.parse(url))
+
+
+def _names_a_secret(values: Mapping[str, Any]) -> bool:
+    given = (values["token_file"], values["no_auth"], os.environ.get("DLAUNCH_TOKEN"), "@" in values["store"])
+    return any(given)
 
 
 def _named_store(values: Mapping[str, Any]) -> Secret | None:

@@ -108,14 +108,16 @@ def _ask(target: Target, contact: Contact, kind: Literal["status", "stacks"]) ->
         if plan and plan.phase == "done" and plan.outcome and target.run is None:
             return _of_outcome(contact, plan.outcome)
         return None
-    recorded = of_record(target.run, target.now) if target.run else Snapshot(contact.job_id, "running")
+    recorded = Snapshot(contact.job_id, "running")
+    if target.run and any(node.entry.view.id in answers for node in target.run.nodes):
+        recorded = of_record(target.run, target.now)
     return Snapshot(
         contact.job_id,
         "running",
         contact.store,
         recorded.program,
         is_live=True,
-        elapsed=target.now - target.run.began if target.run else None,
+        elapsed=recorded.elapsed,
         nodes=sorted(answers.values(), key=lambda view: view.attempt),
         silent=[node for node_id, node in contact.nodes.items() if node_id not in answers],
         output=recorded.output,

@@ -62,8 +62,9 @@ def _stop_and_wait(target: Target, contact: Contact) -> bool:
         commands.say(f"stopping job {contact.job_id}; its ranks have their --grace to save")
         return _wait(contact)
     except StoreUnavailable as error:
-        # A store that a node serves goes with the job. Silence, though, may be only the network.
-        if error.reason == "unreachable" and not (target.run and _recorded(target).is_over):
+        # A store that a node serves goes with the job. Silence may be the network, and Redis may be back.
+        has_gone = error.reason in ("gone", "refused") and contact.store.startswith("tcp://")
+        if not has_gone and not (target.run and _recorded(target).is_over):
             raise
         return True
 
