@@ -37,8 +37,12 @@ class Evidence:
         )
 
 
+def is_crash(failure: Failure) -> bool:
+    return failure.kind == "signal" and failure.exit_code in _CRASHES
+
+
 def _kill_before_crash(failures: Sequence[Failure]) -> list[Failure]:
     """No peer's failure brings a SIGKILL about."""
     if not any(failure.kind in ("signal", "oom") and failure.exit_code == _KILLED for failure in failures):
         return list(failures)
-    return sorted(failures, key=lambda failure: failure.kind == "signal" and failure.exit_code in _CRASHES)
+    return sorted(failures, key=is_crash)

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from dlaunch.launcher import wording
 from dlaunch.launcher.outcome import Failure, Outcome, find_cause
 from dlaunch.launcher.rendezvous import complaints
+from dlaunch.launcher.rendezvous.evidence import is_crash
 from dlaunch.launcher.rendezvous.messages import FENCE, Assignment, Halt, Lead, Node, Order, Rules, Status
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
@@ -159,8 +160,10 @@ class Member:
                 self._stop_ranks(Halt(signal.SIGTERM, min(self._rules.grace, FENCE / 2), after_failure=True))
 
     def give_up(self, failure: Failure) -> None:
-        """Leave without the coordinator. What this node knows first-hand outranks `failure`."""
-        own = [known for known in self.status.failures if not known.secondary]
+        """Leave without the coordinator. What this node knows first-hand outranks `failure`, unless
+        the job has got over it, or it is a crash that the loss of the other ranks would explain."""
+        current = self.status.failures if self._reported <= self.status.attempt else []
+        own = [known for known in current if not (known.secondary or is_crash(known))]
         cause = self.status.stop or (find_cause(own) if own else failure)
         self.end(Outcome(cause, attempts=self.status.attempt + 1))
 

@@ -63,6 +63,16 @@ def test_a_killed_rank_is_to_blame_for_a_crash_that_was_heard_of_sooner(first, c
     assert find_cause(evidence.in_order()).rank == cause
 
 
+def test_a_node_that_is_cut_off_does_not_blame_a_failure_that_the_job_got_over():
+    job, agents = running_job(3, max_restarts=5)
+    agents[2].kill()
+    agents[1].fail()
+    job.run(NODE_TIMEOUT + 2)
+    agents[1].cut(10 * NODE_TIMEOUT)
+    job.run(2 * NODE_TIMEOUT)
+    assert agents[1].outcome.cause.kind == "store-lost"
+
+
 def test_a_stop_gives_every_node_the_signal_and_the_whole_grace():
     job, agents = running_job(3, max_restarts=5)
     agents[2].stop(signal.SIGTERM)
