@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import builtins
 import os
-import signal
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel
+from . import channel, slurm
 from .inspector import Inspector
 
 TYPE_CHECKING = False
@@ -76,10 +75,7 @@ def run(program: list[str]) -> None:
             return
 
     if "SLURM_JOB_ID" in os.environ:
-        # Slurm sends these to every process, and a rank that does not ask for them must not die of them.
-        for signum in (signal.SIGUSR1, signal.SIGUSR2):
-            if signal.getsignal(signum) == signal.SIG_DFL:
-                signal.signal(signum, signal.SIG_IGN)
+        slurm.shield()
     Inspector(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
         _execute(program)

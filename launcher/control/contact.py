@@ -16,7 +16,6 @@ from dlaunch.launcher.rendezvous.plan import Plan
 from dlaunch.store import Store, StoreDenied, StoreTimeout, StoreUnavailable, connect
 from dlaunch.store.address import StoreAddress
 
-_SERVED_FOR = "dlaunch/served-for"
 _CONNECT = 1.0
 # For nodes that have in all likelihood gone, and so have no ranks to take time over.
 _SHORT_PATIENCE = 2.0
@@ -105,6 +104,6 @@ def _roll(target: Target, store: Store, address: str) -> Contact:
 
 def _served_job(store: Store, address: str) -> str:
     try:
-        return store.get(_SERVED_FOR, timeout=0).decode(errors="replace")
+        return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
     except StoreTimeout:
         raise UsageError(f"many jobs may use the store {address}, so give the job's id too") from None

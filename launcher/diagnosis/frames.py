@@ -25,6 +25,7 @@ _MPI_CALL = re.compile(
     r"|(?:ex)?scan|s?send|recv|sendrecv|m?probe|wait(?:all|any|some)?|split(?:_type)?|dup|fence)\s*\(",
     re.IGNORECASE,
 )
+_MPI_START = re.compile(r"from mpi4py(\.MPI)? import|import mpi4py\.MPI|MPI\.Init")
 _COLLECTIVE_MODULE = re.compile(
     r"/(torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py"
     r"|paddle/distributed/(communication/|parallel\.py|collective\.py)"
@@ -87,6 +88,8 @@ def collective_in(stack: Sequence[Frame], *, mpi: bool, torch: bool, on_device: 
     if not stack:
         return ""
     inner = stack[-1]
+    if _MPI_START.search(inner.text) or inner.file.endswith("/mpi4py/_mpiabi.py"):
+        return "MPI_Init"
     if _COLLECTIVE_MODULE.search(inner.file):
         return next(frame.function for frame in stack if _COLLECTIVE_MODULE.search(frame.file))
     if torch and inner.function == "_engine_run_backward":

@@ -38,7 +38,7 @@ from dlaunch.launcher.rendezvous.participant import Participant
 from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
 from dlaunch.store import Store, StoreUnavailable
 
-_RECORD_PERIOD = 10.0
+_FIRST_RECORD, _RECORD_PERIOD = 4.0, 10.0
 # After a failure or a stop, output that nobody reads for this long is given up.
 _FLUSH_PATIENCE = 2.0
 _SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
@@ -133,7 +133,7 @@ class Agent:
         if facts := await unless_set(attempt.halted, self._prepare(keys, attempt.place)):
             self._narrator.starting(attempt.place, self._spawner.forks, self._spawner.preload_problem)
             await attempt.start(keys, facts)
-        self._record()
+        self._record(again_in=_FIRST_RECORD)
         watch = StallWatch(self._config, keys, attempt, self._on_failure)
         watching = self._start_task(unless_set(attempt.halted, watch.run()))
         await attempt.wait_for_ranks()
@@ -228,10 +228,10 @@ class Agent:
             return self._view(await survey.fresh_views(self._attempt, stacks=stacks, usage=usage))
         return self._view()
 
-    def _record(self) -> None:
+    def _record(self, again_in: float = _RECORD_PERIOD) -> None:
         if self._next_record:
             self._next_record.cancel()
-        self._next_record = self._loop.call_later(_RECORD_PERIOD, self._record)
+        self._next_record = self._loop.call_later(again_in, self._record)
         ranks = self._attempt.ranks if self._attempt else []
         self._recorder.update(self._view(), {rank.number: rank.recent_output() for rank in ranks})
 

@@ -17,7 +17,6 @@ from dlaunch.store.housekeeping import addresses
 from dlaunch.store.server import StoreServer
 from dlaunch.store.sockets import listen
 
-_SERVED_FOR = "dlaunch/served-for"
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
 _CONNECT_TRY = 1.0
 # Every node has been sent the outcome by now, and needs only to read it.
@@ -58,7 +57,9 @@ class StoreAccess:
     def _serve_if_ours(self) -> None:
         listener = listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
         if listener:
-            self._server = StoreServer(listener, self._token, initial={_SERVED_FOR: self._job_id.encode()})
+            self._server = StoreServer(
+                listener, self._token, initial={wire.SERVED_FOR_KEY: self._job_id.encode()}
+            )
             self._server.start()
             self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
 
@@ -79,7 +80,7 @@ class StoreAccess:
 def _served_for(store: Store) -> str | None:
     """The job whose node serves this store."""
     try:
-        return store.get(_SERVED_FOR, timeout=0).decode(errors="replace")
+        return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
     except StoreTimeout:
         return None
 

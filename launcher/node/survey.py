@@ -53,7 +53,7 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
     )
     starting_mpi = attempt.pmi.waiting.get(rank.number - attempt.place.first_rank) if attempt.pmi else None
     if starting_mpi is not None and not collective and state not in ("exited", "finishing"):
-        state, collective, since = "waiting", "MPI's start or end", max(starting_mpi, attempt.began)
+        state, collective, since = "waiting", "MPI_Init", max(starting_mpi, attempt.began)
     return RankView(
         rank.number,
         attempt.host,

@@ -11,6 +11,7 @@ from dlaunch.store import Store
 
 T = TypeVar("T")
 
+SERVED_FOR_KEY = "dlaunch/served-for"  # outside any job's keys: the job whose node serves this store
 LEAD_KEY = "lead"
 PLAN_KEY = "plan"
 

@@ -22,6 +22,7 @@ from dlaunch.launcher.node.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.node.waits import in_thread, unless_set
 from dlaunch.launcher.outcome import Failure, Outcome, stopped_by
 from dlaunch.launcher.output.console import Console
+from dlaunch.launcher.rendezvous.complaints import OUTLIVING_STORE
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE, Rules
 from dlaunch.launcher.run import HELD_SIGNALS
 from dlaunch.launcher.starters import login
@@ -205,9 +206,11 @@ class Fleet:
             self._outcomes.append(link.outcome)
             self._after_leaving(link, link.outcome)
 
+    def _serves_store(self, link: Link) -> bool:
+        return not self._values["store"] and self._seated[:1] == [link]
+
     def _can_spare(self, link: Link) -> bool:
-        serves = not self._values["store"] and self._seated[:1] == [link]
-        return not serves and len(self._usable()) >= self._rules.min_nodes
+        return not self._serves_store(link) and len(self._usable()) >= self._rules.min_nodes
 
     def _do_without(self, link: Link, failure: Failure) -> None:
         if self._cause or self._stop or any(outcome.cause is None for outcome in self._outcomes):
@@ -218,6 +221,9 @@ class Fleet:
             self._join_spares()
             self._join_when_ready()
             return
+        if self._serves_store(link) and link.has_run:
+            hint = f"{failure.hint} It served the store. {OUTLIVING_STORE}"
+            failure = dataclasses.replace(failure, hint=hint.strip())
         self._cause = failure
         for other in self._living:
             if other.has_run:
