@@ -32,7 +32,8 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         )
     if values["stall_timeout"] and not command.is_python:
         raise UsageError(
-            f"--stall-timeout cannot see into the program {command.target}; give dlaunch the Python script itself"
+            f"--stall-timeout cannot see into the program {command.target}; "
+            "give dlaunch the Python script itself"
         )
     forks_once = nproc == 1 and not rules.max_restarts and not rules.elastic
     return JobConfig(

@@ -84,7 +84,7 @@ def at_debugger(stack: Sequence[Frame]) -> bool:
 
 
 def collective_in(stack: Sequence[Frame], *, mpi: bool, torch: bool, on_device: bool) -> str:
-    """The collective that this stack is in, judged by its frames. The flags say which libraries are in use."""
+    """The collective that this stack is in, by its frames. The flags say which libraries are in use."""
     if not stack:
         return ""
     inner = stack[-1]

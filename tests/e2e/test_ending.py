@@ -59,7 +59,8 @@ def pids(job):
     ],
 )
 def test_a_failing_rank_ends_the_job_with_its_status(tmp_path, preload, action, status):
-    source = f"import atexit, os, signal, sys, threading, time\nif os.environ['RANK'] == '1':\n  {action}\ntime.sleep(600)"
+    imports = "import atexit, os, signal, sys, threading, time"
+    source = f"{imports}\nif os.environ['RANK'] == '1':\n  {action}\ntime.sleep(600)"
     job = run("--nproc", 3, "--preload", preload, write_script(tmp_path, source), expect=status, timeout=20)
     assert "failed: rank 1 on" in job.stderr
 

@@ -176,7 +176,8 @@ mine = np.zeros(1)
 world.Reduce_scatter(np.arange(8.0), mine)
 half = world.Split(rank % 2, rank)
 node = world.Split_type(MPI.COMM_TYPE_SHARED)
-print(rank, total[0], everyone.tolist() == list(range(8)), mine[0] == 8 * rank, half.allreduce(rank), node.size)
+in_order = everyone.tolist() == list(range(8))
+print(rank, total[0], in_order, mine[0] == 8 * rank, half.allreduce(rank), node.size)
 """
 
 

@@ -65,7 +65,12 @@ def test_a_rank_that_leaves_early_is_the_cause_of_the_errors_that_follow(tmp_pat
 
 
 def test_a_connection_error_of_its_own_is_not_blamed_on_ranks_that_are_done(tmp_path):
-    source = "import os, time\nif os.environ['RANK'] == '0':\n    time.sleep(0.5)\n    raise ConnectionRefusedError(1)"
+    source = """
+        import os, time
+        if os.environ["RANK"] == "0":
+            time.sleep(0.5)
+            raise ConnectionRefusedError(1)
+    """
     assert failed(tmp_path, source, "--nproc", 2, expect=1)[1]["cause"]["rank"] == 0
 
 
