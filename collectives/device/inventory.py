@@ -1,0 +1,52 @@
+"""Which accelerators a process can use, whoever made them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dlaunch.collectives.device.intel import INTEL
+from dlaunch.collectives.device.kunlunxin import KUNLUNXIN
+from dlaunch.collectives.device.nvidia import NVIDIA
+from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor
+
+# In order of preference. Intel is last because its graphics are built into so many hosts of other cards.
+VENDORS = (NVIDIA, KUNLUNXIN, INTEL)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    vendor: Vendor | None  # None when there is no device
+    devices: tuple[Accelerator, ...]
+    problems: tuple[str, ...]  # of drivers that are installed but failed
+    masks: tuple[str, ...]  # NAME=VALUE, of those in force
+
+    def summary(self, kind: str | None = None) -> str:
+        """Such as `2 GPUs are visible (CUDA_VISIBLE_DEVICES=0,1)`."""
+        kind = self.vendor.kind if self.vendor else kind
+        noun, count = kind.upper() if kind else "accelerator", len(self.devices)
+        text = f"{count} {noun}s are visible" if count > 1 else f"{count or 'no'} {noun} is visible"
+        reasons = "; ".join((*self.masks, *self.problems))
+        return f"{text} ({reasons})" if reasons else text
+
+
+def take_inventory(env: Mapping[str, str], kind: str | None = None) -> Inventory:
+    """The devices of the first vendor that has any, of this kind if one is given. Creates no context."""
+    vendors = [vendor for vendor in VENDORS if kind in (None, vendor.kind)]
+    problems: list[str] = []
+    for vendor in vendors:
+        try:
+            if devices := vendor.visible(env):
+                return Inventory(vendor, tuple(devices), tuple(problems), _masks([vendor], env))
+        except DeviceError as error:
+            problems.append(str(error))
+    return Inventory(None, (), tuple(problems), _masks(vendors, env))
+
+
+def cpu_is_forced(env: Mapping[str, str]) -> bool:
+    """Any other value of so common a name is meant for the user's own script."""
+    return env.get("DEVICE", "").strip().lower() == "cpu"
+
+
+def _masks(vendors: list[Vendor], env: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys("=".join(mask) for vendor in vendors if (mask := vendor.mask(env))))

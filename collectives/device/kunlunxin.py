@@ -1,0 +1,46 @@
+"""Kunlunxin's accelerators, which Paddle calls `xpu`: listed and driven by libxpurt."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Mapping
+
+from dlaunch.collectives.device import census, masks
+from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, listed_apart, load
+
+_RUNTIME = "libxpurt.so"
+
+
+class Kunlunxin(Vendor):
+    name, kind, library = "Kunlunxin", "xpu", "bkcl"
+    masks = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+    def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
+        if (library := runtime()) is None:
+            return []
+        unmasked = {name: value for name, value in env.items() if name not in self.masks}
+        found, mask = listed_apart(census.xpurt, library, unmasked), self.mask(env)
+        return [found[place] for place in masks.apply(mask[1] if mask else None, [""] * len(found))]
+
+    def select(self, index: int) -> None:
+        _call("xpu_set_device", index)
+
+    def synchronize(self, index: int) -> None:
+        self.select(index)
+        _call("xpu_wait", None)
+
+
+def runtime() -> ctypes.CDLL | None:
+    """From Paddle's wheel, so that the process has only one, else from the loader's path."""
+    in_wheels = (os.path.join(folder, "paddle", "libs", _RUNTIME) for folder in sys.path)
+    return load(*filter(os.path.exists, in_wheels), _RUNTIME)
+
+
+def _call(function: str, *arguments: object) -> None:
+    if code := getattr(runtime(), function)(*arguments):
+        raise DeviceError(f"Kunlunxin's {function} failed with code {code}")
+
+
+KUNLUNXIN = Kunlunxin()

@@ -1,0 +1,132 @@
+"""NVIDIA's GPUs: listed by NVML, which needs no context, and driven by the CUDA driver."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dlaunch.collectives.device import masks
+from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, load
+
+
+@contextlib.contextmanager
+def management() -> Iterator[Any]:
+    """The initialised `pynvml` module, or None without a driver. Its errors become DeviceError.
+
+    The handles of the devices that are listed within this block are good until it ends.
+    """
+    if load("libnvidia-ml.so.1") is None:
+        yield None
+        return
+    try:
+        import pynvml
+    except ImportError:
+        raise DeviceError("NVIDIA's GPUs cannot be counted: pip install nvidia-ml-py") from None
+    try:
+        pynvml.nvmlInit()
+        try:
+            yield pynvml
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise DeviceError(f"NVIDIA's driver answers: {error}; see what nvidia-smi says") from None
+
+
+class Nvidia(Vendor):
+    name, kind, library, masks = "NVIDIA", "gpu", "nccl", ("CUDA_VISIBLE_DEVICES",)
+
+    def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
+        mask = env.get(self.masks[0])
+        if mask == "":
+            return []
+        with management() as nvml:
+            return _visible(nvml, mask) if nvml else []
+
+    def select(self, index: int) -> None:
+        # CUDA's runtime adopts a current primary context, so NCCL and a framework loaded later follow.
+        _cuda("cuCtxSetCurrent", _primary_context(index))
+
+    def synchronize(self, index: int) -> None:
+        _cuda("cuCtxPushCurrent_v2", _primary_context(index))
+        try:
+            _cuda("cuCtxSynchronize")
+        finally:
+            _cuda("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def _visible(nvml: Any, mask: str | None) -> list[Accelerator]:
+    gpus = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        # A cgroup, such as Slurm's, may deny us a GPU. CUDA does not number those.
+        with contextlib.suppress(nvml.NVMLError_NoPermission):
+            gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+    if mask and mask.lstrip().startswith("MIG-"):
+        return _named_instance(nvml, gpus, mask.split(",")[0].strip())
+    shown = [gpus[place] for place in masks.apply(mask, [gpu.uuid for gpu in gpus])]
+    divided = [gpu for gpu in shown if _is_divided(nvml, gpu)]
+    # CUDA gives a process one MIG instance at most, and then no whole GPU beside it.
+    instances = [instance for gpu in divided for instance in _instances(nvml, gpu)]
+    return instances[:1] or [gpu for gpu in shown if gpu not in divided]
+
+
+def _named_instance(nvml: Any, gpus: list[Accelerator], entry: str) -> list[Accelerator]:
+    instances = [(gpu, one) for gpu in gpus if _is_divided(nvml, gpu) for one in _instances(nvml, gpu)]
+    if path := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]+)/([0-9]+)", entry):  # the form before driver 470
+        return [
+            one
+            for gpu, one in instances
+            if gpu.uuid.startswith(path[1])
+            and nvml.nvmlDeviceGetGpuInstanceId(one.handle) == int(path[2])
+            and nvml.nvmlDeviceGetComputeInstanceId(one.handle) == int(path[3])
+        ][:1]
+    place = masks.unique_match(entry, [one.uuid for _, one in instances])
+    return [] if place is None else [instances[place][1]]
+
+
+def _is_divided(nvml: Any, gpu: Accelerator) -> bool:
+    try:
+        return bool(nvml.nvmlDeviceGetMigMode(gpu.handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE)
+    except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        return False
+
+
+def _instances(nvml: Any, gpu: Accelerator) -> list[Accelerator]:
+    found = []
+    for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu.handle)):
+        with contextlib.suppress(nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission):
+            found.append(_describe(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, slot)))
+    return found
+
+
+def _describe(nvml: Any, handle: Any) -> Accelerator:
+    return Accelerator(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), handle)
+
+
+@functools.cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    """The context that every library in the process shares. It is held until the process ends."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _cuda("cuInit", 0)
+    _cuda("cuDeviceGet", ctypes.byref(device), index)
+    _cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context
+
+
+def _cuda(function: str, *arguments: object) -> None:
+    driver = load("libcuda.so.1")
+    if driver is None:
+        raise DeviceError(
+            "there is a GPU, but libcuda.so.1 cannot be loaded; put the driver's folder on LD_LIBRARY_PATH, "
+            "or set DEVICE=cpu"
+        )
+    if code := getattr(driver, function)(*arguments):
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(code, ctypes.byref(text))
+        raise DeviceError(f"CUDA's {function} failed: {(text.value or b'unknown error').decode()} ({code})")
+
+
+NVIDIA = Nvidia()

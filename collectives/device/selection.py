@@ -1,0 +1,84 @@
+"""This process's device: the one that it set, else the one that its local rank gives it."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from dlaunch.collectives.device import frameworks
+from dlaunch.collectives.device.inventory import VENDORS, Inventory, cpu_is_forced, take_inventory
+from dlaunch.collectives.device.names import CPU, Device
+from dlaunch.collectives.device.vendor import Vendor
+from dlaunch.collectives.environment import JobEnvironment
+from dlaunch.collectives.errors import UsageError
+
+_chosen: Device | None = None
+
+
+def bind_rank() -> Device:
+    """Make `current()` the device of the vendor's runtime and of the loaded frameworks."""
+    device = current()
+    # A script that was given the CPU, and put Paddle on a device by itself, is left there.
+    return device if device == CPU else select(device)
+
+
+def current() -> Device:
+    if _chosen:
+        return _chosen
+    job = JobEnvironment.current()
+    if cpu_is_forced(os.environ) or (job and job.device == "cpu"):
+        return CPU
+    if job:
+        return own(job.device)
+    found = inventory()
+    enough = len(found.devices) >= _number("LOCAL_WORLD_SIZE", 1)  # another launcher may have set it
+    return own(found.vendor.kind) if found.vendor and enough else CPU
+
+
+def own(kind: str) -> Device:
+    """The device of this kind that goes with the local rank."""
+    # Scripts and wrappers often narrow the mask to the rank's own device, which makes it number 0.
+    device = Device(kind, 0 if len(inventory(kind).devices) == 1 else _number("LOCAL_RANK", 0))
+    vendor_of(device)
+    return device
+
+
+def select(device: Device) -> Device:
+    global _chosen
+    if device == CPU:
+        frameworks.select_cpu()
+    elif cpu_is_forced(os.environ):
+        raise UsageError(f"cannot use {device}: DEVICE=cpu forces the CPU; unset it")
+    else:
+        vendor = vendor_of(device)
+        vendor.select(device.index)
+        for framework in frameworks.loaded(vendor, device):
+            framework.select()
+    _chosen = device
+    return device
+
+
+def library(device: str) -> str | None:
+    """The collective library for a device: "nccl", "oneccl" or "bkcl", and None for the CPU."""
+    return None if device == CPU else vendor_of(Device(device)).library
+
+
+def vendor_of(device: Device) -> Vendor:
+    found = inventory(device.kind)
+    if found.vendor is None or device.index >= len(found.devices):
+        raise UsageError(f"cannot use {device}: {found.summary(device.kind)}")
+    return found.vendor
+
+
+def inventory(kind: str | None = None) -> Inventory:
+    return _inventory(kind, tuple(os.environ.get(name) for vendor in VENDORS for name in vendor.masks))
+
+
+@functools.cache
+def _inventory(kind: str | None, _masks: tuple[str | None, ...]) -> Inventory:
+    return take_inventory(os.environ, kind)
+
+
+def _number(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else default
