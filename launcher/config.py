@@ -26,6 +26,8 @@ class JobConfig:
     job_id: str
     nproc: int = 1
     device: str = "cpu"
+    device_library: str = ""  # "nccl", "oneccl" or "bkcl"; it tells the two makers of XPUs apart
+    device_notice: str = ""
     rules: Rules = field(default_factory=Rules)
     node_rank: int | None = None
     store: StoreChoice = field(default_factory=StoreChoice)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dlaunch.collectives.flags import UNIFIED_COMM
-from dlaunch.launcher import preload, program, variables
+from dlaunch.launcher import devices, preload, program, variables
 from dlaunch.launcher.config import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous.messages import Rules
@@ -22,7 +22,8 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
     command = program.resolve(
         values["command"], module=values["module"], no_python=values["no_python"], python=values["python"]
     )
-    nproc = values["nproc"] or 1
+    placement = devices.place(values["nproc"], values["device"], {**os.environ, **env})
+    nproc = placement.nproc
     if nproc > MAX_RANKS_PER_NODE:
         raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
     rules = choose_rules(values)
@@ -40,6 +41,9 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         program=command,
         job_id=values["job_id"] or (SHARED_JOB_ID if rules.max_nodes > 1 else os.urandom(3).hex()),
         nproc=nproc,
+        device=placement.device,
+        device_library=placement.library,
+        device_notice=placement.notice,
         rules=rules,
         node_rank=values["node_rank"],
         store=choose_store(values),

@@ -30,6 +30,8 @@ IDENTITY = (
     *("PADDLE_RANK_IN_NODE", "PADDLE_NNODES", "FLAGS_selected_gpus", "FLAGS_selected_xpus"),
     *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
 )
+# By the devices' library. Intel's devices are a plug-in's business in Paddle.
+_PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
 
 
@@ -51,8 +53,8 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
         env["OMP_NUM_THREADS"] = str(max(1, cgroups.usable_cpus() // config.nproc))
     env.setdefault("PYTHONUNBUFFERED", "1")
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if config.device == "cpu":
-        env.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+    if backend := _PADDLE_BACKENDS.get(config.device_library):
+        env.setdefault("PADDLE_DISTRI_BACKEND", backend)
     if config.check_collectives:
         env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
@@ -109,6 +111,8 @@ def rank_environment(
         "PADDLE_CURRENT_ENDPOINT": endpoint,
         "PMI_FD": PMI_FD,
     }
+    if config.device != "cpu":
+        env[f"FLAGS_selected_{config.device}s"] = local_rank
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
     return {name: str(value) for name, value in env.items()}

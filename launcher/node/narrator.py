@@ -52,6 +52,8 @@ class Narrator:
         attempt = f", attempt {place.attempt + 1}" if place.attempt else ""
         text = f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}"
         self._say("start", place.attempt, text)
+        if config.device_notice:
+            self.note([config.device_notice])
         if preload_problem and (config.verbose or not preload.auto):
             self.note([f"not preloading {', '.join(preload.packages)}: {preload_problem}"])
         elif config.verbose:

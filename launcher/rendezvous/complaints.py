@@ -13,6 +13,10 @@ from dlaunch.launcher.rendezvous.plan import Plan
 OUTLIVING_STORE = (
     "To survive the loss of any node, keep the store elsewhere: Redis, or `dlaunch store serve`."
 )
+_DEVICE_HINT = (
+    "Each node counts its own devices, and takes the CPU if it has too few. "
+    "With --device gpu or xpu it says what it lacks; --device cpu runs anywhere."
+)
 
 
 def _conflict(message: str, host: str, hint: str) -> Failure:
@@ -23,7 +27,8 @@ def settings_conflict(plan: Plan, node: Node) -> Failure | None:
     for name, ours in plan.settings.items():
         if (theirs := node.settings.get(name)) != ours:
             message = f"nodes disagree on {name}: {plan.host} has {ours}, {node.host} has {theirs}"
-            return _conflict(message, node.host, f"Give every node the same {name}.")
+            hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
+            return _conflict(message, node.host, hint)
     return None
 
 

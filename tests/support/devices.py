@@ -1,0 +1,73 @@
+"""Pretend accelerators: stand-ins for the vendors' drivers, which the real nvidia-ml-py and ctypes load.
+
+    env = devices.nvidia(2)                  # variables that give a process two GPUs
+    env = devices.nvidia("whole", "mig")     # or say what each is; see drivers/nvml.c
+    run("--nproc", 2, script, env=env)
+
+The stand-ins read their STAND_IN_* variables at each call. To give one more functions, pass `sources`: C files
+that are compiled into it, and may include "nvml_stand_in.h".
+"""
+
+import atexit
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support import needs
+
+DRIVERS = Path(__file__).parent / "drivers"
+MASKS = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "XPULINK_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+@functools.cache
+def built(name, *sources):
+    """A folder that holds only this shared library."""
+    folder = tempfile.mkdtemp(prefix="stand-in-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{DRIVERS}", f"-Wl,-soname,{name}"]
+    subprocess.run([needs.program("cc"), *flags, "-o", f"{folder}/{name}", *sources], check=True)
+    return folder
+
+
+def gpu_uuid(index):
+    return f"GPU-ab{index:02x}0000-1111-2222-3333-444444444444"
+
+
+def mig_uuid(gpu, instance):
+    return f"MIG-cd{gpu:02x}{instance:02x}00-1111-2222-3333-444444444444"
+
+
+def nvidia(*gpus, sources=()):
+    kinds = ["whole"] * gpus[0] if isinstance(gpus[0], int) else gpus
+    folders = [
+        built("libnvidia-ml.so.1", DRIVERS / "nvml.c", *sources),
+        built("libcuda.so.1", DRIVERS / "cuda.c"),
+    ]
+    return _variables(folders, STAND_IN_GPUS="".join(kind[0] for kind in kinds))
+
+
+def kunlunxin(count):
+    return _variables([built("libxpurt.so", DRIVERS / "xpurt.c")], STAND_IN_XPUS=str(count))
+
+
+def intel(*gpus):
+    """Each is "discrete" or "integrated"."""
+    folder = built("libze_loader.so.1", DRIVERS / "level_zero.c")
+    return _variables([folder], STAND_IN_INTEL="".join(kind[0] for kind in gpus))
+
+
+def _variables(folders, **settings):
+    path = os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))
+    return {"LD_LIBRARY_PATH": path, **settings}
+
+
+def calls(log):
+    """What the stand-ins wrote to the file that STAND_IN_LOG names, as {pid: [call, ...]}."""
+    by_process = {}
+    for line in log.read_text().splitlines() if log.exists() else ():
+        pid, _, call = line.partition(" ")
+        by_process.setdefault(int(pid), []).append(call)
+    return by_process

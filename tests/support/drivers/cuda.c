@@ -1,0 +1,23 @@
+/* libcuda's contexts. A context is its device's number plus one. STAND_IN_CUDA_ERROR is cuInit's result. */
+#include "stand_in.h"
+
+enum { SUCCESS, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
+
+static int ready;
+static __thread long stack[8], depth;
+
+int cuInit(unsigned flags) {
+    logged("cuInit", flags);
+    ready = 1;
+    return atoi(setting("STAND_IN_CUDA_ERROR"));
+}
+
+int cuGetErrorString(int code, const char **text) { return *text = "the stand-in is unwell", SUCCESS; }
+int cuDeviceGet(int *device, int index) { return *device = index, ready ? SUCCESS : NOT_INITIALIZED; }
+int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = device + 1, SUCCESS; }
+int cuCtxSetCurrent(long context) { return stack[depth] = context, logged("cuCtxSetCurrent", context - 1); }
+int cuCtxGetCurrent(long *context) { return *context = stack[depth], SUCCESS; }
+int cuCtxGetDevice(int *device) { return *device = stack[depth] - 1, stack[depth] ? SUCCESS : INVALID_CONTEXT; }
+int cuCtxPushCurrent_v2(long context) { return stack[++depth] = context, SUCCESS; }
+int cuCtxPopCurrent_v2(long *context) { return *context = stack[depth--], SUCCESS; }
+int cuCtxSynchronize(void) { return stack[depth] ? logged("cuCtxSynchronize", stack[depth] - 1) : INVALID_CONTEXT; }

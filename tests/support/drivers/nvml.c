@@ -1,0 +1,56 @@
+/* libnvidia-ml. STAND_IN_GPUS has a letter for each GPU: w whole, m in two MIG instances, e in MIG mode but
+ * empty, d denied by a cgroup, l lost. STAND_IN_NVML_ERROR is the result of initialising. */
+#include "nvml_stand_in.h"
+
+static int users;
+
+static char kind_of(unsigned gpu) { return setting("STAND_IN_GPUS")[gpu]; }
+
+int nvmlInitWithFlags(unsigned flags) {
+    int error = atoi(setting("STAND_IN_NVML_ERROR"));
+    logged("nvmlInit", flags);
+    users += !error;
+    return error;
+}
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlShutdown(void) { return logged("nvmlShutdown", --users); }
+const char *nvmlErrorString(int code) { return "an error of the stand-in"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = strlen(setting("STAND_IN_GPUS"));
+    return users ? SUCCESS : UNINITIALIZED;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, Handle *handle) {
+    if (gpu >= strlen(setting("STAND_IN_GPUS"))) return INVALID_ARGUMENT;
+    *handle = 0x10000 + (gpu << 8);
+    return kind_of(gpu) == 'd' ? NO_PERMISSION : kind_of(gpu) == 'l' ? GPU_IS_LOST : SUCCESS;
+}
+
+int nvmlDeviceGetName(Handle handle, char *name, unsigned size) {
+    snprintf(name, size, "Stand-in GPU%s", instance_of(handle) ? " MIG 1g" : "");
+    return users ? SUCCESS : UNINITIALIZED;
+}
+
+int nvmlDeviceGetUUID(Handle handle, char *uuid, unsigned size) {
+    unsigned instance = instance_of(handle);
+    snprintf(uuid, size, "%s%02x%02x00-1111-2222-3333-444444444444", instance ? "MIG-cd" : "GPU-ab",
+             gpu_of(handle), instance ? instance - 1 : 0);
+    return users ? SUCCESS : UNINITIALIZED;
+}
+
+int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
+    *current = *pending = 1;
+    return kind_of(gpu_of(handle)) == 'w' ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Handle handle, unsigned *count) { return *count = 7, SUCCESS; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, unsigned slot, Handle *handle) {
+    *handle = gpu + slot + 1;
+    return kind_of(gpu_of(gpu)) == 'm' && slot < 2 ? SUCCESS : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) { return *id = 4 + instance_of(handle), SUCCESS; }
+int nvmlDeviceGetComputeInstanceId(Handle handle, unsigned *id) { return *id = 0, SUCCESS; }
