@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -55,6 +56,11 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if backend := _PADDLE_BACKENDS.get(config.device_library):
         env.setdefault("PADDLE_DISTRI_BACKEND", backend)
+    if config.device_library == "oneccl":
+        # Intel's wheels put libfabric's providers on no path. It looks only once, and Intel's MPI starts it.
+        providers = os.path.join(os.path.dirname(os.path.dirname(config.program.python)), "lib", "libfabric")
+        if os.path.isdir(providers):
+            env.setdefault("FI_PROVIDER_PATH", providers)
     if config.check_collectives:
         env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
