@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dlaunch.collectives.arrays.buffer import DTYPES
 from dlaunch.collectives.device import kunlunxin
+from dlaunch.collectives.device.control import synchronize
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.vendors.bkcl_build import INCLUDE_VARIABLE, load_adapter
 from dlaunch.collectives.vendors.bkcl_proof import wrong_answers
@@ -61,6 +62,7 @@ class BKCL(Vendor):
         return comm
 
     def destroy(self, comm: int) -> None:
+        synchronize()
         self.check(self._adapter.dlaunch_destroy(c_void_p(comm)), "close")
 
     def group_start(self) -> int:

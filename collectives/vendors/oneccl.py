@@ -9,6 +9,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
+from dlaunch.collectives.device.control import synchronize
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.vendors.finding import Whereabouts, declare, open_library
 from dlaunch.collectives.vendors.neighbours import load_with_neighbours, path_of
@@ -101,6 +102,7 @@ class OneCCL(Vendor):
         return comm.value or 0
 
     def destroy(self, comm: int) -> None:
+        synchronize()
         self.check(self._calls["onecclCommDestroy"](comm), "close")
 
     def group_start(self) -> int:
