@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.devices import MASKS
 from support.hosts import Cluster
 
 settings.register_profile(
@@ -21,6 +22,13 @@ def _private_home(tmp_path_factory):
             if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture
+def no_device_settings(monkeypatch):
+    """The user's own masks would hide the stand-in devices."""
+    for name in (*MASKS, "DEVICE"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

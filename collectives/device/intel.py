@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dlaunch.collectives.device import census
-from dlaunch.collectives.device.vendor import Accelerator, Vendor, listed_apart, load
+from dlaunch.collectives.device.vendor import Accelerator, Vendor, find, listed_apart
 
 
 class Intel(Vendor):
@@ -13,7 +13,7 @@ class Intel(Vendor):
 
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
         # The driver applies the mask: what an entry means depends on how it is told to show tiles.
-        loader = load("libze_loader.so.1")
+        loader = find("libze_loader.so.1", env)
         return listed_apart(census.level_zero, loader, env) if loader else []
 
     def select(self, index: int) -> None:

@@ -11,7 +11,7 @@ from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor
 
 # In order of preference. Intel is last because its graphics are built into so many hosts of other cards.
-VENDORS = (NVIDIA, KUNLUNXIN, INTEL)
+VENDORS: tuple[Vendor, ...] = (NVIDIA, KUNLUNXIN, INTEL)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from dlaunch.collectives.device import census, masks
-from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, listed_apart, load
+from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, find, listed_apart, load
 
 _RUNTIME = "libxpurt.so"
 
@@ -18,7 +18,7 @@ class Kunlunxin(Vendor):
     masks = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
-        if (library := runtime()) is None:
+        if (library := _find_runtime(env)) is None:
             return []
         unmasked = {name: value for name, value in env.items() if name not in self.masks}
         found, mask = listed_apart(census.xpurt, library, unmasked), self.mask(env)
@@ -32,14 +32,19 @@ class Kunlunxin(Vendor):
         _call("xpu_wait", None)
 
 
-def runtime() -> ctypes.CDLL | None:
+def _find_runtime(env: Mapping[str, str]) -> str | None:
     """From Paddle's wheel, so that the process has only one, else from the loader's path."""
-    in_wheels = (os.path.join(folder, "paddle", "libs", _RUNTIME) for folder in sys.path)
-    return load(*filter(os.path.exists, in_wheels), _RUNTIME)
+    return find(_RUNTIME, env, [os.path.join(folder, "paddle", "libs") for folder in sys.path])
+
+
+def runtime() -> ctypes.CDLL | None:
+    return load(_find_runtime(os.environ) or _RUNTIME)
 
 
 def _call(function: str, *arguments: object) -> None:
-    if code := getattr(runtime(), function)(*arguments):
+    if (library := runtime()) is None:
+        raise DeviceError(f"cannot load {_RUNTIME}; put it and what it needs on LD_LIBRARY_PATH")
+    if code := getattr(library, function)(*arguments):
         raise DeviceError(f"Kunlunxin's {function} failed with code {code}")
 
 

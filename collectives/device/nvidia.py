@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dlaunch.collectives.device import masks
-from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, load
+from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, find, load
 
 
 @contextlib.contextmanager
-def management() -> Iterator[Any]:
+def management(env: Mapping[str, str] = os.environ) -> Iterator[Any]:
     """The initialised `pynvml` module, or None without a driver. Its errors become DeviceError.
 
     The handles of the devices that are listed within this block are good until it ends.
     """
-    if load("libnvidia-ml.so.1") is None:
+    if (library := find("libnvidia-ml.so.1", env)) is None:
         yield None
         return
+    load(library)  # pynvml asks for it by name, and then gets this one
     try:
         import pynvml
     except ImportError:
@@ -43,7 +45,7 @@ class Nvidia(Vendor):
         mask = env.get(self.masks[0])
         if mask == "":
             return []
-        with management() as nvml:
+        with management(env) as nvml:
             return _visible(nvml, mask) if nvml else []
 
     def select(self, index: int) -> None:

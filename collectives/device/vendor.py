@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,31 +53,38 @@ class Vendor(ABC):
 
 
 @functools.cache
-def load(*candidates: str) -> ctypes.CDLL | None:
-    """The first of these libraries that loads."""
-    for candidate in candidates:
-        try:
-            return ctypes.CDLL(candidate)
-        except OSError:
-            continue
-    return None
+def load(library: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(library)
+    except OSError:
+        return None
+
+
+def find(name: str, env: Mapping[str, str], first: Sequence[str] = ()) -> str | None:
+    """A library as a process with this environment would find it, after the folders `first`.
+
+    Our own loader read its path when we started: before --env, or the variables that came over ssh.
+    """
+    folders = [*first, *filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep))]
+    paths = (os.path.join(folder, name) for folder in folders)
+    return next(filter(os.path.isfile, paths), None) or (name if load(name) else None)
 
 
 def listed_apart(
-    lister: Callable[[ctypes.CDLL], list[str]], runtime: ctypes.CDLL, env: Mapping[str, str]
+    lister: Callable[[ctypes.CDLL], list[str]], runtime: str, env: Mapping[str, str]
 ) -> list[Accelerator]:
     """Run one of `census`'s functions in a process of its own."""
     import subprocess
 
-    command = [sys.executable, "-I", "-S", census.__file__, lister.__name__, runtime._name]
+    command = [sys.executable, "-I", "-S", census.__file__, lister.__name__, runtime]
     try:
         result = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CENSUS_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise DeviceError(f"{runtime._name} did not list its devices in {_CENSUS_SECONDS}s") from None
+        raise DeviceError(f"{runtime} did not list its devices in {_CENSUS_SECONDS}s") from None
     if result.returncode:
         reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DeviceError(f"{runtime._name} cannot list its devices: {reason or 'it crashed'}")
+        raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")
     lines = result.stdout.decode(errors="replace").splitlines()
     return [Accelerator(line.removeprefix(census.MARK)) for line in lines if line.startswith(census.MARK)]

@@ -18,7 +18,7 @@ def test_importing_dlaunch_imports_nothing_else():
 
 
 def test_every_public_name_loads_and_others_do_not():
-    assert [getattr(dlaunch, name).__name__ for name in dlaunch.__all__] == dlaunch.__all__
+    assert [getattr(dlaunch, name).__name__.split(".")[-1] for name in dlaunch.__all__] == dlaunch.__all__
     assert dlaunch.__version__[0].isdigit()
     assert not hasattr(dlaunch, "int")
 

@@ -4,8 +4,8 @@
     env = devices.nvidia("whole", "mig")     # or say what each is; see drivers/nvml.c
     run("--nproc", 2, script, env=env)
 
-The stand-ins read their STAND_IN_* variables at each call. To give one more functions, pass `sources`: C files
-that are compiled into it, and may include "nvml_stand_in.h".
+The stand-ins read their STAND_IN_* variables at each call; STAND_IN_GPUS_node1 wins on that host.
+To give NVML more functions, pass `sources`: C files that may include "nvml_stand_in.h".
 """
 
 import atexit
@@ -13,7 +13,9 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 from support import needs
@@ -62,6 +64,14 @@ def intel(*gpus):
 def _variables(folders, **settings):
     path = os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))
     return {"LD_LIBRARY_PATH": path, **settings}
+
+
+def python(source, *arguments, env):
+    """Run a script to its end, and return what it printed. The loader reads its path only at start."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *arguments]
+    done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=90)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def calls(log):

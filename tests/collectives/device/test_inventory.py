@@ -1,0 +1,124 @@
+"""Counting devices, against stand-in drivers and through the real nvidia-ml-py."""
+
+import json
+
+import pytest
+
+from support import devices
+from support.devices import gpu_uuid, mig_uuid
+
+pytestmark = pytest.mark.usefixtures("no_device_settings")
+
+LIST = """
+    import json, os, sys
+    from dlaunch.collectives.device.inventory import take_inventory
+
+    answers = []
+    for changes in json.loads(sys.argv[1]):
+        os.environ.update({name: value for name, value in changes.items() if name.startswith("STAND_IN")})
+        found = take_inventory({**os.environ, **changes})
+        answers.append([[one.uuid or one.name for one in found.devices], found.summary()])
+    assert "numpy" not in sys.modules
+    print(json.dumps(answers))
+"""
+
+
+def listed(env, *cases):
+    return json.loads(devices.python(LIST, json.dumps(cases), env=env).splitlines()[-1])
+
+
+def check_masks(env, expected):
+    answers = listed(env, *({} if mask is None else {"CUDA_VISIBLE_DEVICES": mask} for mask in expected))
+    assert {mask: uuids for mask, (uuids, _) in zip(expected, answers, strict=True)} == expected
+
+
+def test_a_mask_is_read_as_cuda_reads_it_and_without_cuda(tmp_path):
+    places = {
+        None: [0, 1, 2, 3],
+        "": [],
+        "2,0": [2, 0],
+        " 3, 1,": [3, 1],
+        "0,2,-1,1": [0, 2],
+        "1,4,0": [1],
+        "1gpu2,2ampere": [1, 2],
+        "0,1,0": [],
+        "-1": [],
+        "NoDevFiles": [],
+        f"{gpu_uuid(3)},GPU-ab01": [3, 1],
+        "GPU-ab02,GPU-ab0,GPU-ab01": [2],
+        "GPU-ab02,1": [2],
+        "1,GPU-ab02": [1],
+        "GPU-ff": [],
+        mig_uuid(0, 0): [],
+    }
+    log = tmp_path / "log"
+    expected = {mask: list(map(gpu_uuid, shown)) for mask, shown in places.items()}
+    check_masks({**devices.nvidia(4), "STAND_IN_LOG": str(log)}, expected)
+    (calls,) = devices.calls(log).values()
+    assert set(calls) == {"nvmlInit 0", "nvmlShutdown 0"}
+
+
+def test_a_process_sees_one_mig_instance_at_most():
+    check_masks(
+        devices.nvidia("whole", "mig", "mig", "empty"),
+        {
+            None: [mig_uuid(1, 0)],
+            "0": [gpu_uuid(0)],
+            "2": [mig_uuid(2, 0)],
+            "3": [],
+            mig_uuid(2, 1): [mig_uuid(2, 1)],
+            f"MIG-cd0101,{mig_uuid(2, 0)}": [mig_uuid(1, 1)],
+            f"MIG-{gpu_uuid(2)}/6/0": [mig_uuid(2, 1)],
+            f"MIG-{gpu_uuid(2)}/9/0": [],
+            "MIG-cd": [],
+        },
+    )
+
+
+def test_gpus_that_a_cgroup_denies_are_not_numbered():
+    check_masks(devices.nvidia("denied", "whole", "denied", "whole"), {"1": [gpu_uuid(3)], "2": []})
+
+
+def test_a_failing_driver_counts_as_no_device_and_is_quoted():
+    lost, mismatch = listed(devices.nvidia("whole", "lost"), {}, {"STAND_IN_NVML_ERROR": "18"})
+    assert lost[0] == mismatch[0] == []
+    assert "GPU is lost" in lost[1]
+    assert "version mismatch" in mismatch[1]
+
+
+def test_handles_are_good_while_nvml_is_held():
+    script = """
+        import os
+        from dlaunch.collectives.device import nvidia
+
+        with nvidia.management() as nvml:
+            print(*(nvml.nvmlDeviceGetUUID(gpu.handle) for gpu in nvidia.NVIDIA.visible(os.environ)))
+    """
+    env = {**devices.nvidia(3), "CUDA_VISIBLE_DEVICES": "2,0"}
+    assert devices.python(script, env=env).split() == [gpu_uuid(2), gpu_uuid(0)]
+
+
+def test_the_first_of_kunlunxins_masks_that_is_set_wins():
+    answers = listed(
+        devices.kunlunxin(4),
+        {},
+        {"CUDA_VISIBLE_DEVICES": "0,1,2"},
+        {"CUDA_VISIBLE_DEVICES": "0,1,2", "XPU_VISIBLE_DEVICES": "3,1"},
+        {"XPU_VISIBLE_DEVICES": "3,1", "XPULINK_VISIBLE_DEVICES": ""},
+        {"STAND_IN_XPUS": "-7"},
+    )
+    assert [len(found) for found, _ in answers] == [4, 3, 2, 0, 0]
+    assert answers[2][1] == "2 XPUs are visible (XPU_VISIBLE_DEVICES=3,1)"
+    assert "xpu_device_count failed with code 0x7" in answers[4][1]
+
+
+def test_intels_integrated_gpu_counts_only_when_there_is_no_other():
+    answers = listed(
+        devices.intel("discrete", "discrete", "integrated"),
+        {},
+        {"ZE_AFFINITY_MASK": "0"},
+        {"STAND_IN_INTEL": "i"},
+        {"STAND_IN_INTEL": ""},
+    )
+    assert [found for found, _ in answers] == [["Stand-in Intel GPU"] * count for count in (2, 1, 1, 0)]
+    assert answers[3][1] == "no accelerator is visible"
