@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from dlaunch.collectives.arguments import integer, member
-from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.calls import collective, complete_handles
+from dlaunch.collectives.device import Device, selection
+from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.operations import Operations
@@ -24,16 +26,18 @@ class Communicator(Operations):
     among all the job's ranks on its node.
     """
 
+    _devices: DeviceEngines
+
     def __init__(self, registry: Registry, host: Engine, world_ranks: tuple[int, ...], name: str) -> None:
+        self._devices = DeviceEngines(registry.membership, world_ranks, name)
         super().__init__(host, registry.membership.rank if registry.membership.checked else None)
         self.local_rank = registry.membership.local_rank
         self.local_size = registry.membership.local_size
-        self.device = HOST
-        self.backend = host.name
         self._registry = registry
         self._world_ranks = world_ranks
         self._name = name
         self._splits = 0
+        self._parts: dict[int, tuple[weakref.ref[Communicator], DeviceEngines]] = {}  # by the split's number
 
     def __repr__(self) -> str:
         state = ", closed" if self._unusable else ""
@@ -41,6 +45,16 @@ class Communicator(Operations):
 
     def __reduce__(self) -> str:
         raise UsageError("a communicator belongs to its process, and cannot be pickled or copied")
+
+    @property
+    def device(self) -> Device:
+        """The rank's current device, until the first call on device memory fixes it."""
+        return self._devices.device
+
+    @property
+    def backend(self) -> str:
+        """The library that moves arrays on `device`. Host arrays always go by MPI."""
+        return selection.library(self.device) or self._host.name
 
     @property
     def store(self) -> Store:
@@ -75,7 +89,14 @@ class Communicator(Operations):
             choice = None if color is None else integer(color, "color"), integer(key, "key")
         except UsageError as fault:
             choice = f"on rank {self.rank}: {fault}"
-        choices = self._all_gather_object(choice)
+        # Decided before the exchange, since the garbage collector may run during it.
+        dropped = [number for number, (part, _) in self._parts.items() if part() is None]
+        held = [number for number, (_, devices) in self._parts.items() if devices.connected]
+        held = [number for number in held if number not in dropped]
+        choices, held_by_rank = zip(*self._all_gather_object((choice, held)), strict=True)
+        # A vendor's destroy may wait for the other members, so it comes when all have dropped the part.
+        for number in sorted(set(dropped).difference(*held_by_rank)):
+            self._parts.pop(number)[1].close()
         for other in choices:
             if isinstance(other, str):
                 raise UsageError(other)
@@ -84,7 +105,9 @@ class Communicator(Operations):
             return None
         members = sorted((other[1], rank) for rank, other in enumerate(choices) if other[0] == choice[0])
         world_ranks = tuple(self._world_ranks[rank] for _, rank in members)
-        return self._registry.create(world_ranks, f"{self._name}/split-{self._splits}")
+        made = self._registry.create(world_ranks, f"{self._name}/split-{self._splits}")
+        self._parts[self._splits] = weakref.ref(made), made._devices
+        return made
 
     def close(self) -> None:
         """Release the communicator, on every member. Closing the world closes all. Exiting does it too."""

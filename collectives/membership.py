@@ -35,7 +35,7 @@ class Membership:
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.local_rank, self.local_size = (job.local_rank, job.local_size) if job else (0, 1)
         self.checked = bool(os.environ.get(CHECK_COLLECTIVES))
-        self._timeout = timeout
+        self.timeout = timeout
         self._opened = ExitStack()
 
     @cached_property
@@ -46,7 +46,7 @@ class Membership:
         """Hand the id that the group's first rank makes to all its members."""
         bootstrap = UnifiedBootstrap(self._store, self.rank) if unified_comm() else self._legacy
         return bootstrap.share(
-            Meeting(name, ranks, self._timeout), make_id() if ranks[0] == self.rank else None
+            Meeting(name, ranks, self.timeout), make_id() if ranks[0] == self.rank else None
         )
 
     def close(self) -> None:

@@ -21,10 +21,11 @@ from dlaunch.collectives.announcement import (
     framed,
 )
 from dlaunch.collectives.arguments import member
-from dlaunch.collectives.arrays.buffer import BYTE, HOST, Buffer
+from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, HOST, Buffer
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
 from dlaunch.collectives.arrays.staging import Form, Operand, Result
 from dlaunch.collectives.calls import Channel, Handle, collective, point_to_point
+from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines.engine import Engine, check_op
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.progress import progress
@@ -34,6 +35,8 @@ A = TypeVar("A")
 
 class Operations(Channel):
     """Every rank makes the same calls in the same order. Inputs stay unchanged unless passed as `out`."""
+
+    _devices: DeviceEngines | None = None  # None over a foreign MPI communicator
 
     def __init__(self, host: Engine, checked_as: int | None = None) -> None:
         super().__init__(host, checked_as)
@@ -69,7 +72,37 @@ class Operations(Channel):
                 progress.current = None
             progress.entered -= 1
             del result
+        elif (
+            (out is x or out is None)
+            and not async_op
+            and (done := self._try_on_device(x, op, out)) is not None
+        ):
+            return done
         return self._all_reduce(x, op, out, async_op)
+
+    def _try_on_device(self, x: Array, op: str, out: Array) -> Array | None:
+        """The same short cut for device memory, where the calls' cost on the host limits small all-reduces."""
+        devices = self._devices
+        if not devices or not devices.whole or self._unusable or self._checked_as is not None:
+            return None
+        library = library_of(x)
+        seen = library.glance(x)
+        if seen is None or seen[3] != devices.pinned or type(op) is not str:
+            return None
+        send, count, dtype, device, stream = seen
+        result = library.empty(x.shape, DTYPES[dtype], device) if out is None else out
+        recv = library.address(result) if out is None else send
+        progress.entered += 1
+        progress.current = "all_reduce"
+        try:
+            if not devices.whole.try_queue_all_reduce(send, recv, count, dtype, op, stream):
+                progress.entered -= 1
+                return None
+        finally:
+            progress.current = None
+        if out is not None:
+            library.note_written(out)
+        return result
 
     @collective
     def _all_reduce(self, x: Array, op: str, out: Array, async_op: bool) -> Any:
@@ -164,7 +197,9 @@ class Operations(Channel):
                 raise UsageError(
                     f"all_to_all takes a list of {self.size} arrays, one for each rank, not {given}"
                 )
-            sources.extend([self._operand(x) for x in xs])
+            operands = [self._operand(x) for x in xs]
+            _check_one_place([operand.form for operand in operands])
+            sources.extend(operands)
             return sources[0]
 
         offer = Offer(stage)
@@ -174,10 +209,12 @@ class Operations(Channel):
             Buffer.over(data).split([FRAME_BYTES] * self.size) for data in (b"".join(told), heard)
         )
         self._host.exchange(dict(enumerate(sends)), dict(enumerate(recvs)))
-        engine = self._engine(offer.operand().form)
+        own, forms = offer.operand().form, decode_all(heard)
+        _check_one_place(forms)
+        engine = self._engine(own)
         results = [
-            Result(source.library, form, None, source)
-            for source, form in zip(sources, decode_all(heard), strict=True)
+            Result(source.library, self._localised(form), None, source)
+            for source, form in zip(sources, forms, strict=True)
         ]
         engine.exchange(
             {peer: source.buffer for peer, source in enumerate(sources)},
@@ -191,7 +228,8 @@ class Operations(Channel):
         dst = self._peer(dst, "dst")
         source = self._operand(x)
         self._host.send(framed(encode(source.form)), dst)
-        self._engine(source.form).send(source.buffer, dst)
+        engine, peer = self._line_to(dst, source.form)
+        engine.send(source.buffer, peer)
 
     @point_to_point
     def recv(self, src: int, out: Array = None) -> Array:
@@ -200,11 +238,12 @@ class Operations(Channel):
         if src not in self._announced:
             frame = bytearray(FRAME_BYTES)
             self._host.recv(Buffer.over(frame), src)
-            self._announced[src] = decode(frame, src)
+            self._announced[src] = self._localised(decode(frame, src))
         result = _arrival(self._announced[src], None, out)
         if result.fault:
             raise result.fault
-        self._engine(self._announced.pop(src)).recv(result.buffer, src)
+        engine, peer = self._line_to(src, self._announced.pop(src))
+        engine.recv(result.buffer, peer)
         return result.finish()
 
     @collective
@@ -232,16 +271,26 @@ class Operations(Channel):
         ]
 
     def _engine(self, form: Form) -> Engine:
-        if form.device != HOST:
+        return self._host if form.device == HOST else self._devices_for(form).for_all()
+
+    def _line_to(self, peer: int, form: Form) -> tuple[Engine, int]:
+        return (self._host, peer) if form.device == HOST else self._devices_for(form).for_pair(peer)
+
+    def _localised(self, form: Form) -> Form:
+        return form if form.device == HOST else self._devices_for(form).localised(form)
+
+    def _devices_for(self, form: Form) -> DeviceEngines:
+        if self._devices is None:
             raise UsageError(
-                f"this array is on {form.device}, and a CPU communicator works on host memory only; "
-                "move it with .cpu() first"
+                f"this array is on {form.device}, and mpi4py's communicator works on host memory only; "
+                "wrap dlaunch.init() instead"
             )
-        return self._host
+        return self._devices
 
     def _operand(self, x: Array, axis: int | None = None, *, scalar_as_row: bool = False) -> Operand:
         operand = Operand(x, axis, scalar_as_row=scalar_as_row)
-        self._engine(operand.form)  # refuse it now, before the peers are told to expect it
+        if operand.form.device != HOST:  # refuse it now, before the peers are told to expect it
+            self._devices_for(operand.form).check(operand.form)
         return operand
 
     def _peer(self, value: int, name: str) -> int:
@@ -261,7 +310,7 @@ class Operations(Channel):
             source = offer.operand()
             return source, source.form
         self._host.broadcast(None, self._first_frame, root)
-        return None, decode(self._frames[:FRAME_BYTES], root)
+        return None, self._localised(decode(self._frames[:FRAME_BYTES], root))
 
 
 def _no_short_cut(x: Array, out: Array, op: str) -> bool:
@@ -272,14 +321,22 @@ def _counts(forms: Sequence[Form]) -> list[int]:
     return [form.elements for form in forms]
 
 
+def _check_one_place(forms: Sequence[Form]) -> None:
+    if len(kinds := {form.device.partition(":")[0] for form in forms}) > 1:
+        raise UsageError(
+            f"all_to_all takes arrays on one kind of device, not on {' and '.join(sorted(kinds))}"
+        )
+
+
 def _arrival(form: Form, like: Array, out: Array = None) -> Result:
     """Room for a peer's array, of the array type of `out` or `like` if there is one, else of the peer's."""
     try:
         return Result(_first_library(out, like) or library_named(form.library), form, out)
     except UsageError as fault:
         # This rank cannot hold such an array. It still takes the bytes, so that the sender goes on.
+        name = "numpy" if form.device == HOST else form.library
         result = Result(
-            library_named("numpy"), Form("numpy", HOST, BYTE, (form.elements * form.dtype.itemsize,))
+            library_named(name), Form(name, form.device, BYTE, (form.elements * form.dtype.itemsize,))
         )
         result.fault = fault
         return result

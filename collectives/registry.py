@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from dlaunch.collectives import device_engines
 from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
@@ -65,8 +66,10 @@ class Registry:
         self._kept.discard(communicator)
         del self._engines[communicator._host]
         with inside("close"):
+            communicator._devices.close()
             communicator._host.close()
             if communicator is self.world:
+                device_engines.close_all()
                 self._close_dropped()
                 self.membership.close()
 

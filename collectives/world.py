@@ -14,6 +14,7 @@ from dlaunch.collectives.arguments import seconds
 from dlaunch.collectives.arrays import numpy_arrays  # noqa: F401 (once for all ranks, not in each)
 from dlaunch.collectives.calls import complete_handles
 from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.device import bind_rank
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
 from dlaunch.collectives.membership import Membership
@@ -50,6 +51,7 @@ def init(*, timeout: float = 1800.0) -> Communicator:
 def _join(timeout: float) -> Registry:
     unified_comm()  # a bad value is refused in a world of one too
     membership = Membership(timeout)
+    bind_rank()
     try:
         with inside("init"):
             return Registry(membership)

@@ -15,9 +15,15 @@ from dlaunch.collectives.errors import UsageError
 
 Array = Any
 Shape = tuple[int, ...]
+Glance = tuple[int, int, str, str, int]  # address, elements, dtype's name, device, current stream
 
-# A library's module, and its adapter's, which is imported only once one of its arrays turns up.
-_ADAPTERS = {"numpy": "numpy_arrays", "torch": "torch_tensors", "paddle": "paddle_tensors"}
+# By a library's module: its array class, and its adapter, which is imported only once such an array turns up.
+ADAPTERS = {
+    "numpy": ("ndarray", "dlaunch.collectives.arrays.numpy_arrays"),
+    "torch": ("Tensor", "dlaunch.collectives.arrays.torch_tensors"),
+    "paddle": ("Tensor", "dlaunch.collectives.arrays.paddle_tensors"),
+    "cupy": ("ndarray", "dlaunch.collectives.arrays.cupy_arrays"),
+}
 _NUMPY_TYPES = (np.ndarray, np.generic)
 
 
@@ -35,7 +41,7 @@ class ArrayLibrary(ABC):
 
     @abstractmethod
     def device(self, array: Array) -> str:
-        """`cpu`, or a name that `empty` understands."""
+        """`cpu`, or as `dlaunch.device` prints it: `gpu:1`."""
 
     @abstractmethod
     def address(self, array: Array) -> int: ...
@@ -71,11 +77,29 @@ class ArrayLibrary(ABC):
     def note_written(self, array: Array) -> None:  # noqa: B027 (optional)
         """Tell the library that the array's memory changed behind its back."""
 
+    # The rest is asked only about arrays on a device.
+
+    def stream(self, array: Array) -> int:
+        """The handle of the current stream on the array's device."""
+        raise NotImplementedError
+
+    def fold(self, rows: Array, op: str) -> Array:
+        """A new, packed array of the same dtype: the reduction along axis 0. A NaN wins min and max."""
+        raise NotImplementedError
+
+    def borrowed(self, array: Array) -> Array:
+        """Another library's array as one of this library's, on the same memory."""
+        raise NotImplementedError
+
+    def glance(self, array: Array) -> Glance | None:
+        """All that a short cut needs of an unchecked array, if it is plain, packed and on a device."""
+        return None
+
 
 @functools.cache
 def library_named(name: str) -> ArrayLibrary:
     try:
-        adapter = importlib.import_module(f"dlaunch.collectives.arrays.{_ADAPTERS[name]}")
+        adapter = importlib.import_module(ADAPTERS[name][1])
     except ImportError as error:
         raise UsageError(f"a peer sent a {name} array, but this rank cannot import {name}: {error}") from None
     library: ArrayLibrary = adapter.LIBRARY
@@ -85,13 +109,16 @@ def library_named(name: str) -> ArrayLibrary:
 def library_of(array: object) -> ArrayLibrary:
     if isinstance(array, _NUMPY_TYPES):
         return library_named("numpy")
-    for name in ("torch", "paddle"):
-        if isinstance(array, getattr(sys.modules.get(name), "Tensor", ())):
+    for name, (array_class, _) in ADAPTERS.items():
+        if isinstance(array, getattr(sys.modules.get(name), array_class, ())):
             return library_named(name)
     kind = type(array).__name__
     if hasattr(array, "__cuda_array_interface__"):
-        raise UsageError(f"this {kind} is in device memory, which a CPU communicator cannot use")
+        raise UsageError(
+            f"this {kind} is in the device memory of a library that dlaunch cannot allocate from; "
+            "wrap it, without a copy, in cupy.asarray or torch.as_tensor"
+        )
     raise UsageError(
-        f"expected a NumPy array or a torch or Paddle tensor, not {kind}; "
+        f"expected a NumPy or CuPy array or a torch or Paddle tensor, not {kind}; "
         "wrap numbers in numpy.asarray, or use broadcast_object or all_gather_object"
     )

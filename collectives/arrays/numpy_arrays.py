@@ -13,8 +13,17 @@ from dlaunch.collectives.errors import UsageError
 
 
 @functools.lru_cache(maxsize=64)
-def _translate(dtype: np.dtype[Any]) -> DType:
+def translate(dtype: np.dtype[Any]) -> DType:
     return dtype_named(dtype.name)  # NumPy takes microseconds to work out a name
+
+
+def fold_rows(rows: Array, op: str) -> Array:
+    """`ArrayLibrary.fold` for any array with NumPy's methods."""
+    if op in ("min", "max"):
+        return getattr(rows, op)(axis=0)
+    wide = rows.astype("float32") if rows.dtype == "float16" else rows
+    total = wide.prod(axis=0) if op == "prod" else wide.sum(axis=0)
+    return (total / len(rows) if op == "avg" else total).astype(rows.dtype)
 
 
 class NumPyArrays(ArrayLibrary):
@@ -31,7 +40,7 @@ class NumPyArrays(ArrayLibrary):
         return view
 
     def dtype(self, array: Array) -> DType:
-        return _translate(array.dtype)
+        return translate(array.dtype)
 
     def device(self, array: Array) -> str:
         return HOST
@@ -50,6 +59,10 @@ class NumPyArrays(ArrayLibrary):
         return array if self.is_packed(array) else array.astype(array.dtype.newbyteorder("="), order="C")
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
+        if device != HOST:
+            raise UsageError(
+                f"the sender's array is on {device}, and NumPy's are on the host; pass None instead"
+            )
         try:
             return np.empty(shape, dtype.name)
         except TypeError:

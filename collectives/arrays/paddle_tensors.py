@@ -59,5 +59,25 @@ class PaddleTensors(ArrayLibrary):
     def note_written(self, array: Array) -> None:
         array._bump_inplace_version()
 
+    def stream(self, array: Array) -> int:
+        stream = paddle.device.current_stream(array.place).stream_base
+        return int((stream.cuda_stream if array.place.is_gpu_place() else stream.xpu_stream) or 0)
+
+    def fold(self, rows: Array, op: str) -> Array:
+        dtype = self.dtype(rows)
+        # Paddle has few kernels for the narrow types, and its min and max may drop a NaN.
+        wide = rows.astype("float32" if dtype.kind == "float" else "int64") if dtype.itemsize <= 2 else rows
+        step = {"prod": paddle.multiply, "min": paddle.minimum, "max": paddle.maximum}.get(op, paddle.add)
+        total = wide[0].clone()
+        for index in range(1, rows.shape[0]):
+            row, combined = wide[index], step(total, wide[index])
+            if dtype.kind == "float" and op in ("min", "max"):
+                combined = paddle.where(paddle.isnan(total) | paddle.isnan(row), total + row, combined)
+            total = combined
+        return (total / rows.shape[0] if op == "avg" else total).astype(dtype.name)
+
+    def borrowed(self, array: Array) -> Array:
+        return paddle.from_dlpack(array)
+
 
 LIBRARY = PaddleTensors()

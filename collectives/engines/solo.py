@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dlaunch.collectives.arrays.buffer import Buffer
 from dlaunch.collectives.engines.engine import Engine
@@ -19,20 +19,23 @@ class SoloEngine(Engine):
     rank = 0
     size = 1
 
+    def __init__(self, copy: Callable[[Buffer | None, Buffer | None], None] = copy_on_host) -> None:
+        self._copy = copy
+
     def barrier(self) -> None:
         pass
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
-        copy_on_host(send, recv)
+        self._copy(send, recv)
 
     def reduce(self, send: Buffer, recv: Buffer | None, op: str, root: int) -> None:
-        copy_on_host(send, recv)
+        self._copy(send, recv)
 
     def broadcast(self, send: Buffer | None, recv: Buffer, root: int) -> None:
-        copy_on_host(send, recv)
+        self._copy(send, recv)
 
     def exchange(self, sends: Mapping[int, Buffer], recvs: Mapping[int, Buffer]) -> None:
-        copy_on_host(sends.get(0), recvs.get(0))
+        self._copy(sends.get(0), recvs.get(0))
 
     def send(self, buffer: Buffer, peer: int) -> None:
         raise AssertionError("a group of one has no peer")

@@ -6,6 +6,7 @@ import ctypes
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.vendors.finding import Whereabouts, declare, open_library
 from dlaunch.collectives.vendors.vendor import Vendor
@@ -81,7 +82,7 @@ class NCCL(Vendor):
         return bytes(made)
 
     def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
-        _enter_device(device_index)
+        NVIDIA.select(device_index)
         comm = c_void_p()
         code = self._calls["ncclCommInitRank"](byref(comm), size, UniqueId.from_buffer_copy(group_id), rank)
         self.check(code, f"joining a group on gpu:{device_index}")
@@ -122,21 +123,3 @@ def _version(library: ctypes.CDLL) -> tuple[int, int, int]:
 
 def _dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
-
-
-def _enter_device(index: int) -> None:
-    """NCCL takes the device from the thread's context. Without a driver, its own error says so."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return
-    device, context = c_int(), c_void_p()
-    if code := (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(byref(device), index)
-        or driver.cuDevicePrimaryCtxRetain(byref(context), device)
-        or driver.cuCtxSetCurrent(context)
-    ):
-        text = c_char_p()
-        driver.cuGetErrorString(code, byref(text))
-        raise CommunicationError(f"NCCL cannot use gpu:{index}; CUDA says: {(text.value or b'?').decode()}")

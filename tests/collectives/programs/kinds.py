@@ -7,12 +7,15 @@ import importlib
 
 import numpy as np
 
+import dlaunch
+
 COMMON = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 COMMON += ["complex64", "complex128"]
 WIDE_UNSIGNED = ["uint16", "uint32", "uint64"]
 
 
 class NumPy:
+    on_device = False
     dtypes = COMMON + WIDE_UNSIGNED
     type = np.ndarray
 
@@ -27,6 +30,7 @@ class NumPy:
 
 
 class Torch:
+    on_device = False
     dtypes = (*COMMON, *WIDE_UNSIGNED, "bfloat16")
 
     def __init__(self):
@@ -45,6 +49,7 @@ class Torch:
 
 
 class Paddle:
+    on_device = False
     dtypes = (*COMMON, "bfloat16")
 
     def __init__(self):
@@ -61,7 +66,36 @@ class Paddle:
         return matrix.transpose([1, 0])
 
 
+class TorchOnDevice(Torch):
+    on_device = True
+
+    def make(self, values, dtype):
+        return super().make(values, dtype).to(dlaunch.device.current().replace("gpu", "cuda"))
+
+
+class PaddleOnDevice(Paddle):
+    on_device = True
+
+    def make(self, values, dtype):
+        return super().make(values, dtype).to(dlaunch.device.current())
+
+
+class CuPy(NumPy):
+    on_device = True
+
+    def __init__(self):
+        self.cupy = importlib.import_module("cupy")
+        self.type = self.cupy.ndarray
+
+    def make(self, values, dtype):
+        return self.cupy.asarray(super().make(values, dtype))
+
+    def values(self, array):
+        return array.get()
+
+
 KINDS = {"numpy": NumPy, "torch": Torch, "paddle": Paddle}
+KINDS_ON_DEVICE = {"torch": TorchOnDevice, "paddle": PaddleOnDevice, "cupy": CuPy}
 
 
 def oracle_dtype(dtype):

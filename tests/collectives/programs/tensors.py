@@ -2,7 +2,10 @@
 
 import numpy as np
 from harness import CHECKED, refused
-from suite import same
+from suite import UFUNCS, ops_for, same, sample
+
+from dlaunch.collectives.arrays.on_device import copy_on_device, folded
+from dlaunch.collectives.arrays.staging import Operand
 
 
 def trainable(kind, values):
@@ -71,6 +74,24 @@ def check_tensors_without_plain_host_memory_are_refused(comm, kind):
             comm.all_gather(x.to("meta") if comm.rank == 0 else x)
         with refused("broadcast view"):
             comm.all_reduce(x, out=x[0].expand(2, 2))
+
+
+def check_the_arithmetic_that_a_device_engine_borrows_matches_numpy(comm, kind):
+    for dtype in kind.dtypes:
+        rows = np.stack([sample(rank, (5,), dtype) for rank in range(3)])
+        if "float" in dtype:
+            rows[range(3), range(3)] = np.nan
+        for op in ops_for(dtype) if dtype != "bool" else []:
+            result = folded(Operand(kind.make(rows, dtype)).buffer, 3, op)
+            total = UFUNCS[op].reduce(rows, dtype=rows.dtype)
+            if op == "avg":
+                expected = kind.values(kind.make(total / 3, dtype))
+                np.testing.assert_allclose(kind.values(result.owner), expected, rtol=1e-6)
+            else:
+                same(kind, result.owner, total, dtype)
+    source, target = kind.make([[1, 2], [3, 4]], "float32"), kind.make(np.zeros((2, 2)), "float32")
+    copy_on_device(Operand(source).buffer.split([1, 3])[1], Operand(target).buffer.split([3])[0])
+    same(kind, target, [[2, 3], [4, 0]])
 
 
 def check_mpi_style_calls_take_tensors(comm, kind):

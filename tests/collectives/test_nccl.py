@@ -1,0 +1,213 @@
+"""NCCL without a GPU: the real library and header as far as they go, and a stand-in for several ranks."""
+
+import ctypes
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dlaunch.collectives.errors import CommunicationError
+from dlaunch.collectives.vendors import nccl
+from dlaunch.collectives.vendors.finding import in_wheels, open_library
+from support import needs
+from support.jobs import run, write_script
+
+HERE = Path(__file__).parent
+PROGRAMS = HERE / "programs"
+FLAG = "FLAGS_dynamic_static_unified_comm"
+PRELUDE = f"""
+import os, sys, time
+sys.path.insert(0, {str(PROGRAMS)!r})
+import numpy as np, dlaunch, pretend
+from harness import refused
+kind = pretend.install("gpu", "nccl")
+x = kind.make([1], "float32")
+"""
+
+
+@pytest.fixture(scope="module")
+def compile_with_header(tmp_path_factory):
+    header = next(in_wheels(["nvidia/nccl/include"], "nccl.h"), None)
+    if header is None:
+        needs.lacking("the Python package nvidia-nccl-cu12 (scripts/test --all)")
+    cuda = tmp_path_factory.mktemp("cuda")  # the little that nccl.h takes from CUDA's headers
+    (cuda / "cuda_fp16.h").touch()
+    (cuda / "cuda_runtime.h").write_text(
+        "#include <stddef.h>\n"
+        "typedef struct CUstream_st *cudaStream_t;\ntypedef struct CUevent_st *cudaEvent_t;\n"
+    )
+    return lambda compiler, *arguments: subprocess.run(
+        [needs.program(compiler), f"-I{cuda}", f"-I{header.parent}", *arguments], check=True, timeout=60
+    )
+
+
+@pytest.fixture(scope="module")
+def stand_in(compile_with_header, tmp_path_factory):
+    path = tmp_path_factory.mktemp("stand-in") / nccl.WHERE.file
+    compile_with_header("cc", "-shared", "-fPIC", "-o", path, HERE / "standins/nccl.c", "-lm")
+    return {nccl.WHERE.variable: str(path.parent)}
+
+
+def script(folder, source):
+    return write_script(folder, PRELUDE + write_script(folder, source).read_text())
+
+
+def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path):
+    def shape(c_type):
+        if issubclass(c_type, ctypes._Pointer):
+            return f"points_to<{ctypes.sizeof(c_type._type_)}>"
+        family = {ctypes.c_void_p: "pointer", nccl.UniqueId: "record"}.get(c_type, "number")
+        return f"{family}<{ctypes.sizeof(c_type)}>"
+
+    facts = [f"nccl{name.capitalize()} == {code}" for name, code in (nccl.DTYPES | nccl.OPS).items()]
+    facts += ["ncclSuccess == 0", f"ncclInProgress == {nccl.IN_PROGRESS}"]
+    for table, result in ((nccl.SIGNATURES, ctypes.c_int), (nccl.TEXT_SIGNATURES, ctypes.c_void_p)):
+        for name, types in table.items():
+            facts.append(f"matches<{', '.join(map(shape, (result, *types)))}>({name})")
+    kinds = {
+        "pointer": "is_pointer_v<T> && sizeof(T) == N",
+        "points_to": "is_pointer_v<T> && sizeof(remove_pointer_t<T>) == N",
+        "record": "is_class_v<T> && sizeof(T) == N",
+        "number": "(is_integral_v<T> || is_enum_v<T>) && sizeof(T) == N",
+    }
+    lines = ["#include <nccl.h>", "#include <type_traits>", "using namespace std;"]
+    for name, rule in kinds.items():
+        lines.append(
+            f"template <int N> struct {name} {{ template <class T> static constexpr bool is = {rule}; }};"
+        )
+    lines.append(
+        "template <class Ours, class... Our, class R, class... A> constexpr bool matches(R (*)(A...))"
+        "{ return Ours::template is<R> && (Our::template is<A> && ...); }"
+    )
+    source = tmp_path / "facts.cpp"
+    source.write_text("\n".join([*lines, *(f"static_assert({fact});" for fact in facts)]))
+    compile_with_header("c++", "-std=c++17", "-fsyntax-only", source)
+    source.write_text("\n".join([*lines, "static_assert(matches<number<4>, number<8>>(ncclCommAbort));"]))
+    with pytest.raises(subprocess.CalledProcessError):
+        compile_with_header("c++", "-std=c++17", "-fsyntax-only", source)
+
+
+@pytest.mark.usefixtures("compile_with_header")
+def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_device(tmp_path):
+    job = script(
+        tmp_path,
+        f"""
+        from dlaunch.collectives.vendors.vendor import vendor_named
+
+        comm = dlaunch.init()
+        comm.all_reduce(np.ones(1))
+        assert "libnccl" not in open("/proc/self/maps").read()
+        vendor, ids = vendor_named("nccl"), []
+        connect = vendor.connect
+        vendor.connect = lambda group_id, *rest: ids.append(group_id) or connect(group_id, *rest)
+        for unified in (1, 0):
+            dlaunch.set_flags({{{FLAG!r}: unified}})
+            for _ in range(2):
+                with refused("joining a group on gpu:", vendor.title, "unhandled cuda error"):
+                    comm.group([0, 1], ring_id=unified).all_reduce(x)
+        assert len(set(ids)) == 2 and comm.all_gather_object(ids) == [ids, ids]
+        print(vendor.title, [len(group_id) for group_id in ids])
+        """,
+    )
+    env = {"NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    version = importlib.metadata.version("nvidia-nccl-cu12")
+    assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128]") == 2
+
+
+@pytest.mark.parametrize(("ranks", "unified"), [(3, "1"), (4, "0"), (1, "1")])
+def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified):
+    program = PROGRAMS / "on_stand_in.py"
+    run("--nproc", ranks, program, tmp_path, "gpu", "nccl", env=stand_in | {FLAG: unified})
+    for name in ("suite", "on_device"):
+        checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
+        assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * ranks
+
+
+def test_failures_carry_the_librarys_words_and_abort(stand_in, tmp_path):
+    job = script(
+        tmp_path,
+        """
+        comm = dlaunch.init()
+        with refused("on gpu:7", f"communicator on gpu:{comm.rank}", "dlaunch.device.set('gpu:7')"):
+            comm.all_reduce(pretend.Array(np.ones(1), "gpu:7"))
+
+        group = comm.group([0, 1], ring_id=1)
+        for _ in range(2):  # the ranks disagree: the first notices and aborts, which the second notices
+            with refused("all_reduce failed", ["invalid argument", "remote error"][comm.rank], "detail"):
+                group.all_reduce(kind.make([1] * (1 + comm.rank), "float32"))
+        group.close()
+
+        comm.all_reduce(x)
+        comm.barrier()
+        open(os.environ["STANDIN_BROKEN"], "w").close()
+        while not comm._devices.whole._link.fault:
+            time.sleep(0.01)
+        with refused("queued on the device", "remote error"):
+            comm.all_reduce(x)
+        assert comm.all_reduce(np.ones(1)) == 2
+
+        part = comm.split(0)
+        os.environ["STANDIN_HANG"] = "1"
+        comm._registry.membership.timeout = 0.2
+        comm._registry.membership.share_id = lambda name, ranks, make_id: make_id()
+        with refused("did not connect a group of 2 ranks in 0.2 s"):
+            part.all_reduce(x)
+        """,
+    )
+    done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")})
+    assert done.stderr.count("stand-in: aborted") == 4
+
+
+def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_path):
+    job = script(
+        tmp_path,
+        """
+        from dlaunch.collectives.engines import device_link
+
+        device_link.GRACE_SECONDS = 0.1
+        dlaunch.init().all_reduce(x)
+        open(os.environ["STANDIN_BROKEN"], "w").close()
+        time.sleep(100)
+        """,
+    )
+    done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")}, expect=1)
+    assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
+
+
+def test_without_a_library_device_memory_is_an_error_and_host_memory_works(tmp_path):
+    job = script(
+        tmp_path,
+        """
+        comm = dlaunch.init()
+        with refused("cannot load NCCL from DLAUNCH_NCCL_LIBRARY=/absent"):
+            comm.all_reduce(x)
+        print("sum", comm.all_reduce(np.ones(1)))
+        """,
+    )
+    assert run("--nproc", 2, job, env={nccl.WHERE.variable: "/absent"}).stdout.count("sum [2.]") == 2
+
+
+def test_an_old_or_foreign_library_is_refused(stand_in, monkeypatch):
+    monkeypatch.setenv(nccl.WHERE.variable, stand_in[nccl.WHERE.variable])
+    monkeypatch.setenv("STANDIN_VERSION", "2708")
+    with pytest.raises(CommunicationError, match=r"is NCCL 2\.7\.8, and dlaunch needs 2\.13\.0"):
+        nccl.load()
+    monkeypatch.setenv(nccl.WHERE.variable, "libm.so.6")
+    with pytest.raises(CommunicationError, match="has no ncclGetVersion"):
+        nccl.load()
+
+
+def test_a_library_is_found_in_a_wheel_or_on_the_loader_path(stand_in, tmp_path, monkeypatch):
+    where = nccl.WHERE._replace(file="libelsewhere.so")
+    with pytest.raises(CommunicationError, match=r"pip install nvidia-nccl.*DLAUNCH_NCCL_LIBRARY"):
+        open_library(where)
+    copy = tmp_path / "nvidia/nccl/lib" / where.file
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(Path(stand_in[where.variable], nccl.WHERE.file).read_bytes())
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    assert open_library(where)._name == str(copy)
+    assert open_library(where._replace(file="libm.so.6"))._name == "libm.so.6"
