@@ -1,0 +1,109 @@
+"""The real oneCCL, on host memory, in a job whose XPUs are a stand-in driver's."""
+
+import ctypes
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dlaunch.collectives.vendors import oneccl
+from dlaunch.collectives.vendors.neighbours import load_with_neighbours, path_of
+from support import devices, headers, needs
+from support.jobs import ROOT, run, write_script
+
+pytestmark = pytest.mark.usefixtures("no_device_settings")
+
+PROGRAMS = Path(__file__).parent / "programs"
+FLAG = "FLAGS_dynamic_static_unified_comm"
+
+
+def launch(ranks, *program, **variables):
+    env = devices.intel(*["discrete"] * ranks) | {"PYTHONPATH": f"{ROOT / 'src'}:{PROGRAMS}"}
+    env |= {"CCL_PLUGIN": oneccl.HOST_PLUGIN, "FI_PROVIDER": "tcp", **variables}
+    options = ["--nproc", ranks, "--device", "xpu", "--python", needs.side_python("oneccl")]
+    return run(*options, *program, env=env, timeout=280)
+
+
+def test_constants_and_signatures_are_the_headers(tmp_path):
+    include = Path(needs.side_python("oneccl")).parents[1] / "include"
+
+    def compiles(facts):
+        source = headers.asserting(tmp_path, "oneapi/ccl.h", facts)
+        command = [needs.program("c++"), "-std=c++17", "-fsyntax-only", f"-I{include}", source]
+        return subprocess.run(command, timeout=60).returncode == 0
+
+    facts = [f"onecclNotImplemented == {oneccl.NOT_IMPLEMENTED}", "ONECCL_VERSION(2021, 17, 3) == 20211703"]
+    assert compiles([*facts, *headers.facts_of(oneccl, "oneccl")])
+    comm, _, *rest = oneccl.SIGNATURES["onecclCommInitRank"]
+    assert not compiles([headers.declared("onecclCommInitRank", ctypes.c_int, comm, ctypes.c_int, *rest)])
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("unified", "more"), [("1", "on_device"), ("0", "at_size")])
+def test_the_suite_passes_on_the_real_library(tmp_path, unified, more):
+    job = launch(3, PROGRAMS / "on_xpu.py", tmp_path, "oneccl", "suite", more, **{FLAG: unified})
+    for name in ("suite", more):
+        checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
+        assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * 3
+    assert job.stdout.count("all done") == 3
+
+
+def test_what_would_crash_or_do_nothing_is_refused_and_the_users_settings_stand(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import importlib.metadata, os
+        import numpy as np
+        from harness import refused
+        from dlaunch.collectives.vendors import oneccl
+
+        assert "mpich" not in {package.name for package in importlib.metadata.distributions()}
+        os.environ["CCL_PLUGIN"] = oneccl.NULL_PLUGIN
+        with refused("moves no data"):
+            oneccl.load()
+
+        os.environ["CCL_PLUGIN"] = "/absent/plugin.so"
+        with refused("starting", "libccl.so.2", "CCL_PLUGIN"):
+            oneccl.load()
+
+        os.environ["CCL_PLUGIN"] = oneccl.HOST_PLUGIN
+        vendor = oneccl.load()
+        print(vendor.title, *(os.environ[f"CCL_{name}"] for name in ("LOCAL_RANK", "PROCESS_LAUNCHER")))
+        with refused("cannot use device memory"):
+            vendor.stream(0x1000)
+        comm, x = vendor.connect(vendor.make_id(), 0, 1, 0), np.ones(1)
+        with refused("a sum failed", vendor.title, "Unsupported onecclDataType_t"):
+            vendor.check(vendor.all_reduce(x.ctypes.data, x.ctypes.data, 1, 99, 0, comm, 0), "a sum")
+
+        del os.environ["CCL_PLUGIN"]  # as when oneCCL takes this plugin because it cannot load the other
+        vendor = oneccl.load()
+        with refused("cannot use xpu:0"):
+            vendor.connect(bytes(oneccl.ID_BYTES), 0, 1, 0)
+        with refused("needs a SYCL queue"):
+            vendor.stream(0)
+
+        oneccl.OLDEST = (2030, 1, 0)
+        with refused("is oneCCL 2022.1.0", "needs 2030.1 or newer", "DLAUNCH_ONECCL_LIBRARY"):
+            oneccl.load()
+        """,
+    )
+    assert "oneCCL 2022.1.0 0 torchrun" in launch(1, script, CCL_PROCESS_LAUNCHER="torchrun").stdout
+
+
+def test_a_plugin_finds_what_it_needs_beside_it_without_the_loader_path(tmp_path):
+    def build(name, source, *needed):
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, *needed, "-x", "c", "-"]
+        command = [needs.program("cc"), "-Wl,--no-as-needed", *flags]
+        subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+
+    build("libleaf.so.5", "int leaf(void) { return 5; }")
+    build("libbranch.so", "int leaf(void); int branch(void) { return 2 * leaf(); }", "libleaf.so.5")
+    build("libplugin.so", "int branch(void); int plugin(void) { return branch() + 1; }", "libbranch.so")
+    leaf = (tmp_path / "libleaf.so.5").rename(tmp_path / "elsewhere")
+    with pytest.raises(OSError, match=r"libleaf\.so\.5"):
+        load_with_neighbours(tmp_path / "libplugin.so")
+    leaf.rename(tmp_path / "libleaf.so.5")
+    assert load_with_neighbours(tmp_path / "libplugin.so").plugin() == 11
+    assert path_of(ctypes.CDLL("libbranch.so")) == tmp_path / "libbranch.so"
