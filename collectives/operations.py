@@ -81,7 +81,7 @@ class Operations(Channel):
         return self._all_reduce(x, op, out, async_op)
 
     def _try_on_device(self, x: Array, op: str, out: Array) -> Array | None:
-        """The same short cut for device memory, where the calls' cost on the host limits small all-reduces."""
+        """The same short cut for device memory, where the host's work limits small all-reduces."""
         devices = self._devices
         if not devices or not devices.whole or self._unusable or self._checked_as is not None:
             return None

@@ -1,6 +1,6 @@
 """The engine for device memory, over any vendor's library.
 
-Every call is queued on the current stream of the framework that owns the buffers, and returns before it is done.
+Every call is queued on the current stream of the buffers' framework, and returns before it is done.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dlaunch.collectives.engines.engine import Engine
 
 
 class DeviceEngine(Engine):
-    """A reduction that the library lacks is done by parts: each rank collects one and has its framework fold it."""
+    """For a reduction that the library lacks, each rank collects one part, which its framework folds."""
 
     def __init__(self, link: Link) -> None:
         self.name, self.rank, self.size = link.vendor.name, link.rank, link.size

@@ -65,8 +65,8 @@ class Link:
         threading.Thread(target=join, name=f"dlaunch-{self.vendor.name}-init", daemon=True).start()
         if not wait([joined], min(timeout, threading.TIMEOUT_MAX)).done:
             raise BootstrapTimeout(
-                f"{self.vendor.title} did not connect a group of {self.size} ranks in {timeout:g} s, though all "
-                "had its id. Check that the nodes reach one another on the interface that the library "
+                f"{self.vendor.title} did not connect a group of {self.size} ranks in {timeout:g} s, "
+                "though all had its id. Check that the nodes reach one another on the interface that it "
                 "chooses, or allow longer with init(timeout=SECONDS)"
             )
         return joined.result()
