@@ -17,7 +17,8 @@ def path_of(library: ctypes.CDLL) -> Path:
     """The file that the loader chose, even if it was asked for by name alone."""
     entry = ctypes.POINTER(_LinkMap)()
     ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_LINKMAP, ctypes.byref(entry))
-    return Path(os.fsdecode(entry.contents.name)).absolute()
+    path = Path(os.fsdecode(entry.contents.name))
+    return path.parent.resolve() / path.name
 
 
 def load_with_neighbours(path: Path, needed_by: tuple[Path, ...] = ()) -> ctypes.CDLL:

@@ -1,4 +1,4 @@
-"""The suite on pretend arrays, in a job that finds its XPU as any does: on_xpu.py FOLDER BACKEND [PROGRAM...]"""
+"""Checks on pretend arrays, in a job that finds its XPU as any does: on_xpu.py FOLDER BACKEND [PROGRAM...]"""
 
 import importlib
 import sys
