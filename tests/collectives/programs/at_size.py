@@ -1,4 +1,4 @@
-"""A real library changes its algorithm with the size of the array. The suite's arrays are all small."""
+"""What the suite's pretend arrays leave out: the sizes at which a library changes algorithm, and bfloat16."""
 
 import numpy as np
 from suite import reduced, same, sample
@@ -22,3 +22,15 @@ def check_large_arrays_are_right_and_inputs_stay_unchanged(comm, kind):
         same(kind, x, total if comm.rank == last else mine)
         x = kind.make(mine, "float32")
         same(kind, comm.all_reduce(x, out=x), total)
+
+
+def check_bfloat16_is_reduced_as_such(comm, kind):
+    def bits(values):
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+    for op in ("sum", "prod"):
+        x = bits(sample(comm.rank, (333,)))
+        assert comm._devices.for_all().try_queue_all_reduce(
+            x.ctypes.data, x.ctypes.data, 333, "bfloat16", op, 0
+        )
+        np.testing.assert_array_equal(x, bits(reduced(comm.size, (333,), op=op)))
