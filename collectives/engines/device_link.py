@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from concurrent.futures import Future, wait
 from typing import NoReturn
 
 from dlaunch.collectives.errors import BootstrapTimeout, CommunicationError
@@ -54,22 +53,26 @@ class Link:
 
     def _join(self, group_id: bytes, device_index: int, timeout: float) -> int:
         """The library's call cannot be interrupted, so it runs on a thread that can be left behind."""
-        joined: Future[int] = Future()
+        outcome: list[int | Exception] = []
 
         def join() -> None:
             try:
-                joined.set_result(self.vendor.connect(group_id, self.rank, self.size, device_index))
-            except BaseException as error:
-                joined.set_exception(error)
+                outcome.append(self.vendor.connect(group_id, self.rank, self.size, device_index))
+            except Exception as error:
+                outcome.append(error)
 
-        threading.Thread(target=join, name=f"dlaunch-{self.vendor.name}-init", daemon=True).start()
-        if not wait([joined], min(timeout, threading.TIMEOUT_MAX)).done:
+        thread = threading.Thread(target=join, name=f"dlaunch-{self.vendor.name}-init", daemon=True)
+        thread.start()
+        thread.join(min(timeout, threading.TIMEOUT_MAX))
+        if not outcome:
             raise BootstrapTimeout(
                 f"{self.vendor.title} did not connect a group of {self.size} ranks in {timeout:g} s, "
                 "though all had its id. Check that the nodes reach one another on the interface that it "
                 "chooses, or allow longer with init(timeout=SECONDS)"
             )
-        return joined.result()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
 
     def _watch(self) -> None:
         assert self.vendor.async_error

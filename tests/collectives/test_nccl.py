@@ -118,10 +118,16 @@ def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_devi
     assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128]") == 2
 
 
-@pytest.mark.parametrize(("ranks", "unified"), [(3, "1"), (4, "0"), (1, "1")])
-def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified):
+@pytest.mark.parametrize(
+    ("ranks", "unified", "framework"),
+    [(3, "1", []), (4, "0", []), (1, "1", []), (2, "1", ["torch"]), (2, "0", ["paddle"])],
+    ids=["3-unified", "4-legacy", "alone", "torch", "paddle"],
+)
+def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified, framework):
+    for name in framework:
+        needs.package(name)
     program = PROGRAMS / "on_stand_in.py"
-    run("--nproc", ranks, program, tmp_path, "gpu", "nccl", env=stand_in | {FLAG: unified})
+    run("--nproc", ranks, program, tmp_path, "gpu", "nccl", *framework, env=stand_in | {FLAG: unified})
     for name in ("suite", "on_device"):
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * ranks

@@ -53,9 +53,8 @@ for label, size in SIZES.items():
         for got in samples.values()
     )
     ratios.append(ours / theirs)
-    lines.append(
-        f"| {label} | {ours:,.1f} | {theirs:,.1f} | {ratios[-1]:.3f} | {our_queue:,.1f} | {their_queue:,.1f} |"
-    )
+    done = f"{ours:,.1f} | {theirs:,.1f} | {ratios[-1]:.3f}"
+    lines.append(f"| {label} | {done} | {our_queue:,.1f} | {their_queue:,.1f} |")
 if comm.rank == 0:
     print("\n".join(lines), flush=True)
 dist.destroy_process_group()

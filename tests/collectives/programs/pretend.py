@@ -8,7 +8,7 @@ With `on_host=True` they are plain and the stream is null, for a real library th
 import os
 
 import numpy as np
-from kinds import COMMON, WIDE_UNSIGNED
+from kinds import COMMON, KINDS, WIDE_UNSIGNED
 
 from dlaunch.collectives.arrays import library
 from dlaunch.collectives.arrays.numpy_arrays import NumPyArrays, fold_rows
@@ -110,3 +110,15 @@ def install(kind, backend, on_host=False):
     selection.library = lambda _: backend
     NVIDIA.select = lambda index: None
     return Kind()
+
+
+def disguise(name):
+    """After `install`: make a real framework's host tensors count as on the device, and return their kind."""
+    adapter, kind = library.library_named(name), KINDS[name]()
+    address, empty = adapter.address, adapter.empty
+    adapter.device = lambda array: LIBRARY.own
+    adapter.address = lambda array: address(array) | DEVICE_BIT
+    adapter.empty = lambda shape, dtype, device: empty(shape, dtype, "cpu")
+    adapter.stream = LIBRARY.stream
+    kind.on_device = True
+    return kind
