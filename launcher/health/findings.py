@@ -1,0 +1,53 @@
+"""What a health check finds. The checks write it, the judge adds to it, and the displays only read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "warn", "fail", "skip"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    host: str
+    status: Status  # "skip" when it could not run, never "ok"
+    detail: str
+    fix: str | None = None  # every warning and failure has one
+
+
+@dataclass(frozen=True)
+class Link:
+    """One direction between two hosts. A pair that was left out of the sample has none."""
+
+    source: str
+    target: str
+    state: Literal["ok", "slow", "broken"]
+    latency: float | None = None  # seconds for a round trip
+    bandwidth: float | None = None  # bytes a second
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Findings:
+    hosts: list[str]  # distinct names, in the order to show them
+    checks: list[Check]  # each bad or slow node and link has one too
+    links: list[Link] = field(default_factory=list)
+    bad_nodes: list[str] = field(default_factory=list)
+    bad_links: list[list[str]] = field(default_factory=list)  # pairs of hosts
+    slow_nodes: list[str] = field(default_factory=list)
+    slow_links: list[list[str]] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def status(self) -> Status:
+        found = {check.status for check in self.checks}
+        return "fail" if "fail" in found else "warn" if "warn" in found else "ok" if "ok" in found else "skip"
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str  # such as "waiting for node3" or "links, round 2 of 3"
+    done: int
+    total: int
