@@ -16,6 +16,9 @@ from dlaunch.store.token import find_token, new_token
 
 
 def configure(values: Mapping[str, Any]) -> JobConfig:
+    if values.get("one_rank"):  # it is told how many ranks to stand for; 0 is auto
+        words = [*values["command"], str(values["nproc"] or 0)]
+        values = {**values, "command": words, "nproc": 1, "device": "cpu"}
     env = _parse_env(values["env"])
     if UNIFIED_COMM in env:  # the agent reads the flag as the ranks will
         os.environ[UNIFIED_COMM] = env[UNIFIED_COMM]
@@ -65,8 +68,10 @@ def choose_rules(values: Mapping[str, Any]) -> Rules:
     if (node_rank := values["node_rank"]) is not None and node_rank >= max_nodes:
         raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
     names = ("max_restarts", "join_timeout", "last_call", "node_timeout", "grace")
+    tolerant = values.get("tolerant", False)
     expected = list(values.get("expected_hosts") or ())
-    return Rules(min_nodes, max_nodes, expected_hosts=expected, **{name: values[name] for name in names})
+    times = {name: values[name] for name in names}
+    return Rules(min_nodes, max_nodes, expected_hosts=expected, tolerant=tolerant, **times)
 
 
 def choose_store(values: Mapping[str, Any]) -> StoreChoice:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped"]
@@ -33,6 +33,7 @@ class Outcome:
     victims: str = ""  # ranks that failed after the cause, as ranges
     stopped: int = 0  # how many other ranks had to be stopped
     record: str = ""  # the command that shows the ranks' last output
+    casualties: list[Failure] = field(default_factory=list)  # whom a tolerant job went on without
 
     @property
     def exit_code(self) -> int:

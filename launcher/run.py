@@ -21,7 +21,7 @@ HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, si
 def run(values: Mapping[str, Any]) -> int:
     # Held until the agent can act on them: an early Ctrl-C stops the job like a late one.
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
-    _fill_standard_descriptors()
+    fill_standard_descriptors()
     from dlaunch.launcher import configure, verdict
 
     job_id, report = values["job_id"], None
@@ -38,7 +38,7 @@ def run(values: Mapping[str, Any]) -> int:
             job_id = job_id or os.urandom(3).hex()
             outcome = ssh.start({**values, "job_id": job_id})
         else:
-            config = configure.configure(_adapt_to_scheduler(dict(values)))
+            config = configure.configure(adapt_to_scheduler(dict(values)))
             job_id = config.job_id
             outcome = run_node(config)
     except (DlaunchError, OSError) as error:
@@ -67,7 +67,7 @@ def failed_start(error: DlaunchError | OSError) -> Outcome:
     return Outcome(Failure("startup", str(error), code, os.uname().nodename))
 
 
-def _adapt_to_scheduler(values: dict[str, Any]) -> dict[str, Any]:
+def adapt_to_scheduler(values: dict[str, Any]) -> dict[str, Any]:
     if "SLURM_JOB_ID" in os.environ:
         from dlaunch.launcher.starters import slurm
 
@@ -83,7 +83,7 @@ def _complain(text: str) -> None:
     print(f"dlaunch: {text}", file=sys.stderr)
 
 
-def _fill_standard_descriptors() -> None:
+def fill_standard_descriptors() -> None:
     """With one of them closed, a socket would take its number and receive the ranks' output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)

@@ -18,7 +18,7 @@ import signal
 from dataclasses import dataclass, field
 
 from dlaunch.launcher.outcome import Failure, Outcome, find_cause
-from dlaunch.launcher.rendezvous import complaints, orders
+from dlaunch.launcher.rendezvous import casualties, complaints, orders
 from dlaunch.launcher.rendezvous.evidence import Evidence
 from dlaunch.launcher.rendezvous.messages import FENCE, Foreign, Halt, Node, Order, Rules, Status
 from dlaunch.launcher.rendezvous.plan import Plan
@@ -81,6 +81,8 @@ class Coordinator:
         self._cause_due = math.inf
         self._conflict_until = -math.inf
         self._on_hold: list[Status] = []
+        self._fell_silent: list[Node] = []  # before a tolerant job began
+        self._stragglers_due = math.inf
 
     # Events
 
@@ -161,7 +163,7 @@ class Coordinator:
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
         times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
-        times.append(self._first_roll_call)
+        times += [self._first_roll_call, self._stragglers_due]
         if self._unheard:
             times.append(self._next_summons)
         if silent := self._roster.longest_silent():
@@ -250,8 +252,12 @@ class Coordinator:
 
     def _advance(self, now: float) -> None:
         while (silent := self._roster.longest_silent()) and now >= silent.heard + self._rules.node_timeout:
+            if self._rules.tolerant:
+                self._fell_silent.append(silent.status.node)
             self._lose(silent.status.node.id, now)
-        if self.plan.phase == "run":
+        if self.plan.phase == "run" and self._rules.tolerant:
+            self._watch_tolerantly(now)
+        elif self.plan.phase == "run":
             self._watch_attempt(now)
         if self.plan.phase == "halt" and not self._busy:
             self._judge_attempt(now)
@@ -275,6 +281,17 @@ class Coordinator:
             and self._all_answering(now)
         ):
             self._halt(Halt(signal.SIGTERM, rules.grace), now)
+
+    def _watch_tolerantly(self, now: float) -> None:
+        """Once a node has succeeded, the rest have until a silent one among them would count as lost."""
+        plan, rules = self.plan, self._rules
+        failures = self._evidence.failures()
+        ended = len(plan.seats) - len(self._busy)
+        if ended > len(failures):
+            self._stragglers_due = min(self._stragglers_due, now + rules.node_timeout + rules.beat)
+        if not self._busy or now >= self._stragglers_due:
+            plan.casualties = [*plan.casualties, *casualties.seated(plan, failures, self._busy)]
+            self._finish(plan.ending(None), now)
 
     def _judge_attempt(self, now: float) -> None:
         plan = self.plan
@@ -302,7 +319,9 @@ class Coordinator:
         rules, plan, here = self._rules, self.plan, len(self._roster)
         if plan.stop:
             self._finish(self.plan.ending(plan.stop), now)
-        elif here < rules.min_nodes:
+        elif here < rules.min_nodes and not (
+            rules.tolerant and here and now >= self._phase_began + rules.join_timeout
+        ):
             if now >= self._phase_began + rules.join_timeout:
                 late = complaints.join_timeout(rules, self._roster.roll_call(rules))
                 self._finish(self.plan.ending(late), now)
@@ -325,6 +344,8 @@ class Coordinator:
         nodes = seat(candidates, [place.id for place in plan.seats], self._rules.max_nodes)
         self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
         plan.notes = complaints.version_warnings(nodes)
+        if self._rules.tolerant:
+            plan.casualties = casualties.absent(self._rules, nodes, self._fell_silent)
         self._assignments = plan.assignments()
         self._busy, self._evidence = set(self._assignments), Evidence({}, now)
         self._attempt_began = now

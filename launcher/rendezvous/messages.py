@@ -26,6 +26,7 @@ class Rules:
     node_timeout: float = 15.0
     grace: float = 25.0
     expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
+    tolerant: bool = False  # one attempt, which goes on without nodes that are late, lost or failed
 
     @property
     def elastic(self) -> bool:

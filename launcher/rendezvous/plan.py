@@ -49,6 +49,7 @@ class Plan:
     departed: list[str] = field(default_factory=list)  # seats given up once their ranks had ended
     outcome: Outcome | None = None  # of the last attempt that failed, or of the job once done
     notes: list[str] = field(default_factory=list)
+    casualties: list[Failure] = field(default_factory=list)  # of a tolerant job
     earlier_run: str = ""  # a finished run whose nodes may not have heard how it ended
     earlier_outcome: Outcome | None = None
 
@@ -72,7 +73,7 @@ class Plan:
         )
 
     def ending(self, cause: Failure | None) -> Outcome:
-        return Outcome(cause, attempts=self.attempt + 1)
+        return Outcome(cause, attempts=self.attempt + 1, casualties=self.casualties)
 
     def assignments(self) -> dict[str, Assignment]:
         if not self.seats:

@@ -47,6 +47,7 @@ class Fleet:
         self._seated: list[Link] = []  # empty until the nodes are told to join
         self._outcomes: list[Outcome] = []
         self._cause: Failure | None = None  # known here, and not to the rendezvous
+        self._casualties: list[Failure] = []  # hosts that a tolerant job never had
         self._stop: Failure | None = None
         self._interrupted = asyncio.Event()
         self._relay: TerminalRelay | None = None
@@ -69,6 +70,7 @@ class Fleet:
         if self._relay:
             self._relay.close()
         outcome = self._conclude()
+        outcome = dataclasses.replace(outcome, casualties=[*outcome.casualties, *self._casualties])
         if cause := outcome.cause:
             opening = f"job {self._values['job_id']}"
             self._console.say(verdict.describe(outcome, cause, opening), alarm=cause.kind != "stopped")
@@ -210,12 +212,15 @@ class Fleet:
         return not self._values["store"] and self._seated[:1] == [link]
 
     def _can_spare(self, link: Link) -> bool:
-        return not self._serves_store(link) and len(self._usable()) >= self._rules.min_nodes
+        needed = 1 if self._rules.tolerant else self._rules.min_nodes
+        return not self._serves_store(link) and len(self._usable()) >= needed
 
     def _do_without(self, link: Link, failure: Failure) -> None:
         if self._cause or self._stop or any(outcome.cause is None for outcome in self._outcomes):
             return
-        if self._can_spare(link) and (self._rules.max_restarts or not link.has_run):
+        if self._can_spare(link) and (self._rules.max_restarts or self._rules.tolerant or not link.has_run):
+            if self._rules.tolerant and not link.joined:  # of the others the rendezvous will tell
+                self._casualties.append(failure)
             lines = [f"warning: {failure.message}; going on without it", *failure.detail.splitlines()]
             self._console.say("\n  ".join(filter(None, [*lines, failure.hint])))
             self._join_spares()
@@ -239,7 +244,8 @@ class Fleet:
         for other in self._living:
             if not other.joined:
                 other.hang_up()
-            elif outcome.cause and not self._stop:  # it has most likely heard the same, and is leaving
+            elif (outcome.cause or outcome.casualties) and not self._stop:
+                # It has most likely heard the same, and is leaving.
                 self._loop.call_later(FAILURE_GRACE + _FLUSH_PATIENCE, other.hang_up)
             else:  # word of its start may still be on the way
                 self._loop.call_later(_FLUSH_PATIENCE, other.hang_up_if_idle)

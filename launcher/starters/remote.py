@@ -88,12 +88,11 @@ def _take_part(request: Request, values: dict[str, Any], lifeline: Lifeline) -> 
     config = configure.configure({**values, "store": values["store"] or _url("127.0.0.1", port)})
     _tell(request, Event("ready", port=port, ssh_addresses=ssh_addresses))
     go = lifeline.go.get()
-    config = dataclasses.replace(
-        config,
-        node_rank=go.node_rank,
-        rules=dataclasses.replace(config.rules, expected_hosts=go.expected_hosts),
-        relay_mark=request.mark,
-    )
+    rules = dataclasses.replace(config.rules, expected_hosts=go.expected_hosts)
+    if rules.tolerant:  # no use in waiting for a host whose login failed
+        nodes = len(go.expected_hosts)
+        rules = dataclasses.replace(rules, min_nodes=nodes, max_nodes=nodes)
+    config = dataclasses.replace(config, node_rank=go.node_rank, rules=rules, relay_mark=request.mark)
     with contextlib.ExitStack() as stack:
         if listener and go.serves:
             server = StoreServer(listener, config.store.token)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
@@ -61,6 +62,8 @@ def start_step(values: Mapping[str, Any], allocation: Allocation, nodes: int, *,
         env["DLAUNCH_TOKEN"] = find_token(None, create=True) or ""
     nodelist = allocation.nodelist if nodes == len(allocation.hosts) else ",".join(allocation.hosts[:nodes])
     words += [f"--nodelist={nodelist}", *_SETTINGS]
+    if values.get("tolerant"):  # the others end without a frozen agent, which only srun can then remove
+        words.append(f"--wait={math.ceil(values['join_timeout'])}")
     if values["verbose"]:
         print(f"dlaunch: starting a step: {' '.join(words)}", file=sys.stderr, flush=True)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
