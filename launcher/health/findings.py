@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "warn", "fail", "skip"]
+Fault = Literal[
+    "unresolved", "no-route", "refused", "silent", "stranger", "stalled", "large-packets", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Link:
     latency: float | None = None  # seconds for a round trip
     bandwidth: float | None = None  # bytes a second
     detail: str = ""
+    fault: Fault | None = None  # why it is broken
+    clock_offset: float | None = None  # seconds by which the target's clock is ahead of the source's
+    clock_error: float | None = None  # the true offset is within this many seconds of that
 
 
 @dataclass(frozen=True)

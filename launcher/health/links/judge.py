@@ -1,0 +1,162 @@
+"""Blames a node or a link for each direction that is broken or slow. Pure."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Literal
+
+from dlaunch.launcher.health.findings import Check, Findings, Link
+from dlaunch.launcher.health.links.clocks import clock_checks
+from dlaunch.launcher.health.links.faults import fix_for
+from dlaunch.launcher.health.links.speed import delay, rate, slow_directions
+from dlaunch.launcher.wording import count, some
+
+_Side = tuple[str, Literal["in", "out"]]
+
+_SHARE_THAT_BLAMES_A_NODE = 0.75
+_TWO_HOSTS = "; with only two hosts, the fault may be in either of them or between them"
+_SPEED_FIX = (
+    "Check the port speed (`ethtool`), error counters (`ip -s link`), traffic shaping (`tc qdisc`) "
+    "and other traffic on {}."
+)
+
+
+def judge(hosts: Sequence[str], links: Iterable[Link]) -> Findings:
+    """The checks `links` and `clock` for each host, from a survey's hosts and links."""
+    known = set(hosts)
+    links = [link for link in links if link.source in known and link.target in known]
+    if len(hosts) < 2:
+        return Findings(list(hosts), [])
+    slow = slow_directions(links)
+    links = [
+        replace(link, state="slow", detail=slow[ends])
+        if (ends := (link.source, link.target)) in slow
+        else link
+        for link in links
+    ]
+    bad_nodes, bad_links = _blame(hosts, links, "broken")
+    sound = [link for link in links if link.state != "broken" and not _touches(link, bad_nodes)]
+    slow_nodes, slow_links = _blame(hosts, sound, "slow")
+    slow_links = {pair: found for pair, found in slow_links.items() if pair not in bad_links}
+
+    note = _TWO_HOSTS if len(hosts) == 2 else ""
+    checks = [_bad_node(host, found) for host, found in bad_nodes.items()]
+    checks += [_bad_link(pair, found, note) for pair, found in bad_links.items()]
+    checks += [_slow_node(host, found) for host, found in slow_nodes.items()]
+    checks += [_slow_link(pair, found, note) for pair, found in slow_links.items()]
+    blamed = {*bad_nodes, *slow_nodes, *(host for pair in [*bad_links, *slow_links] for host in pair)}
+    checks += _unblamed(hosts, blamed, links)
+    return Findings(
+        list(hosts),
+        checks + clock_checks(hosts, links),
+        links,
+        bad_nodes=list(bad_nodes),
+        bad_links=[list(pair) for pair in bad_links],
+        slow_nodes=list(slow_nodes),
+        slow_links=[list(pair) for pair in slow_links],
+    )
+
+
+def _blame(
+    hosts: Sequence[str], links: Sequence[Link], state: str
+) -> tuple[dict[str, list[Link]], dict[tuple[str, str], list[Link]]]:
+    """Share out the links in `state` among nodes and pairs.
+
+    What a host accepts and what it sends are judged apart: a firewall often stops only one of them.
+    """
+    measured = Counter(side for link in links for side in _sides(link))
+    faulty = [link for link in links if link.state == state]
+    failures = Counter(side for link in faulty for side in _sides(link))
+    suspects = {
+        side
+        for side, times in failures.items()
+        if times >= max(2, _SHARE_THAT_BLAMES_A_NODE * measured[side])
+    }
+    # A host is not at fault for failing with peers that fail with everyone, unless all look alike.
+    explanations = [suspects.intersection(_sides(link)) for link in faulty]
+    certain = {side for sides in explanations if len(sides) == 1 for side in sides}
+    guilty = certain.union(*(sides for sides in explanations if not sides & certain))
+    guilty_hosts = {host for host, _ in guilty}
+
+    place = {host: index for index, host in enumerate(hosts)}
+    nodes: dict[str, list[Link]] = {host: [] for host in hosts if host in guilty_hosts}
+    pairs = defaultdict(list)
+    for link in sorted(faulty, key=lambda link: sorted((place[link.source], place[link.target]))):
+        for host, _ in guilty.intersection(_sides(link)):
+            nodes[host].append(link)
+        if not _touches(link, nodes):
+            first, second = sorted((link.source, link.target), key=place.__getitem__)
+            pairs[first, second].append(link)
+    return nodes, dict(pairs)
+
+
+def _sides(link: Link) -> tuple[_Side, _Side]:
+    return (link.source, "out"), (link.target, "in")
+
+
+def _touches(link: Link, hosts: Collection[str]) -> bool:
+    return link.source in hosts or link.target in hosts
+
+
+def _bad_node(host: str, links: Sequence[Link]) -> Check:
+    sources = [link.source for link in links if link.target == host]
+    targets = [link.target for link in links if link.source == host]
+    parts = [f"cannot be reached from {some(sources, limit=3)}"] if sources else []
+    if targets:
+        parts.append(f"cannot reach {'them' if set(targets) == set(sources) else some(targets, limit=3)}")
+    faults = Counter(link.fault for link in links)
+    typical = max(links, key=lambda link: (faults[link.fault], link.target == host))
+    return Check(
+        "links", host, "fail", f"{' and '.join(parts)}: {typical.detail}", fix_for(typical.fault, host)
+    )
+
+
+def _bad_link(pair: tuple[str, str], links: Sequence[Link], note: str) -> Check:
+    link = links[0]
+    back = ", nor the other way" if len(links) > 1 else ""
+    detail = f"{link.source} cannot reach {link.target}{back}: {link.detail}{note}"
+    return Check("links", link.source, "fail", detail, fix_for(link.fault, " and ".join(pair)))
+
+
+def _slow_node(host: str, links: Sequence[Link]) -> Check:
+    ways = sorted({"sending" if link.source == host else "receiving" for link in links}, reverse=True)
+    peers = {link.target if link.source == host else link.source for link in links}
+    typical = sorted(links, key=lambda link: link.bandwidth or 0.0)[len(links) // 2]
+    detail = f"slow at {' and '.join(ways)} with {count(len(peers), 'peer')}: {typical.detail}"
+    return Check("links", host, "warn", detail, _SPEED_FIX.format(host))
+
+
+def _slow_link(pair: tuple[str, str], links: Sequence[Link], note: str) -> Check:
+    link = min(links, key=lambda link: link.bandwidth or 0.0)
+    back = " and back" if len(links) > 1 else ""
+    detail = f"slow from {link.source} to {link.target}{back}: {link.detail}{note}"
+    where = f"{' and '.join(pair)}, and on the switches between them"
+    return Check("links", link.source, "warn", detail, _SPEED_FIX.format(where))
+
+
+def _unblamed(hosts: Sequence[str], blamed: Collection[str], links: Sequence[Link]) -> list[Check]:
+    """The figures are the whole cluster's, so that these checks fold into one row. The links have the rest."""
+    good = [link for link in links if link.state == "ok"]
+    figures = []
+    if bandwidths := [link.bandwidth for link in good if link.bandwidth]:
+        figures.append(rate(median(bandwidths)))
+    if latencies := [link.latency for link in good if link.latency]:
+        figures.append(f"{delay(median(latencies))} round trip")
+    detail = f"median {', '.join(figures)}" if figures else "working"
+    pairs, possible = (
+        len({frozenset((link.source, link.target)) for link in links}),
+        len(hosts) * (len(hosts) - 1) // 2,
+    )
+    if pairs < possible:
+        detail += f"; {pairs} of {possible} pairs tried"
+    working = {host for link in good for host in (link.source, link.target)}
+    return [
+        Check("links", host, "ok", detail)
+        if host in working
+        else Check("links", host, "skip", "no healthy peer was measured against it")
+        for host in hosts
+        if host not in blamed
+    ]
