@@ -71,7 +71,15 @@ def choose_rules(values: Mapping[str, Any]) -> Rules:
     tolerant = values.get("tolerant", False)
     expected = list(values.get("expected_hosts") or ())
     times = {name: values[name] for name in names}
-    return Rules(min_nodes, max_nodes, expected_hosts=expected, tolerant=tolerant, **times)
+    return Rules(
+        min_nodes,
+        max_nodes,
+        expected_hosts=expected,
+        tolerant=tolerant,
+        preflight=values.get("preflight", False),
+        started_nodes=values.get("started_nodes", 0 if values["store"] else 1),
+        **times,
+    )
 
 
 def choose_store(values: Mapping[str, Any]) -> StoreChoice:

@@ -146,6 +146,7 @@ def run_options() -> list[click.Parameter]:
             default=0,
             help="Restarts for the whole job.  [default: 0]",
         ),
+        option("--preflight", is_flag=True, help="Check each node before each attempt; leave bad ones out."),
         _duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
         _duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),
         _duration("--stall-timeout", None, "End the attempt when none has for this long.  [default: off]"),

@@ -8,7 +8,7 @@ import dataclasses
 import signal
 import traceback
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher import network, variables, verdict, wording
@@ -32,11 +32,14 @@ from dlaunch.launcher.node.watch import StallWatch
 from dlaunch.launcher.outcome import Failure, Outcome, stopped_by
 from dlaunch.launcher.output.console import Console
 from dlaunch.launcher.rendezvous import wire
-from dlaunch.launcher.rendezvous.member import Action, Finish, Restarting, Start, Waiting
+from dlaunch.launcher.rendezvous.member import Action, Examine, Finish, Notice, Restarting, Start, Waiting
 from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node
 from dlaunch.launcher.rendezvous.participant import Participant
 from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
 from dlaunch.store import Store, StoreUnavailable
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.health.preflight import Preflight
 
 _FIRST_RECORD, _RECORD_PERIOD = 4.0, 10.0
 # After a failure or a stop, output that nobody reads for this long is given up.
@@ -64,6 +67,8 @@ class Agent:
         self._ports = Ports(MASTER_PORTS + config.nproc)
         self._attempt: Attempt | None = None
         self._running: asyncio.Task[None] | None = None
+        self._preflight: Preflight | None = None
+        self._examining: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
         self._interrupted = asyncio.Event()
         self._stop_signals = 0
@@ -78,6 +83,8 @@ class Agent:
 
     async def run(self) -> Outcome:
         outcome = await self._outcome
+        for task in self._examining:
+            task.cancel()
         self._narrator.stop_waiting()
         if self._attempt:
             await self._attempt.clear(succeeded=outcome.cause is None)
@@ -100,6 +107,7 @@ class Agent:
     def _open_store(self, node: Node) -> tuple[Store, Node]:
         """On the rendezvous' thread."""
         keys, node = self._access.open(node)
+        self._node = node
         open_desk(self._loop, keys, node.id, self._answer)
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._recorder.connected, self._access.url)
@@ -116,6 +124,10 @@ class Agent:
                 self._running = self._start_task(self._run_attempt(self._attempt, previous))
             case Halt() if self._attempt:
                 self._attempt.halt(action)
+            case Examine():
+                self._examine(action)
+            case Notice(notes):
+                self._narrator.note(notes)
             case Waiting(text):
                 self._narrator.waiting(text)
             case Restarting(outcome) if outcome.cause:
@@ -124,6 +136,21 @@ class Agent:
                 self._recorder.note(text)
             case Finish(outcome) if not self._outcome.done():
                 self._outcome.set_result(outcome)
+
+    def _examine(self, request: Examine) -> None:
+        from dlaunch.launcher.health.preflight import Preflight
+
+        async def clear() -> None:
+            if self._attempt:
+                await self._attempt.clear(succeeded=False)
+
+        def report(unfit: Failure | None) -> None:
+            self._participant.tell(lambda member, now: member.examined(request, unfit))
+
+        self._preflight = self._preflight or Preflight(self._config, self._spawner, self._narrator, clear)
+        task = self._start_task(self._preflight.run(self._node, self._access.url, report))
+        self._examining.add(task)
+        task.add_done_callback(self._examining.discard)
 
     async def _run_attempt(self, attempt: Attempt, previous: Attempt | None) -> None:
         if previous:

@@ -21,6 +21,7 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--max-restarts": str(rules.max_restarts),
         "--node-timeout": wording.duration(rules.node_timeout),
         "--check-collectives": "on" if config.check_collectives else "off",
+        "--preflight": "on" if rules.preflight else "off",
         "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
         UNIFIED_COMM: str(get_flags(UNIFIED_COMM)[UNIFIED_COMM]).lower(),
     }

@@ -59,6 +59,11 @@ class Narrator:
         elif config.verbose:
             self.note([f"preloading {'stops' if forks else 'nothing'}: {preload.reason}"])
 
+    def checking(self) -> None:
+        """A first launcher takes it as the cue to let the spares join."""
+        if self._config.relay_mark:
+            self._say("check", "", "")
+
     def restarting(self, attempts: int, verdict: str) -> None:
         self._say("restart", attempts, verdict)
 

@@ -53,9 +53,25 @@ class Spawner:
         self, env: dict[str, str], fds: dict[int, int], on_exit: Callable[[int], None]
     ) -> asyncio.Future[int]:
         """Start a rank with `fds` as {its number: ours}. The result is its pid; `on_exit` gets its status."""
-        program, tag = self._program, next(self._tags)
+        program = self._program
         argv = [program.python, BOOT, "runner", *program.words] if program.is_python else program.words
-        parent = self._fork_server or self._guardian
+        return self._ask(self._fork_server or self._guardian, argv, env, fds, on_exit)
+
+    def spawn_helper(
+        self, argv: list[str], env: dict[str, str], fds: dict[int, int], on_exit: Callable[[int], None]
+    ) -> asyncio.Future[int]:
+        """The same for a program of our own, which ends with the next sweep at the latest."""
+        return self._ask(self._guardian, argv, env, fds, on_exit)
+
+    def _ask(
+        self,
+        parent: Inbox,
+        argv: list[str],
+        env: dict[str, str],
+        fds: dict[int, int],
+        on_exit: Callable[[int], None],
+    ) -> asyncio.Future[int]:
+        tag = next(self._tags)
         started: asyncio.Future[int] = self._loop.create_future()
         self._starting[tag] = (parent, started, on_exit)
         request = {"do": "spawn", "tag": tag, "argv": argv, "env": env, "fds": list(fds), "keep": False}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from dlaunch.launcher import wording
@@ -13,6 +14,7 @@ from dlaunch.launcher.rendezvous.plan import Plan
 OUTLIVING_STORE = (
     "To survive the loss of any node, keep the store elsewhere: Redis, or `dlaunch store serve`."
 )
+_UNFIT_SHOWN = 4
 _DEVICE_HINT = (
     "Each node counts its own devices, and takes the CPU if it has too few. "
     "With --device gpu or xpu it says what it lacks; --device cpu runs anywhere."
@@ -60,6 +62,22 @@ def join_timeout(rules: Rules, state: str, hint: str = "") -> Failure:
     message = f"gave up waiting after {wording.duration(rules.join_timeout)}: {state}"
     hint = hint or "Start the missing nodes with the same --store and --job-id, or raise --join-timeout."
     return Failure("startup", message, EXIT_TIMEOUT, hint=hint, retry=False)
+
+
+def stays_out(unfit: Failure) -> str:
+    lines = [f"warning: {unfit.message}", *unfit.detail.splitlines(), unfit.hint]
+    return "\n  ".join(filter(None, [*lines, "The job goes on without that node."]))
+
+
+def too_few_fit(unfit: Sequence[Failure], passed: int, rules: Rules) -> Failure:
+    first, *others = unfit
+    lines = [*first.detail.splitlines(), *(other.message for other in others[:_UNFIT_SHOWN])]
+    if rest := [str(other.host) for other in others[_UNFIT_SHOWN:]]:
+        lines.append(f"also failed: {wording.some(rest)}")
+    if passed or others:
+        lines.append(f"{wording.count(passed, 'node')} passed, and the job needs {rules.min_nodes}")
+    hints = dict.fromkeys(failure.hint for failure in unfit[: _UNFIT_SHOWN + 1])
+    return dataclasses.replace(first, detail="\n".join(lines), hint="\n  ".join(filter(None, hints)))
 
 
 def node_lost(host: str, rules: Rules) -> Failure:

@@ -7,6 +7,7 @@ Invariants:
 - The driver commits the plan, by compare-and-set, before it sends the orders that follow from it.
   A deposed coordinator's commit fails, so an attempt never has two memberships.
 - An attempt begins only when every node of the one before has stopped its ranks or is lost.
+- With --preflight it begins only on nodes that have just passed their checks: see vetting.py.
 - A status costs constant work and one answer; only a change of phase touches every node.
 """
 
@@ -23,6 +24,7 @@ from dlaunch.launcher.rendezvous.evidence import Evidence
 from dlaunch.launcher.rendezvous.messages import FENCE, Foreign, Halt, Node, Order, Rules, Status
 from dlaunch.launcher.rendezvous.plan import Plan
 from dlaunch.launcher.rendezvous.roster import Roster, seat
+from dlaunch.launcher.rendezvous.vetting import Vetting
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
 WAIT_FOR_CAUSE = 2.5
@@ -48,6 +50,7 @@ class Coordinator:
         self, rules: Rules, me: Node, epoch: int, new_run: str, found: Plan | None, now: float
     ) -> None:
         self._rules, self._me = rules, me
+        self._vetting = Vetting(rules, epoch)
         self._fresh = Plan(new_run, epoch, me.host, me.settings, me.versions)
         if found and found.phase == "done":
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
@@ -144,7 +147,7 @@ class Coordinator:
             self._to_answer.update(self._unheard)
         roll_call = ""
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
-            if self.plan.attempt < 0 and now < self._first_roll_call:
+            if self.plan.attempt < 0 and now < self._first_roll_call and not self._vetting.is_open:
                 step, self._step = self._step, Step()
                 return step
             roll_call = self._roster.roll_call(self._rules)
@@ -163,7 +166,7 @@ class Coordinator:
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
         times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
-        times += [self._first_roll_call, self._stragglers_due]
+        times += [self._first_roll_call, self._stragglers_due, self._vetting.deadline]
         if self._unheard:
             times.append(self._next_summons)
         if silent := self._roster.longest_silent():
@@ -189,6 +192,7 @@ class Coordinator:
         if node.id not in self._roster:
             self._last_join = now
         self._roster.hear(status, now)
+        self._vetting.hear(status)
         self._to_answer[node.id] = None
         # Only now is it certain that the first claimant lives, and was not just restarted.
         for rival in self._roster.later_rivals(node):
@@ -247,6 +251,7 @@ class Coordinator:
             self.plan.departed.append(node_id)
             self._step.commit = True
         self._roster.remove(node_id)
+        self._vetting.forget(node_id)
 
     # Transitions
 
@@ -266,6 +271,7 @@ class Coordinator:
 
     def _watch_attempt(self, now: float) -> None:
         rules, seats = self._rules, len(self.plan.seats)
+        usable = len(self._vetting.fit if rules.preflight else self._roster)
         if self._evidence.failed:
             self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
             known = not find_cause(self._evidence.failures()).secondary
@@ -276,7 +282,7 @@ class Coordinator:
         elif not self._busy:
             self._finish(self.plan.ending(None), now)
         elif (
-            len(self._busy) == seats < min(rules.max_nodes, len(self._roster))
+            len(self._busy) == seats < min(rules.max_nodes, usable)
             and now >= self._last_join + rules.last_call
             and self._all_answering(now)
         ):
@@ -317,6 +323,8 @@ class Coordinator:
 
     def _gather(self, now: float) -> None:
         rules, plan, here = self._rules, self.plan, len(self._roster)
+        if here < rules.min_nodes:
+            self._vetting.close()
         if plan.stop:
             self._finish(self.plan.ending(plan.stop), now)
         elif here < rules.min_nodes and not (
@@ -331,19 +339,31 @@ class Coordinator:
             and self._all_answering(now)
             and not self._busy
         ):
-            self._begin_attempt(now)
+            self._fill_seats(now)
 
     def _all_answering(self, now: float) -> bool:
         """A node that has missed beats, or whose rank a newcomer claims, may be dead: wait and see."""
         silent = self._roster.longest_silent()
         return bool(silent and now - silent.heard < 3 * self._rules.beat) and not self._roster.contested()
 
-    def _begin_attempt(self, now: float) -> None:
+    def _fill_seats(self, now: float) -> None:
         plan = self.plan
-        candidates = [presence.status.node for presence in self._roster]
-        nodes = seat(candidates, [place.id for place in plan.seats], self._rules.max_nodes)
+        if not self._rules.preflight:
+            nodes = [presence.status.node for presence in self._roster]
+            self._begin_attempt(seat(nodes, [place.id for place in plan.seats], self._rules.max_nodes), now)
+            return
+        if self._vetting.open_if_due(now):
+            self._answer_all()
+        decision = self._vetting.decide(plan, self._roster, now)
+        if isinstance(decision, Failure):
+            self._finish(plan.ending(decision), now)
+        elif decision:
+            self._begin_attempt(decision, now)
+
+    def _begin_attempt(self, nodes: list[Node], now: float) -> None:
+        plan = self.plan
         self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
-        plan.notes = complaints.version_warnings(nodes)
+        plan.notes = [*self._vetting.conclude(), *complaints.version_warnings(nodes)]
         if self._rules.tolerant:
             plan.casualties = casualties.absent(self._rules, nodes, self._fell_silent)
         self._assignments = plan.assignments()
@@ -361,14 +381,20 @@ class Coordinator:
 
     def _changed(self, now: float) -> None:
         self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
-        self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
+        self._answer_all()
 
     # Answers
+
+    def _answer_all(self) -> None:
+        self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
 
     def _order(self, kind: str) -> Order:
         plan = self.plan
         return Order(kind, plan.epoch, self._me.id, plan.run, plan.attempt)  # type: ignore[arg-type]
 
     def _order_for(self, node_id: str, roll_call: str) -> Order:
-        started = self._roster[node_id].status.attempt == self.plan.attempt
-        return orders.order_for(self.plan, self._me.id, self._assignments.get(node_id), started, roll_call)
+        plan, status = self.plan, self._roster[node_id].status
+        started = status.attempt == plan.attempt
+        order = orders.order_for(plan, self._me.id, self._assignments.get(node_id), started, roll_call)
+        vetted = self._rules.preflight and order.kind == "wait"
+        return self._vetting.amend(order, plan, status) if vetted else order

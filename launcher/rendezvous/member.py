@@ -2,6 +2,7 @@
 
 Invariants:
 - Ranks of an attempt start at most once, and only while no others run here.
+- Each round of the preflight is run at most once, and never begins while ranks run here.
 - Orders from an earlier epoch are ignored.
 - `Finish` comes once, last, and only when no ranks run here.
 - A node that cannot reach the store for the node timeout stops its ranks, since the rest of the
@@ -54,6 +55,18 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Examine:
+    """Run the preflight, in place of any that is under way, and answer with `examined`."""
+
+    round: list[int]
+
+
+@dataclass(frozen=True)
+class Notice:
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class Waiting:
     text: str
 
@@ -68,7 +81,7 @@ class Finish:
     outcome: Outcome
 
 
-Action = Send | Elect | Start | Halt | Waiting | Restarting | Finish
+Action = Send | Elect | Start | Halt | Examine | Notice | Waiting | Restarting | Finish
 
 
 class Member:
@@ -81,6 +94,7 @@ class Member:
         self._next_beat = self._give_up = math.inf
         self._store_trouble = "no answer from the store"
         self._halt: Halt | None = None
+        self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
         self._outcome: Outcome | None = None
         self._finished = False
@@ -125,6 +139,11 @@ class Member:
         if order.previous and order.previous.attempts > self._reported:
             self._reported = order.previous.attempts
             self._actions.append(Restarting(order.previous))
+        if order.check > self._round and not (self.status.running or self.status.stop):
+            self._round = order.check
+            self._actions.append(Examine(order.check))
+        if order.kind == "wait" and order.notes:
+            self._actions.append(Notice(order.notes))
         if order.kind == "wait" and order.roll_call:
             self._actions.append(Waiting(order.roll_call))
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
@@ -142,6 +161,10 @@ class Member:
         self._update(failures=list(failures.values()))
         if not failure.secondary and self._halt is None:
             self._stop_ranks(Halt(signal.SIGTERM, self._rules.failure_grace, after_failure=True))
+
+    def examined(self, request: Examine, unfit: Failure | None) -> None:
+        if request.round == self._round:
+            self._update(checked=request.round, unfit=unfit)
 
     def ranks_ended(self, ports: list[int]) -> None:
         self._update(running=False, ports=ports)

@@ -12,6 +12,7 @@ PROTOCOL = 1
 FAILURE_GRACE = 3.0
 # A node that is cut off kills its ranks within this time of being given up.
 FENCE = 1.0
+_SHORTEST_CHECK_LIMIT = 10.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Rules:
     node_timeout: float = 15.0
     grace: float = 25.0
     expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
+    preflight: bool = False
+    started_nodes: int = 0  # with the spares, where it is known that there will be no others
     tolerant: bool = False  # one attempt, which goes on without nodes that are late, lost or failed
 
     @property
@@ -40,6 +43,11 @@ class Rules:
     @property
     def failure_grace(self) -> float:
         return min(self.grace, FAILURE_GRACE)
+
+    @property
+    def check_limit(self) -> float:
+        """Seconds after which a node's preflight counts as hung."""
+        return max(_SHORTEST_CHECK_LIMIT, 2 * self.node_timeout)
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class Status:
     stops_job: bool = False  # and not just this node, however elastic the job
     leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
+    checked: list[int] = field(default_factory=list)  # the last round of the preflight that it completed
+    unfit: Failure | None = None  # what failed in that round
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,7 @@ class Order:
     roll_call: str = ""
     previous: Outcome | None = None  # how the attempt before ended, if it failed
     notes: list[str] = field(default_factory=list)
+    check: list[int] = field(default_factory=list)  # a round of the preflight: [epoch, number]
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,8 @@ class Fleet:
             addresses = link.ready.ssh_addresses[:1] if first.is_local else first.ready.ssh_addresses[1:]
         fallback = os.uname().nodename if first.is_local else name
         hosts = [seated.host.name for seated in self._seated]
-        go = Go(node_rank, hosts, link is first, name, next(iter(addresses), fallback), first.ready.port)
+        address = next(iter(addresses), fallback)
+        go = Go(node_rank, hosts, link is first, name, address, first.ready.port, len(self._usable()))
         link.joined = True
         link.send(Command(go))
 
@@ -157,6 +158,8 @@ class Fleet:
     def _on_event(self, link: Link, event: Event) -> None:
         if event.topic == "ready":
             self._join_when_ready()
+        elif event.topic == "check":  # the others are there, and one may need replacing
+            self._join_spares()
         if not event.text or self._cause or (event.topic == "wait" and self._running and not link.has_run):
             return
         key, now = f"{event.topic} {event.key}", self._loop.time()

@@ -13,7 +13,7 @@ from dlaunch.launcher import codec
 from dlaunch.launcher.outcome import Outcome
 
 VERSION = 1
-Topic = Literal["hello", "ready", "start", "wait", "restart", "note", "end"]
+Topic = Literal["hello", "ready", "check", "start", "wait", "restart", "note", "end"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Go:
     store_name: str  # preferred where it resolves to another machine
     store_address: str
     store_port: int
+    started_nodes: int  # with the spares
 
 
 @dataclass(frozen=True)

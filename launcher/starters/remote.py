@@ -88,7 +88,9 @@ def _take_part(request: Request, values: dict[str, Any], lifeline: Lifeline) -> 
     config = configure.configure({**values, "store": values["store"] or _url("127.0.0.1", port)})
     _tell(request, Event("ready", port=port, ssh_addresses=ssh_addresses))
     go = lifeline.go.get()
-    rules = dataclasses.replace(config.rules, expected_hosts=go.expected_hosts)
+    rules = dataclasses.replace(
+        config.rules, expected_hosts=go.expected_hosts, started_nodes=go.started_nodes
+    )
     if rules.tolerant:  # no use in waiting for a host whose login failed
         nodes = len(go.expected_hosts)
         rules = dataclasses.replace(rules, min_nodes=nodes, max_nodes=nodes)

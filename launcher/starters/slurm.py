@@ -83,6 +83,8 @@ def _as_task(values: dict[str, Any], allocation: Allocation, step: int) -> dict[
         return values
     if fewest > nodes or fewest == most != nodes:
         raise _wrong_node_count(values, "step", nodes)
+    if not _spans_allocations(values):
+        values["started_nodes"] = nodes
     if values["node_rank"] in (None, index) and nodes <= most:  # beyond MAX, any node may be the spare
         values["node_rank"], values["expected_hosts"] = index, allocation.hosts
     values["job_id"] = values["job_id"] or _job_id(values, str(step) if step else "")

@@ -12,7 +12,7 @@ from dlaunch.launcher.outcome import Failure, stopped_by
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.leading import Leadership
-from dlaunch.launcher.rendezvous.member import Elect, Finish, Member, Send, Start, Waiting
+from dlaunch.launcher.rendezvous.member import Elect, Examine, Finish, Member, Notice, Send, Start, Waiting
 from dlaunch.launcher.rendezvous.messages import Halt, Lead, Node, Order
 from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
 from dlaunch.store import Store
@@ -79,7 +79,10 @@ class Agent:
         self.fatal_commit = b""  # it dies on committing a plan that holds these bytes, before any order
         self.running = self.outcome = self.finished_at = self.leadership = None
         self.starts, self.halts, self.waits, self.notes = [], [], [], []
-        self.completed = set()
+        self.completed, self.ended_at = set(), {}
+        self.healthy, self.check_time = True, 0.2
+        self.checks, self.notices = [], []
+        self.examining = self.passed_at = None  # passed_at: when the check began, until a start uses it up
         self.timer = self.led_epoch = 0
 
     def new_ports(self):
@@ -149,7 +152,7 @@ class Agent:
                 job.after(0, self.elect, action)
             case Start(place, notes):
                 job.check_start(self, place)
-                self.running, self.notes = place, notes
+                self.running, self.notes, self.passed_at = place, notes, None
                 self.starts.append((job.now, place))
                 job.after(job.work, self.end_ranks, place)
             case Halt():
@@ -159,6 +162,14 @@ class Agent:
                 job.after(
                     job.random.uniform(0, min(action.grace, job.exit_time)), self.end_ranks, self.running
                 )
+            case Examine():
+                assert self.rules.preflight
+                assert not self.running, "no checks beside ranks"
+                self.examining, self.passed_at = action, None
+                self.checks.append(job.now)
+                job.after(self.check_time, self.end_check, action, job.now)
+            case Notice(notes):
+                self.notices += notes
             case Waiting(text):
                 self.waits.append(text)
             case Finish(outcome):
@@ -170,9 +181,19 @@ class Agent:
     def end_ranks(self, place):
         def ended(now):
             if self.running is place:
-                self.running = None
+                self.running, self.ended_at[place.keys] = None, self.job.now
                 self.completed.add(place.keys)
                 self.member.ranks_ended(self.new_ports())
+
+        self.tell(ended)
+
+    def end_check(self, request, began):
+        def ended(now):
+            if self.examining is request:
+                host = self.node.host
+                unfit = Failure("startup", f"{host} is ill", 125, host, hint="Mend it.", retry=False)
+                self.examining, self.passed_at = None, began if self.healthy else None
+                self.member.examined(request, None if self.healthy else unfit)
 
         self.tell(ended)
 
@@ -283,6 +304,11 @@ class Job:
         assert not agent.running, "one attempt at a time on a node"
         assert place.restarts <= self.rules.max_restarts
         assert self.rules.min_nodes <= place.nnodes <= self.rules.max_nodes
+        if self.rules.preflight:
+            assert agent.passed_at is not None, "each start needs a pass of its own"
+            for other, theirs in self.attempts.get((place.run, place.attempt - 1), {}).values():
+                ended = other.ended_at.get(theirs.keys, 0)
+                assert other.disturbed or ended <= agent.passed_at, "from after the attempt before"
         claim = agent.node.claimed_rank
         assert claim is None or claim >= place.nnodes or claim == place.node_rank, "claims are honoured"
         # With one layout for all and no seat taken twice, this makes the ranks cover 0..n-1.

@@ -1,5 +1,6 @@
 """Seeded schedules of faults. The simulation checks its rules at every step, and at the end."""
 
+import dataclasses
 import random
 import signal
 
@@ -43,11 +44,18 @@ def strike(job, chance):
     chance.choice(faults)()
 
 
-def play(seed):
+def change_health(job, chance):
+    if job.agents:
+        agent = chance.choice(job.agents)
+        agent.healthy, agent.check_time = chance.random() < 0.5, chance.choice([0.01, 0.5, 4, 9])
+
+
+def play(seed, preflight=False):
     chance = random.Random(seed)
     least = chance.randint(1, 3)
     most = least + chance.choice([0, 0, 1, 2])
     rules = Rules(least, most, chance.randint(0, 3), join_timeout=15, last_call=1, node_timeout=5, grace=3)
+    rules = dataclasses.replace(rules, preflight=preflight)
     delay, loss = chance.choice([0.001, 0.05, 0.3]), chance.choice([0, 0, 0.1])
     job = Job(
         rules, seed, work=chance.uniform(2, 10), delay=delay, loss=loss, exit_time=chance.choice([0.1, 3])
@@ -58,6 +66,8 @@ def play(seed):
         job.after(chance.uniform(0, 2), job.join, None, chance.randint(1, 3), rank)
     for _ in range(chance.randint(1, 6)):
         job.after(chance.uniform(0, 12), strike, job, chance)
+    for _ in range(chance.randint(1, 5) if preflight else 0):
+        job.after(chance.uniform(0, chance.choice([2, 8])), change_health, job, chance)
     job.finish()
     return job
 
@@ -73,3 +83,17 @@ def test_no_schedule_of_faults_splits_or_hangs_a_job(batch):
         recoveries += any(attempt > 0 for _, attempt in job.attempts)
         takeovers += job.leader().led_epoch > 1
     assert min(recoveries, takeovers) >= SEEDS_IN_BATCH // 10, "the faults must bite"
+
+
+@pytest.mark.parametrize("batch", range(BATCHES // 2))
+def test_no_schedule_seats_a_node_without_a_fresh_preflight(batch):
+    recoveries = left_out = refusals = 0
+    for seed in range(batch * SEEDS_IN_BATCH, (batch + 1) * SEEDS_IN_BATCH):
+        try:
+            job = play(seed, preflight=True)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+        recoveries += any(attempt > 0 for _, attempt in job.attempts)
+        left_out += any(agent.notices for agent in job.agents)
+        refusals += any("is ill" in str(agent.outcome) for agent in job.agents)
+    assert min(recoveries, left_out, refusals) >= 2, "the faults must bite"
