@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..findings import Check
+from dlaunch.launcher.health.findings import Check
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,9 @@ class Setting:
 
     nproc: int = 1
     device: str = "cpu"  # "cpu", "gpu" or "xpu"
-    environment: dict[str, str] | None = field(default=None, repr=False)  # the ranks'; None for this process's
+    environment: dict[str, str] | None = field(
+        default=None, repr=False
+    )  # the ranks'; None for this process's
     store: str | None = None  # its URL; None if the job would start a store of its own
     token: str | None = field(default=None, repr=False)
     address: str | None = None  # the one that this node advertises

@@ -1,0 +1,99 @@
+"""An all-reduce whose answer is known, on the back end that a job would use.
+
+Run as the ranks of any job (`dlaunch -m` this module), each rank prints its `Result` on one line, which
+`results_in` reads back. A rank of another program calls `verify()`. Importing this loads no NumPy or MPI.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from dlaunch.launcher import codec, wording
+from dlaunch.store.errors import DlaunchError
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.communicator import Communicator
+    from dlaunch.launcher.health.host.device_sums import Summing, Values
+
+MARK = "all-reduce result: "
+# Libraries choose their algorithm and their transport by size.
+_COUNTS = (3, 1021, 1 << 18)
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    rank: int
+    host: str
+    # "wrong": it returned other numbers. "error": it did not return any. "skip": it could not be tried.
+    state: Literal["ok", "wrong", "error", "skip"]
+    detail: str
+
+
+def verify(timeout: float = 60.0) -> Result:
+    """Every rank of the job calls this. It may hang or crash with the library, so it must be killable."""
+    import dlaunch
+    from dlaunch.collectives.errors import CommunicationError
+    from dlaunch.launcher.health.host import device_sums
+
+    rank, host = int(os.environ.get("RANK", 0)), os.uname().nodename
+    try:
+        comm = dlaunch.init(timeout=timeout)
+    except DlaunchError as error:
+        lacks_mpi = type(error) is CommunicationError and "mpi4py.MPI" not in sys.modules
+        return Result(rank, host, "skip" if lacks_mpi else "error", str(error))
+    try:
+        wrong = _wrong_sums(comm, comm.all_reduce, "mpi")
+        if comm.device != "cpu":  # after wrong numbers too: the other ranks go on
+            with device_sums.summing(comm, timeout) as on_device:
+                wrong = _wrong_sums(comm, on_device, comm.backend) or wrong
+    except device_sums.Unavailable as reason:
+        if not wrong:
+            return Result(rank, host, "skip", f"not tried in device memory: {reason}")
+    except DlaunchError as error:
+        return Result(rank, host, "error", str(error))
+    if wrong:
+        return Result(rank, host, "wrong", wrong)
+    ranks, largest = wording.count(comm.size, "rank"), wording.size(4 * _COUNTS[-1])
+    detail = f"right sums of up to {largest} on {ranks}, by {comm.backend} in {comm.device.kind} memory"
+    return Result(rank, host, "ok", detail)
+
+
+def results_in(output: str) -> list[Result]:
+    """What the ranks printed, in their order."""
+    lines = (line.partition(MARK)[2] for line in output.splitlines() if MARK in line)
+    return sorted((codec.loads(Result, line.encode()) for line in lines), key=lambda result: result.rank)
+
+
+def _wrong_sums(comm: Communicator, summed: Summing, backend: str) -> str:
+    import numpy as np
+
+    complaints = []
+    for count in _COUNTS:
+        mine, expected = _known_sum(count, comm.rank, comm.size)
+        got = summed(mine)
+        if len(places := np.flatnonzero(got != expected)):
+            examples = [f"[{at}] is {got[at]:.9g}, not {expected[at]:.9g}" for at in places[:_SHOWN]]
+            complaints.append(
+                f"rank {comm.rank} got {len(places)} wrong of {count} float32 sums from {backend}: "
+                + "; ".join(examples)
+            )
+    return complaints[0] if complaints else ""
+
+
+def _known_sum(count: int, rank: int, size: int) -> tuple[Values, Values]:
+    """A rank's share and the total. Small whole numbers: float32 adds them exactly, in any order."""
+    import numpy as np
+
+    pattern = np.arange(count, dtype=np.float32) % 61 + 1
+    total = pattern * size + sum(other % 7 for other in range(size))
+    return (pattern + rank % 7).astype(np.float32), total.astype(np.float32)
+
+
+if __name__ == "__main__":
+    outcome = verify()
+    print(f"\n{MARK}{codec.dumps(outcome).decode()}", flush=True)
+    sys.exit(1 if outcome.state == "error" else 0)  # the other ranks may be waiting for this one

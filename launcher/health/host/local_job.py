@@ -1,0 +1,58 @@
+"""The verified all-reduce, as a job of this host alone."""
+
+from __future__ import annotations
+
+import os
+
+from dlaunch.launcher import cgroups, devices, verdict, wording
+from dlaunch.launcher.config import JobConfig, StoreChoice
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.health.host import all_reduce as program
+from dlaunch.launcher.health.host.examiner import contents
+from dlaunch.launcher.health.host.probes import RERUN_ALL_REDUCE, Reading
+from dlaunch.launcher.health.host.report import Setting
+from dlaunch.launcher.preload import Preload
+from dlaunch.launcher.program import Program
+from dlaunch.launcher.run import run_node
+from dlaunch.store.token import new_token
+
+_MOST_CPU_RANKS = 8
+WRONG_NUMBERS_FIX = (
+    "train nothing here until this passes: reinstall the library, see that LD_PRELOAD and LD_LIBRARY_PATH "
+    "bring in no other, then test the memory (memtester, dcgmi diag -r 3)"
+)
+
+
+def all_reduce(setting: Setting) -> Reading:
+    nproc = setting.nproc
+    if setting.device == "cpu":
+        nproc = max(2, min(nproc, cgroups.usable_cpus(), _MOST_CPU_RANKS))
+    try:
+        placement = devices.place(nproc, setting.device, os.environ)
+    except UsageError as error:
+        return Reading("skip", str(error))
+    config = JobConfig(
+        Program("module", program.__name__, []),
+        job_id=f"health-{os.urandom(3).hex()}",
+        nproc=nproc,
+        device=placement.device,
+        device_library=placement.library,
+        store=StoreChoice(None, new_token()),
+        preload=Preload(["numpy", "dlaunch.collectives.world"]),
+        env={"OMP_NUM_THREADS": "1"},
+    )
+    os.environ["XDG_STATE_HOME"] = os.devnull  # no record: `dlaunch status` is for the user's own jobs
+    cause = run_node(config).cause
+    results = program.results_in(contents(1))  # a probe's output is a file
+    for state, fix in (("wrong", WRONG_NUMBERS_FIX), ("error", RERUN_ALL_REDUCE)):
+        if failed := [result for result in results if result.state == state]:
+            others = [result.rank for result in failed[1:]]
+            return Reading(
+                "fail", failed[0].detail + (f"; {wording.ranks(others)} too" if others else ""), fix
+            )
+    if cause:
+        return Reading("fail", verdict.headline(cause), cause.hint or RERUN_ALL_REDUCE)
+    if len(results) < nproc:
+        return Reading("fail", f"only {len(results)} of {nproc} ranks gave a result", RERUN_ALL_REDUCE)
+    skipped = [result for result in results if result.state == "skip"]
+    return Reading("skip", skipped[0].detail) if skipped else Reading("ok", results[0].detail)
