@@ -21,7 +21,7 @@ _AT_ONCE = 256
 _ADDRESSES_TO_WAIT_FOR = 2  # a name often has one of each family
 _FIXES: dict[Fault, str] = {
     "unresolved": "Check the spelling of {host}, or add it to DNS or /etc/hosts.",
-    "refused": "Start the service on {host}, and check with `ss -ltn` that it has port {port} on that address.",
+    "refused": "Start the service on {host}, and check with `ss -ltn` that it listens there on {port}.",
     "no-route": "Check that {host} is up, and that `ip route` here shows a way to it.",
     "silent": "Check that {host} is up, and that its firewall lets this host reach TCP port {port}.",
     "other": "Check the address {host}, and this host's network settings.",

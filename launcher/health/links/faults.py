@@ -14,7 +14,7 @@ _FIXES: dict[Fault, str] = {
     "unresolved": "Add the name to DNS or /etc/hosts on {where}.",
     "no-route": "Check `ip route` and `ip link` on {where}, and any firewall rule that rejects packets.",
     "refused": f"Look for a firewall that rejects connections on {{where}}; {_OPEN_PORTS}.",
-    "silent": f"Check the firewall (`nft list ruleset`), security group and cabling of {{where}}; {_OPEN_PORTS}.",
+    "silent": f"Check the firewall, security group and cabling of {{where}}; {_OPEN_PORTS}.",
     "stranger": "Check that no other machine, proxy or NAT answers at the address of {where}.",
     "stalled": "Look for packet loss (`ip -s link`) or an overloaded machine on {where}.",
     "large-packets": "Set the same MTU (`ip link`) on {where} and on every switch port on the way.",

@@ -138,7 +138,7 @@ def _slow_link(pair: tuple[str, str], links: Sequence[Link], note: str) -> Check
 
 
 def _unblamed(hosts: Sequence[str], blamed: Collection[str], links: Sequence[Link]) -> list[Check]:
-    """The figures are the whole cluster's, so that these checks fold into one row. The links have the rest."""
+    """The figures are the whole cluster's, so that these checks fold into one row."""
     good = [link for link in links if link.state == "ok"]
     figures = []
     if bandwidths := [link.bandwidth for link in good if link.bandwidth]:

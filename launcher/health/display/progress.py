@@ -1,0 +1,77 @@
+"""What the check is doing, on stderr: one live line on a terminal, and otherwise a line now and then."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dlaunch.launcher.control.display import console as plain_console
+from dlaunch.launcher.health.display.text import one_line
+from dlaunch.launcher.health.findings import Progress
+
+_BAR_WIDTH = 20
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
+
+
+class ProgressDisplay:
+    """A context manager. `update` may be called from any thread, as often as there is news."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or plain_console(stderr=True)
+        self._start = time.monotonic()
+        self._progress: Progress | None = None
+        self._ended = threading.Event()
+        self._narrator = threading.Thread(target=self._narrate, name="progress", daemon=True)
+        self._live: Live | None = None
+
+    def __enter__(self) -> ProgressDisplay:
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console, get_renderable=self._line, transient=True, redirect_stdout=False
+            )
+            self._live.start()
+            self._console.show_cursor()  # a kill must not leave it hidden
+        else:
+            self._narrator.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        if self._live:
+            self._live.stop()
+        else:
+            self._narrator.join()
+
+    def update(self, progress: Progress) -> None:
+        first = self._progress is None
+        self._progress = progress
+        if first and not self._live:
+            self._say(progress)
+
+    def _line(self) -> Text:
+        progress = self._progress or Progress("starting", 0, 0)
+        filled = min(_BAR_WIDTH * progress.done // progress.total, _BAR_WIDTH) if progress.total > 0 else 0
+        done, left = "━─" if self._console.encoding.startswith("utf") else "#-"
+        return Text.assemble(
+            (done * filled, "cyan"),
+            (left * (_BAR_WIDTH - filled), "dim"),
+            (f" {time.monotonic() - self._start:3.0f}s ", "dim"),
+            one_line(progress.stage),
+            no_wrap=True,
+            overflow="crop",
+        )
+
+    def _narrate(self) -> None:
+        """By the clock and not by the update, or a stage that hangs could go unnamed."""
+        pause = _FIRST_PAUSE
+        while not self._ended.wait(pause):
+            if self._progress:
+                self._say(self._progress)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _say(self, progress: Progress) -> None:
+        self._console.print(Text(f"dlaunch: health check: {one_line(progress.stage)}"))
