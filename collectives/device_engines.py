@@ -20,6 +20,7 @@ from dlaunch.collectives.engines.device_link import Link, end_process
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
 from dlaunch.collectives.errors import CommunicationError, UsageError
+from dlaunch.collectives.progress import progress
 from dlaunch.collectives.vendors.vendor import vendor_named
 from dlaunch.store.errors import DlaunchError
 
@@ -97,6 +98,7 @@ class DeviceEngines:
         if label not in self._engines:
             self._engines[label] = engine = self._connect(label, ranks)
             _connected[engine] = None
+            progress.on_device = True
             _close_at_exit()
         return self._engines[label]
 

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 class Progress:
     """Plain attributes and no lock, since every collective writes them. The last thread to write wins."""
 
-    __slots__ = ("current", "entered")
+    __slots__ = ("current", "entered", "on_device")
 
     def __init__(self) -> None:
         self.entered = 0
         self.current: str | None = None
+        self.on_device = False  # a rank then waits for its collectives wherever it waits for the device
 
 
 progress = Progress()

@@ -52,9 +52,10 @@ class Inspector:
             return
 
     def _look(self) -> Message:
-        progress = getattr(sys.modules.get("dlaunch.collectives.progress"), "snapshot", None)
-        count, collective = progress() if progress else (0, None)
+        ours = sys.modules.get("dlaunch.collectives.progress")
+        count, collective = ours.snapshot() if ours and hasattr(ours, "snapshot") else (0, None)
         torch_count, on_device = _torch_progress()
+        on_device |= bool(ours and count and ours.progress.on_device)
         handled = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
         return {

@@ -13,7 +13,7 @@ import pytest
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.vendors import nccl
 from dlaunch.collectives.vendors.finding import in_wheels, open_library
-from support import needs
+from support import headers, needs
 from support.jobs import run, write_script
 
 HERE = Path(__file__).parent
@@ -57,36 +57,10 @@ def script(folder, source):
 
 
 def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path):
-    def shape(c_type):
-        if issubclass(c_type, ctypes._Pointer):
-            return f"points_to<{ctypes.sizeof(c_type._type_)}>"
-        family = {ctypes.c_void_p: "pointer", nccl.UniqueId: "record"}.get(c_type, "number")
-        return f"{family}<{ctypes.sizeof(c_type)}>"
-
-    facts = [f"nccl{name.capitalize()} == {code}" for name, code in (nccl.DTYPES | nccl.OPS).items()]
-    facts += ["ncclSuccess == 0", f"ncclInProgress == {nccl.IN_PROGRESS}"]
-    for table, result in ((nccl.SIGNATURES, ctypes.c_int), (nccl.TEXT_SIGNATURES, ctypes.c_void_p)):
-        for name, types in table.items():
-            facts.append(f"matches<{', '.join(map(shape, (result, *types)))}>({name})")
-    kinds = {
-        "pointer": "is_pointer_v<T> && sizeof(T) == N",
-        "points_to": "is_pointer_v<T> && sizeof(remove_pointer_t<T>) == N",
-        "record": "is_class_v<T> && sizeof(T) == N",
-        "number": "(is_integral_v<T> || is_enum_v<T>) && sizeof(T) == N",
-    }
-    lines = ["#include <nccl.h>", "#include <type_traits>", "using namespace std;"]
-    for name, rule in kinds.items():
-        lines.append(
-            f"template <int N> struct {name} {{ template <class T> static constexpr bool is = {rule}; }};"
-        )
-    lines.append(
-        "template <class Ours, class... Our, class R, class... A> constexpr bool matches(R (*)(A...))"
-        "{ return Ours::template is<R> && (Our::template is<A> && ...); }"
-    )
-    source = tmp_path / "facts.cpp"
-    source.write_text("\n".join([*lines, *(f"static_assert({fact});" for fact in facts)]))
-    compile_with_header("c++", "-std=c++17", "-fsyntax-only", source)
-    source.write_text("\n".join([*lines, "static_assert(matches<number<4>, number<8>>(ncclCommAbort));"]))
+    facts = [*headers.facts_of(nccl, "nccl"), f"ncclInProgress == {nccl.IN_PROGRESS}"]
+    compile_with_header("c++", "-std=c++17", "-fsyntax-only", headers.asserting(tmp_path, "nccl.h", facts))
+    wrong = headers.declared("ncclCommAbort", ctypes.c_int, ctypes.c_size_t)
+    source = headers.asserting(tmp_path, "nccl.h", [wrong])
     with pytest.raises(subprocess.CalledProcessError):
         compile_with_header("c++", "-std=c++17", "-fsyntax-only", source)
 
@@ -182,6 +156,25 @@ def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_pat
     )
     done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")}, expect=1)
     assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
+
+
+def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stand_in, tmp_path):
+    job = script(
+        tmp_path,
+        """
+        import types
+
+        stream = types.SimpleNamespace(synchronize=time.sleep)
+        comm = dlaunch.init()
+        comm.all_reduce(x)
+        if comm.rank == 1:
+            time.sleep(100)
+        stream.synchronize(100)
+        """,
+    )
+    done = run("--nproc", 3, "--stall-timeout", 1, job, env=stand_in, expect=124)
+    assert "a collective on the device" in done.stderr
+    assert re.search(r"rank 1 on .*job\.py", done.stderr)
 
 
 def test_without_a_library_device_memory_is_an_error_and_host_memory_works(tmp_path):
