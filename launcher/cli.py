@@ -13,6 +13,7 @@ from dlaunch.launcher import options, secrecy
 
 # Each name's module, which offers `command() -> click.Command`, and its line in `dlaunch --help`.
 _SUBCOMMANDS = {
+    "health-check": ("dlaunch.launcher.health.command", "Name the bad node, link or setting, with the fix."),
     "status": ("dlaunch.launcher.control.status", "Show a job's ranks, or how it ended."),
     "stacks": ("dlaunch.launcher.control.stacks", "Print where a running job's ranks are now."),
     "stop": ("dlaunch.launcher.control.stop", "End a running job gracefully."),

@@ -19,7 +19,7 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
     if values.get("one_rank"):  # it is told how many ranks to stand for; 0 is auto
         words = [*values["command"], str(values["nproc"] or 0)]
         values = {**values, "command": words, "nproc": 1, "device": "cpu"}
-    env = _parse_env(values["env"])
+    env = parse_env(values["env"])
     if UNIFIED_COMM in env:  # the agent reads the flag as the ranks will
         os.environ[UNIFIED_COMM] = env[UNIFIED_COMM]
     command = program.resolve(
@@ -103,7 +103,7 @@ def choose_store(values: Mapping[str, Any]) -> StoreChoice:
     return StoreChoice(url, find_token(token_file, create=True) or "")
 
 
-def _parse_env(pairs: Sequence[str]) -> dict[str, str]:
+def parse_env(pairs: Sequence[str]) -> dict[str, str]:
     env = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
