@@ -17,7 +17,7 @@ from dlaunch.launcher.health.host.report import Setting
 # NVML's reasons for slow clocks. Idling and the power cap are left out: a healthy GPU has those.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "the power brake"}
 _UNCORRECTED, _SINCE_RESET = 1, 0
-_HELD_SHARE = 0.1  # a desktop takes less
+_HELD_SHARE, _HELD_BYTES = 0.1, 1 << 30  # the driver and a desktop take less
 _DRIVER_FIX = (
     "see what the vendor's tool (nvidia-smi, xpu-smi) and `dmesg -T` say; reload the driver, or reboot"
 )
@@ -94,7 +94,7 @@ def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
     memory = _ask(nvml, "DeviceGetMemoryInfo", gpu.handle)
     if memory is None:
         yield Reading("skip", "memory in use")
-    elif memory.used > _HELD_SHARE * memory.total:
+    elif memory.used > max(_HELD_SHARE * memory.total, _HELD_BYTES):
         # In a container the list may be empty, or hold the host's numbers.
         pids = [str(one.pid) for one in _ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()]
         detail = f"has {wording.size(memory.used)} of {wording.size(memory.total)} held by other processes"
@@ -108,6 +108,7 @@ def _ask(nvml: Any, question: str, *arguments: object) -> Any:
         return getattr(nvml, f"nvml{question}")(*arguments)
     except (
         AttributeError,
+        getattr(nvml, "NVMLLibraryMismatchError", AttributeError),  # the binding is newer than the driver
         nvml.NVMLError_NotSupported,
         nvml.NVMLError_FunctionNotFound,
         nvml.NVMLError_NoPermission,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
-import time
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import TimeoutError as LookupTimeout
 
 from dlaunch.launcher import network, wording
 from dlaunch.launcher.health.host.probes import Reading
@@ -24,14 +25,18 @@ _NAMING = {
 
 
 def name_resolution(setting: Setting) -> Reading:
-    name, began = socket.gethostname(), time.monotonic()
-    addresses = _resolved(name)
-    if (spent := time.monotonic() - began) > _SLOW_LOOKUP:
-        detail = f"looking up {name} took {wording.duration(spent)}, and libraries do so as they start"
-        return Reading(
-            "warn", detail, f"mend the servers in /etc/resolv.conf, or: {_listing('127.0.1.1', name)}"
+    name, pool = socket.gethostname(), ThreadPoolExecutor(2)
+    lookups = pool.map(_resolved, (name, "localhost"), timeout=_SLOW_LOOKUP)
+    pool.shutdown(wait=False)  # a resolver can take half a minute to give up
+    try:
+        addresses, loopback = lookups
+    except LookupTimeout:
+        detail = (
+            f"looking up {name} takes over {wording.duration(_SLOW_LOOKUP)}, which delays libraries' start"
         )
-    if not _resolved("localhost"):
+        fix = f"mend the servers in /etc/resolv.conf, or: {_listing('127.0.1.1', name)}"
+        return Reading("warn", detail, fix)
+    if not loopback:
         return Reading("warn", "localhost does not resolve", _listing("127.0.0.1", "localhost"))
     if not addresses:
         return Reading("ok", f"{name} does not resolve, which does no harm: ranks are given addresses")

@@ -1,0 +1,138 @@
+"""The whole examination of a host: it ends on time, loses no check, and believes no wrong number."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dlaunch.collectives.device.nvidia import NVIDIA
+from dlaunch.launcher import codec
+from dlaunch.launcher.health.host import HostReport, Setting, examine
+from support import devices, needs
+from support.jobs import eventually, write_script
+
+pytestmark = pytest.mark.usefixtures("no_device_settings")
+
+STANDINS = Path(__file__).parents[2] / "collectives/standins"
+# Between mpi4py and the real MPI.
+SPOILER = r"""
+#include <stdlib.h>
+#include <string.h>
+#include <dlfcn.h>
+int MPI_Allreduce_c(void *send, float *recv, long count, int type, int op, int comm) {
+    void *mpi = dlopen("libmpi.so.12", RTLD_LAZY);
+    int (*real)(void *, float *, long, int, int, int) = dlsym(mpi, "PMPI_Allreduce_c");
+    int code = real(send, recv, count, type, op, comm);
+    if (count > 1000 && !strcmp(getenv("RANK"), "1")) recv[1000] += 1;
+    return code;
+}
+"""
+
+
+def examined(env=None, *, quick=False, **setting):
+    setting = Setting(environment={**os.environ, **(env or {})}, **{"time_limit": 90, **setting})
+    report = examine("here", setting, quick=quick)
+    assert codec.loads(HostReport, codec.dumps(report)) == report
+    return report, by_name(report)
+
+
+def by_name(report):
+    assert all(bool(check.fix) == (check.status in ("warn", "fail")) for check in report.checks), report
+    return {check.name: check for check in report.checks}
+
+
+def stand_in(folder, name, source):
+    return devices.built(name, write_script(folder, source, f"{name}.c"))
+
+
+def test_a_healthy_host_fails_nothing_and_keeps_no_record(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_script(tmp_path, "raise SystemExit('a file of the user')", "statistics.py")
+    report, checks = examined({"XDG_STATE_HOME": str(tmp_path / "state")}, device="cpu")
+    assert [check for check in report.checks if check.status == "fail" or "not run" in check.detail] == []
+    assert {checks[name].status for name in ("all-reduce", "compute", "python", "cpu")} == {"ok"}
+    assert "on 2 ranks, by mpi" in checks["all-reduce"].detail
+    assert report.compute > 0 and {"Python", "numpy", "MPI"} <= report.versions.keys()
+    assert not (tmp_path / "state").exists()
+
+
+def test_wrong_sums_name_the_rank_and_the_numbers(tmp_path):
+    _, checks = examined({"LD_PRELOAD": stand_in(tmp_path, "spoiler.so", SPOILER) + "/spoiler.so"})
+    assert (checks["all-reduce"].status, checks["all-reduce"].detail) == (
+        "fail",
+        "rank 1 got 1 wrong of 1021 float32 sums from mpi: [1000] is 52, not 51",
+    )
+
+
+def test_a_crash_or_a_missing_library_loses_no_other_check(tmp_path):
+    crashing = "#include <stdlib.h>\n__attribute__((constructor)) void start(void) { abort(); }"
+    write_script(tmp_path, "raise RuntimeError('unwell')", "psutil.py")
+    env = {"LD_LIBRARY_PATH": stand_in(tmp_path, "libnvidia-ml.so.1", crashing), "PYTHONPATH": str(tmp_path)}
+    _, checks = examined(env, quick=True, device="gpu")
+    assert checks["accelerators"].status == "fail" and "SIGABRT" in checks["accelerators"].detail
+    assert checks["interfaces"].status == "skip" and "unwell" in checks["interfaces"].detail
+    assert checks["cpu"].status == "ok" and not {"all-reduce", "mpi", "compute"} & checks.keys()
+
+    _, checks = examined({"MPI4PY_LIBMPI": str(tmp_path / "absent.so")})
+    assert (checks["mpi"].status, checks["all-reduce"].status) == ("warn", "skip")
+
+
+def test_a_python_that_cannot_start_is_a_failure():
+    report, checks = examined({"PYTHONHOME": "/nonexistent"}, quick=True)
+    assert checks["examination"].status == "fail"
+    assert {check.status for check in report.checks[1:]} == {"skip"}
+
+
+def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):
+    needs.root()
+    hanging = "#include <unistd.h>\n__attribute__((constructor)) void start(void) { for (;;) pause(); }"
+    write_script(tmp_path, "nameserver 127.0.0.1\noptions timeout:30\n", "resolv.conf")
+    script = write_script(
+        tmp_path,
+        """
+        import socket
+        from dlaunch.launcher import codec
+        from dlaunch.launcher.health.host import Setting, examine
+
+        silent = socket.socket(type=socket.SOCK_DGRAM)
+        silent.bind(("127.0.0.1", 53))
+        socket.sethostname("unlisted")
+        print(codec.dumps(examine("here", Setting(device="gpu", time_limit=7), quick=False)).decode())
+        """,
+    )
+    setup = f'{needs.program("ip")} link set lo up && mount --bind resolv.conf /etc/resolv.conf && exec "$@"'
+    command = ["unshare", "--mount", "--net", "--uts", "sh", "-c", setup, "sh", sys.executable, script]
+    folder = stand_in(tmp_path, "libnvidia-ml.so.1", hanging)
+    env = {**os.environ, "LD_LIBRARY_PATH": folder}
+    done = subprocess.run(command, env=env, cwd=tmp_path, stdout=subprocess.PIPE, check=True, timeout=60)
+    checks = by_name(codec.loads(HostReport, done.stdout))
+    assert checks["accelerators"].status == "fail" and "hangs" in checks["accelerators"].detail
+    assert checks["name-resolution"].status == "warn" and "/etc/hosts" in checks["name-resolution"].fix
+    assert checks["compute"].status == checks["all-reduce"].status == "skip"
+    assert checks["cpu"].status == "ok"
+    eventually(lambda: not any(one.info["cwd"] == str(tmp_path) for one in psutil.process_iter(["cwd"])))
+
+
+def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
+    runtime = devices.built("libxpurt.so", devices.DRIVERS / "xpurt.c", STANDINS / "xpu_memory.c")
+    env = {"LD_LIBRARY_PATH": f"{runtime}:{tmp_path}", "STAND_IN_XPUS": "2", "XDG_CACHE_HOME": str(tmp_path)}
+    _, checks = examined(env, device="xpu", nproc=2)
+    assert (checks["device-library"].status, checks["all-reduce"].status) == ("warn", "skip")
+    assert "libbkcl.so" in checks["all-reduce"].detail
+
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libbkcl.so", "-o", tmp_path / "libbkcl.so"]
+    subprocess.run([needs.program("c++"), *flags, STANDINS / "bkcl.cpp", "-ldl"], check=True)
+    _, checks = examined({**env, "DLAUNCH_BKCL_INCLUDE": str(STANDINS)}, device="xpu", nproc=2)
+    assert checks["all-reduce"].detail.endswith("on 2 ranks, by bkcl in xpu memory")
+    assert {checks[name].status for name in ("accelerators", "device-library", "all-reduce")} == {"ok"}
+
+
+def test_on_a_real_gpu():
+    if not (gpus := NVIDIA.visible(os.environ)):
+        pytest.skip("needs an accelerator: an NVIDIA GPU")
+    report, checks = examined(device="gpu", nproc=len(gpus))
+    assert {checks[name].status for name in ("compute", "device-library", "all-reduce")} == {"ok"}, report
+    assert "by nccl in gpu memory" in checks["all-reduce"].detail and "NVIDIA driver" in report.versions
