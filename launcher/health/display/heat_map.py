@@ -11,7 +11,7 @@ from dlaunch.launcher.health.links.speed import delay, rate
 
 SHADES = 5
 _SIDE, _SMALLEST_CELL, _LARGEST_CELL, _CELL_WITH_FIGURES = 800, 12, 96, 72
-_LONGEST_LABEL, _LETTER_WIDTH = 28, 7.4
+_LONGEST_LABEL, _LETTER_WIDTH, _LINE_HEIGHT = 28, 7.4, 16
 
 
 def escaped(text: str) -> str:
@@ -62,7 +62,8 @@ def _cell(link: Link, x: int, y: int, side: int, best: float) -> Iterator[str]:
     else:
         words = {"ok": [], "slow": ["s"], "broken": ["&#215;"]}[link.state]
     for line, word in enumerate(words):
-        yield f'<text x="{x + side / 2}" y="{y + side / 2 + 16 * (line - (len(words) - 1) / 2)}">{word}</text>'
+        drop = _LINE_HEIGHT * (line - (len(words) - 1) / 2)
+        yield f'<text x="{x + side / 2}" y="{y + side / 2 + drop}">{word}</text>'
     yield "</g>"
 
 

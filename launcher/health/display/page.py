@@ -68,7 +68,8 @@ def _body(findings: Findings) -> Iterator[str]:
     others = [row for row in rows if row.status in ("ok", "skip")]
     yield from _table("What to fix", problems, findings)
     if findings.links:
-        yield '<section><h2>Links</h2><p class="quiet">From row to column. Point at a cell for its figures.</p>'
+        yield "<section><h2>Links</h2>"
+        yield '<p class="quiet">From row to column. Point at a cell for its figures.</p>'
         yield f'<div class="map">{heat_map(findings)}</div>{_legend(findings)}</section>'
     yield from _table("Other checks" if problems else "Checks", others, findings)
 
@@ -76,10 +77,12 @@ def _body(findings: Findings) -> Iterator[str]:
 def _table(title: str, rows: Sequence[summary.Row], findings: Findings) -> Iterator[str]:
     if not rows:
         return
-    yield f"<section><h2>{title}</h2><table><tr><th>Status</th><th>Check</th><th>Hosts</th><th>Detail</th></tr>"
+    yield f"<section><h2>{title}</h2><table>"
+    yield "<tr><th>Status</th><th>Check</th><th>Hosts</th><th>Detail</th></tr>"
     for row in rows:
         yield f'<tr class="{row.status}"><td><span class="badge">{row.status}</span></td>'
-        yield f"<td>{escaped(row.name)}</td><td>{escaped(summary.host_list(row.hosts, findings.hosts))}</td><td>"
+        hosts = summary.host_list(row.hosts, findings.hosts)
+        yield f"<td>{escaped(row.name)}</td><td>{escaped(hosts)}</td><td>"
         if any(check.detail != row.detail for check in row.checks) or 4 < len(row.hosts) < len(
             findings.hosts
         ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -16,9 +17,10 @@ from dlaunch.launcher.health.display.text import STYLES, one_line
 from dlaunch.launcher.health.findings import Findings
 
 _MOST_ROWS_OF_A_PROBLEM = 10
-_WIDEST_HOSTS, _NARROWEST_DETAIL = 16, 30
+_WIDEST_HOSTS, _NARROWEST_DETAIL = 22, 30
 _STATUS_WIDTH = 6
 _PIPE_WIDTH = 80
+_COMMAND, _GLUE = re.compile("`[^`]*`"), "\0"
 
 
 def show(findings: Findings, console: Console | None = None) -> None:
@@ -34,7 +36,7 @@ def show(findings: Findings, console: Console | None = None) -> None:
     lines.append(Text.assemble(verdict, " ", summary.headline(findings)))
     for line in lines:
         line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
-        console.print(line)
+        console.print(line, soft_wrap=True)
 
 
 def _table(findings: Findings, width: int) -> Iterator[Text]:
@@ -63,20 +65,21 @@ def _table(findings: Findings, width: int) -> Iterator[Text]:
 
 
 def _hanging(head: Text, body: str, indent: int, width: int, style: str) -> Iterator[Text]:
-    """Words stay whole, so that a path or a command can be copied."""
+    """Words and `commands` stay whole, so that they can be copied."""
     if width - len(head) < _NARROWEST_DETAIL:
         head.rstrip()
         yield head
         indent = _STATUS_WIDTH
         head = Text(" " * indent)
-    first, *rest = textwrap.wrap(
-        one_line(body),
+    lines = textwrap.wrap(
+        _COMMAND.sub(lambda command: command[0].replace(" ", _GLUE), one_line(body)),
         max(width, len(head) + 1),
         initial_indent=" " * len(head),
         subsequent_indent=" " * indent,
         break_long_words=False,
         break_on_hyphens=False,
-    ) or [""]
+    )
+    first, *rest = [line.replace(_GLUE, " ") for line in lines] or [""]
     yield Text.assemble(head, (first[len(head) :], style))
     for line in rest:
         yield Text(line, style)

@@ -63,22 +63,14 @@ def judge(hosts: Sequence[str], links: Iterable[Link]) -> Findings:
 def _blame(
     hosts: Sequence[str], links: Sequence[Link], state: str
 ) -> tuple[dict[str, list[Link]], dict[tuple[str, str], list[Link]]]:
-    """Share out the links in `state` among nodes and pairs.
-
-    What a host accepts and what it sends are judged apart: a firewall often stops only one of them.
-    """
-    measured = Counter(side for link in links for side in _sides(link))
+    """Share out the links in `state` among nodes and pairs."""
+    guilty: set[_Side] = set()
+    rest = links
+    while worst := _worst_sides(rest, state):
+        guilty |= worst
+        found = {host for host, _ in worst}
+        rest = [link for link in rest if not _touches(link, found)]  # they say nothing of their other ends
     faulty = [link for link in links if link.state == state]
-    failures = Counter(side for link in faulty for side in _sides(link))
-    suspects = {
-        side
-        for side, times in failures.items()
-        if times >= max(2, _SHARE_THAT_BLAMES_A_NODE * measured[side])
-    }
-    # A host is not at fault for failing with peers that fail with everyone, unless all look alike.
-    explanations = [suspects.intersection(_sides(link)) for link in faulty]
-    certain = {side for sides in explanations if len(sides) == 1 for side in sides}
-    guilty = certain.union(*(sides for sides in explanations if not sides & certain))
     guilty_hosts = {host for host, _ in guilty}
 
     place = {host: index for index, host in enumerate(hosts)}
@@ -91,6 +83,20 @@ def _blame(
             first, second = sorted((link.source, link.target), key=place.__getitem__)
             pairs[first, second].append(link)
     return nodes, dict(pairs)
+
+
+def _worst_sides(links: Sequence[Link], state: str) -> set[_Side]:
+    """What a host accepts and what it sends are judged apart: a firewall often stops only one of them."""
+    measured = Counter(side for link in links for side in _sides(link))
+    faulty = [link for link in links if link.state == state]
+    failures = Counter(side for link in faulty for side in _sides(link))
+    shares = {side: times / measured[side] for side, times in failures.items() if times >= 2}
+    highest = max([_SHARE_THAT_BLAMES_A_NODE, *shares.values()])
+    suspects = {side for side, share in shares.items() if share == highest}
+    # A host is not at fault for failing with peers that fail with everyone, unless all look alike.
+    explanations = [suspects.intersection(_sides(link)) for link in faulty]
+    certain = {side for sides in explanations if len(sides) == 1 for side in sides}
+    return certain.union(*(sides for sides in explanations if not sides & certain))
 
 
 def _sides(link: Link) -> tuple[_Side, _Side]:

@@ -80,22 +80,26 @@ class Survey:
             self._planned = self.rounds_done + len(again)
             for probes in again:
                 yield Round(probes, self._bandwidth)
-        yield from self._retry_broken()
+        yield from self._retry_broken(self._bandwidth)
 
     def _measure(self, pairings: list[list[Direction]]) -> Iterator[Round]:
         directed = [probes for pairs in pairings for probes in (pairs, [(b, a) for a, b in pairs])]
         self._planned = self.rounds_done + 1 + len(directed) * self._bandwidth
         yield Round([ends for probes in directed for ends in probes], bandwidth=False)
-        yield from self._retry_broken()
+        yield from self._retry_broken(bandwidth=False)
         if self._bandwidth:
             for probes in directed:
                 yield Round([ends for ends in probes if not self._is_broken(ends)], bandwidth=True)
+            yield from self._retry_broken(bandwidth=True)
 
-    def _retry_broken(self) -> Iterator[Round]:
+    def _retry_broken(self, bandwidth: bool) -> Iterator[Round]:
+        """In the way that it failed: some links break only under load."""
         broken = sorted(ends for ends in self._best if self._is_broken(ends) and ends not in self._retried)
         self._retried.update(broken)
-        self._planned += bool(broken)
-        yield Round(broken, bandwidth=False)
+        again = _packed(broken) if bandwidth else [broken] if broken else []
+        self._planned += len(again)
+        for probes in again:
+            yield Round(probes, bandwidth)
 
     def _is_broken(self, ends: Direction) -> bool:
         return ends in self._best and self._best[ends].state == "broken"

@@ -9,10 +9,12 @@ from dlaunch.launcher.health.findings import Link
 from dlaunch.launcher.wording import size
 
 Direction = tuple[str, str]
+_Figure = tuple[float, str, str]  # and the ends of its link
 
 # Wide margins: a busy machine varies several-fold, and a port that fell back a speed is ten times slower.
 _BANDWIDTH_FACTOR = 5
 _LATENCY_FACTOR, _LATENCY_MARGIN = 10, 0.005
+_ENOUGH_FIGURES = 100
 
 
 def rate(bandwidth: float) -> str:
@@ -35,7 +37,9 @@ def slow_directions(links: Iterable[Link]) -> dict[Direction, str]:
     bandwidths = sorted((link.bandwidth, link.source, link.target) for link in working if link.bandwidth)
     latencies = sorted((link.latency, link.source, link.target) for link in working if link.latency)
     usual_bandwidth, usual_latency = {}, {}
-    for host in {end for link in working for end in (link.source, link.target)}:
+    hosts = {end for link in working for end in (link.source, link.target)}
+    bandwidths, latencies = _thinned(bandwidths), _thinned(latencies)
+    for host in hosts:
         usual_bandwidth[host] = median_low(_avoiding(host, bandwidths) or [0.0])
         usual_latency[host] = median_high(_avoiding(host, latencies) or [float("inf")])
     slow = {}
@@ -51,5 +55,10 @@ def slow_directions(links: Iterable[Link]) -> dict[Direction, str]:
     return slow
 
 
-def _avoiding(host: str, figures: Sequence[tuple[float, str, str]]) -> list[float]:
+def _thinned(ordered: list[_Figure]) -> list[_Figure]:
+    """Evenly spaced ones have the same median, and keep the cost linear in the number of hosts."""
+    return ordered[:: len(ordered) // _ENOUGH_FIGURES + 1]
+
+
+def _avoiding(host: str, figures: Sequence[_Figure]) -> list[float]:
     return [figure for figure, source, target in figures if source != host and target != host]
