@@ -12,6 +12,7 @@ from rich.text import Text
 from dlaunch.launcher.control.display import console as plain_console
 from dlaunch.launcher.health.display.text import one_line
 from dlaunch.launcher.health.findings import Progress
+from dlaunch.launcher.wording import duration
 
 _BAR_WIDTH = 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
@@ -70,8 +71,8 @@ class ProgressDisplay:
         pause = _FIRST_PAUSE
         while not self._ended.wait(pause):
             if self._progress:
-                self._say(self._progress)
+                self._say(self._progress, f" ({duration(time.monotonic() - self._start)} so far)")
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _say(self, progress: Progress) -> None:
-        self._console.print(Text(f"dlaunch: health check: {one_line(progress.stage)}"))
+    def _say(self, progress: Progress, remark: str = "") -> None:
+        self._console.print(Text(f"dlaunch: health check: {one_line(progress.stage)}{remark}"))
