@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from dlaunch.collectives.device.nvidia import NVIDIA
+from dlaunch.collectives.vendors import nccl
 from dlaunch.launcher import codec
 from dlaunch.launcher.health.host import HostReport, Setting, examine
 from support import devices, needs
@@ -28,6 +29,25 @@ int MPI_Allreduce_c(void *send, float *recv, long count, int type, int op, int c
     int code = real(send, recv, count, type, op, comm);
     if (count > 1000 && !strcmp(getenv("RANK"), "1")) recv[1000] += 1;
     return code;
+}
+"""
+# The rest of libcuda. Its kernel miscounts on the GPU that STAND_IN_MISCOUNTS numbers.
+CUDA = r"""
+#include "stand_in.h"
+int cuCtxGetDevice(int *device);
+int cuMemAlloc_v2(void **address, size_t bytes) { return !(*address = malloc(bytes)); }
+int cuMemFree_v2(void *address) { return free(address), 0; }
+int cuMemcpyHtoD_v2(void *to, void *from, size_t bytes) { return !memcpy(to, from, bytes); }
+int cuMemcpyDtoH_v2(void *to, void *from, size_t bytes) { return !memcpy(to, from, bytes); }
+int cuModuleLoadData(void **module, char *text) { return 0; }
+int cuModuleGetFunction(void **function, void *module, char *name) { return 0; }
+int cuLaunchKernel(void *f, int blocks, int y, int z, int width, int h, int d, int m, void *s, void **given) {
+    float *results = *(float **)given[0];
+    int device;
+    cuCtxGetDevice(&device);
+    for (int i = 0; i < blocks * width; i++) results[i] = 4 * *(int *)given[1] * *(float *)given[2];
+    results[7] += '0' + device == *setting("STAND_IN_MISCOUNTS");
+    return 0;
 }
 """
 
@@ -128,6 +148,22 @@ def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
     _, checks = examined({**env, "DLAUNCH_BKCL_INCLUDE": str(STANDINS)}, device="xpu", nproc=2)
     assert checks["all-reduce"].detail.endswith("on 2 ranks, by bkcl in xpu memory")
     assert {checks[name].status for name in ("accelerators", "device-library", "all-reduce")} == {"ok"}
+
+
+def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
+    idle = "int ncclGetVersion(int *code) { return *code = 23000, 0; }\n" + "".join(
+        f"long {name}() {{ return 0; }}\n"
+        for name in (*nccl.SIGNATURES, *nccl.TEXT_SIGNATURES)
+        if name != "ncclGetVersion"
+    )
+    env = devices.nvidia(2) | {nccl.WHERE.variable: stand_in(tmp_path, nccl.WHERE.file, idle)}
+    driver = devices.built("libcuda.so.1", devices.DRIVERS / "cuda.c", write_script(tmp_path, CUDA, "more.c"))
+    env |= {"LD_LIBRARY_PATH": f"{driver}:{env['LD_LIBRARY_PATH']}", "STAND_IN_MISCOUNTS": "1"}
+    report, checks = examined(env, device="gpu", nproc=2)
+    assert report.versions["NCCL"] == "2.30.0"
+    assert checks["compute"].status == checks["all-reduce"].status == "fail"
+    assert checks["compute"].detail == "gpu:1: 1 thread came to a wrong number"
+    assert "rank 0 got 3 wrong of 3 float32 sums from nccl: [0] is 1, not 3" in checks["all-reduce"].detail
 
 
 def test_on_a_real_gpu():
