@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.kunlunxin import KUNLUNXIN
 from dlaunch.collectives.device.nvidia import NVIDIA
-from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor
+from dlaunch.collectives.device.vendor import CENSUS_SECONDS, Accelerator, DeviceError, Vendor
 
 # In order of preference. Intel is last because its graphics are built into so many hosts of other cards.
 VENDORS: tuple[Vendor, ...] = (NVIDIA, KUNLUNXIN, INTEL)
+_stuck: set[str] = set()  # vendors whose driver never answered, and is not asked again
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def take_inventory(env: Mapping[str, str], kind: str | None = None) -> Inventory
     problems: list[str] = []
     for vendor in vendors:
         try:
-            if devices := vendor.visible(env):
+            if devices := _visible_in_time(vendor, env):
                 return Inventory(vendor, tuple(devices), tuple(problems), _masks([vendor], env))
         except DeviceError as error:
             problems.append(str(error))
@@ -46,6 +48,28 @@ def take_inventory(env: Mapping[str, str], kind: str | None = None) -> Inventory
 def cpu_is_forced(env: Mapping[str, str]) -> bool:
     """Any other value of so common a name is meant for the user's own script."""
     return env.get("DEVICE", "").strip().lower() == "cpu"
+
+
+def _visible_in_time(vendor: Vendor, env: Mapping[str, str]) -> list[Accelerator]:
+    """A call into a wedged driver cannot be interrupted, so a thread is left in it."""
+    answers: list[list[Accelerator] | Exception] = []
+
+    def ask() -> None:
+        try:
+            answers.append(vendor.visible(env))
+        except Exception as error:
+            answers.append(error)
+
+    if vendor.name not in _stuck:
+        asker = threading.Thread(target=ask, daemon=True)
+        asker.start()
+        asker.join(CENSUS_SECONDS + 1)  # a vendor's own deadline comes first
+    if not answers:
+        _stuck.add(vendor.name)
+        raise DeviceError(f"{vendor.name}'s driver did not list its devices in {CENSUS_SECONDS}s")
+    if isinstance(answers[0], Exception):
+        raise answers[0]
+    return answers[0]
 
 
 def _masks(vendors: list[Vendor], env: Mapping[str, str]) -> tuple[str, ...]:

@@ -25,11 +25,11 @@ class Kunlunxin(Vendor):
         return [found[place] for place in masks.apply(mask[1] if mask else None, [""] * len(found))]
 
     def select(self, index: int) -> None:
-        _call("xpu_set_device", index)
+        call_runtime("xpu_set_device", index)
 
     def synchronize(self, index: int) -> None:
         self.select(index)
-        _call("xpu_wait", None)
+        call_runtime("xpu_wait", None)
 
 
 def _find_runtime(env: Mapping[str, str]) -> str | None:
@@ -41,7 +41,7 @@ def runtime() -> ctypes.CDLL | None:
     return load(_find_runtime(os.environ) or _RUNTIME)
 
 
-def _call(function: str, *arguments: object) -> None:
+def call_runtime(function: str, *arguments: object) -> None:
     if (library := runtime()) is None:
         raise DeviceError(f"cannot load {_RUNTIME}; put it and what it needs on LD_LIBRARY_PATH")
     if code := getattr(library, function)(*arguments):

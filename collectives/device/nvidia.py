@@ -50,14 +50,14 @@ class Nvidia(Vendor):
 
     def select(self, index: int) -> None:
         # CUDA's runtime adopts a current primary context, so NCCL and a framework loaded later follow.
-        _cuda("cuCtxSetCurrent", _primary_context(index))
+        call_driver("cuCtxSetCurrent", _primary_context(index))
 
     def synchronize(self, index: int) -> None:
-        _cuda("cuCtxPushCurrent_v2", _primary_context(index))
+        call_driver("cuCtxPushCurrent_v2", _primary_context(index))
         try:
-            _cuda("cuCtxSynchronize")
+            call_driver("cuCtxSynchronize")
         finally:
-            _cuda("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            call_driver("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 def _visible(nvml: Any, mask: str | None) -> list[Accelerator]:
@@ -112,13 +112,13 @@ def _describe(nvml: Any, handle: Any) -> Accelerator:
 def _primary_context(index: int) -> ctypes.c_void_p:
     """The context that every library in the process shares. It is held until the process ends."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    _cuda("cuInit", 0)
-    _cuda("cuDeviceGet", ctypes.byref(device), index)
-    _cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call_driver("cuInit", 0)
+    call_driver("cuDeviceGet", ctypes.byref(device), index)
+    call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
 
 
-def _cuda(function: str, *arguments: object) -> None:
+def call_driver(function: str, *arguments: object) -> None:
     driver = load("libcuda.so.1")
     if driver is None:
         raise DeviceError(

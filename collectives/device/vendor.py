@@ -14,7 +14,7 @@ from typing import Any
 from dlaunch.collectives.device import census
 from dlaunch.store.errors import DlaunchError
 
-_CENSUS_SECONDS = 60
+CENSUS_SECONDS = 60
 
 
 class DeviceError(DlaunchError, RuntimeError):
@@ -79,10 +79,10 @@ def listed_apart(
     command = [sys.executable, "-I", "-S", census.__file__, lister.__name__, runtime]
     try:
         result = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CENSUS_SECONDS
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=CENSUS_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise DeviceError(f"{runtime} did not list its devices in {_CENSUS_SECONDS}s") from None
+        raise DeviceError(f"{runtime} did not list its devices in {CENSUS_SECONDS}s") from None
     if result.returncode:
         reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")

@@ -60,7 +60,7 @@ class Vendor(ABC):
         return handle
 
     def abort(self, comm: int) -> None:  # noqa: B027 (optional)
-        """Give up `comm` and the work queued on it. A library that cannot leaves them to the process's end."""
+        """Give up `comm` and the work queued on it. Where a library cannot, they end with the process."""
 
     # comm -> the result code of the work queued earlier. Another thread asks, if the library can tell.
     async_error: Callable[[int], int] | None = None

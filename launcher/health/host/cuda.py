@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from ctypes import addressof, byref, c_float, c_size_t, c_uint32, c_void_p
 
-from dlaunch.collectives.device.nvidia import _cuda as call_driver
+from dlaunch.collectives.device.nvidia import call_driver
 
 # Each thread starts from 0, does x = x * 1 + 1 four times a round, and stores x.
 _COUNTING = b"""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.device.control import synchronize
-from dlaunch.collectives.device.kunlunxin import _call as call_runtime
+from dlaunch.collectives.device.kunlunxin import call_runtime
 from dlaunch.collectives.engines.device import DeviceEngine
 from dlaunch.collectives.engines.device_link import Link
 from dlaunch.collectives.errors import CommunicationError

@@ -1,5 +1,6 @@
 /* libnvidia-ml. STAND_IN_GPUS has a letter for each GPU: w whole, m in two MIG instances, e in MIG mode but
- * empty, d denied by a cgroup, l lost. STAND_IN_NVML_ERROR is the result of initialising. */
+ * empty, d denied by a cgroup, l lost. STAND_IN_NVML_ERROR is the result of initialising, or -1
+ * to hang. */
 #include "nvml_stand_in.h"
 
 static int users;
@@ -9,6 +10,7 @@ static char kind_of(unsigned gpu) { return setting("STAND_IN_GPUS")[gpu]; }
 int nvmlInitWithFlags(unsigned flags) {
     int error = atoi(setting("STAND_IN_NVML_ERROR"));
     logged("nvmlInit", flags);
+    while (error < 0) pause();
     users += !error;
     return error;
 }
