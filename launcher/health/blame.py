@@ -12,7 +12,7 @@ from dlaunch.launcher.health.findings import Check
 NAME = "all-reduce-across"
 _FRESH_PAIRINGS = 3
 _FIXES = {
-    "wrong": "Take this host out of jobs. Test its memory, devices and network card; reinstall its libraries.",
+    "wrong": "Take this host out of jobs. Test its memory, devices and network; reinstall its libraries.",
     "error": "Check this host's firewall, and its UCX_*, FI_* and NCCL_* settings; compare its libraries.",
 }
 

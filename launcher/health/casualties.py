@@ -8,39 +8,36 @@ from dlaunch.launcher.health import peers
 from dlaunch.launcher.health.findings import Check, Findings
 from dlaunch.launcher.outcome import Failure, Outcome
 
-_FROZEN = "Look on that host for a stopped or stuck process (state T or D in ps), a hung mount, or swapping."
+FROZEN = "Look on that host for a stopped or stuck process (state T or D in ps), a hung mount, or swapping."
 _FIXES = {
-    "node-lost": f"Check that its machine is up and reaches the store. {_FROZEN}",
-    "stall": _FROZEN,
-    "store-lost": "Check the store's host, and this host's link to it.",
+    "node-lost": f"Check that its machine is up and reaches the store. {FROZEN}",
+    "stall": FROZEN,
 }
 _CRASHED = "Check that the ranks' Python can import dlaunch, and run `dlaunch health-check` on that host."
 _NO_STORE = "Check --store, and give every node the same token (--token-file or DLAUNCH_TOKEN)."
 
 
 def silent(host: str, stage: str) -> Check:
-    return Check("node", host, "fail", f"it stopped answering during: {stage}", _FROZEN)
+    return Check("node", host, "fail", f"it stopped answering during: {stage}", FROZEN)
 
 
-def with_casualties(findings: Findings, outcome: Outcome) -> Findings:
-    """The probers list the hosts by rank. The launcher's word on a node replaces their guess."""
-    seated = findings.hosts
-    unseated = [failure for failure in outcome.casualties if not _is_seated(failure, seated)]
-    hosts = peers.distinct([*(name.partition("#")[0] for name in seated), *(f.host or "?" for f in unseated)])
-    added = [_check("join", host, f) for host, f in zip(hosts[len(seated) :], unseated, strict=True)]
-    guessed = {check.host for check in findings.checks if check.name == "node"}
+def with_casualties(findings: Findings, outcome: Outcome, *, by_rank: bool) -> Findings:
+    """`by_rank` says that the findings are the probers', which list every seated host in order."""
+    known, added = findings.hosts, []
+    absent = [failure for failure in outcome.casualties if failure.rank is None]
+    names = peers.distinct([*(name.partition("#")[0] for name in known), *(f.host or "?" for f in absent)])
     for failure in outcome.casualties:
-        if failure.rank is not None and _is_seated(failure, seated):
-            host = seated[failure.rank]
-            if failure.kind != "stall" or host not in guessed:
-                added.append(_check("node", host, failure))
-    known = {(check.name, check.host) for check in added}
-    return dataclasses.replace(
-        findings,
-        hosts=hosts,
-        checks=[*(check for check in findings.checks if (check.name, check.host) not in known), *added],
-        bad_nodes=[host for host in hosts if host in {*findings.bad_nodes, *(check.host for check in added)}],
-    )
+        if failure.rank is not None:
+            added.append(_check(known[failure.rank] if by_rank else failure.host or "?", failure))
+    # The probers know better what a frozen one was doing, and the launcher why one ended.
+    guesses = {check.host: check for check in findings.checks if check.name == "node"}
+    added = [guesses.get(check.host, check) if check.fix == FROZEN else check for check in added]
+    added += [_check(host, failure) for host, failure in zip(names[len(known) :], absent, strict=True)]
+    blamed = {check.host for check in added}
+    kept = [check for check in findings.checks if check.name != "node" or check.host not in blamed]
+    hosts = list(dict.fromkeys([*known, *(check.host for check in added)]))
+    bad_nodes = [host for host in hosts if host in blamed or host in findings.bad_nodes]
+    return dataclasses.replace(findings, hosts=hosts, checks=[*kept, *added], bad_nodes=bad_nodes)
 
 
 def unfinished(here: str, outcome: Outcome) -> Check | None:
@@ -55,14 +52,11 @@ def unfinished(here: str, outcome: Outcome) -> Check | None:
     return Check(name, cause.host or here, "fail", _detail(cause), cause.hint or _NO_STORE)
 
 
-def _is_seated(failure: Failure, seated: list[str]) -> bool:
-    return failure.rank is not None and failure.rank < len(seated)
-
-
-def _check(name: str, host: str, failure: Failure) -> Check:
-    seated = failure.rank is not None
-    fix = _FIXES.get(failure.kind, _CRASHED) if seated else failure.hint or "Mend that, and check again."
-    return Check("node" if seated else name, host, "fail", _detail(failure), fix)
+def _check(host: str, failure: Failure) -> Check:
+    if failure.rank is not None:
+        return Check("node", host, "fail", _detail(failure), _FIXES.get(failure.kind, _CRASHED))
+    name = "join" if failure.kind == "startup" else "node"
+    return Check(name, host, "fail", _detail(failure), failure.hint or _FIXES["node-lost"])
 
 
 def _detail(failure: Failure) -> str:

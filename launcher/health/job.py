@@ -83,16 +83,15 @@ def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Fi
     ):
         raise Stopped(cause.exit_code)
     if audience.findings and not cause:
-        return casualties.with_casualties(audience.findings, outcome)
+        return casualties.with_casualties(audience.findings, outcome, by_rank=True)
     reason = casualties.unfinished(here, outcome)
     if overdue.is_set():
         detail = f"the check was still running after {wording.duration(longest)}"
-        reason = casualties.silent(here, "the check")
-        reason = dataclasses.replace(reason, name="time-limit", detail=detail)
+        reason = Check("time-limit", here, "fail", detail, casualties.FROZEN)
     findings = audience.findings or Findings([], [])
     if not (audience.findings or lists_hosts(job) or overdue.is_set() or job["python"]):
         findings = _check_here(job, on_progress)
-    return _with(casualties.with_casualties(findings, outcome), reason)
+    return _with(casualties.with_casualties(findings, outcome, by_rank=bool(audience.findings)), reason)
 
 
 def _run(job: Mapping[str, Any]) -> Outcome:

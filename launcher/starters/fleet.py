@@ -205,6 +205,9 @@ class Fleet:
         if link.outcome and link.outcome.cause and not link.ready:
             refusal = link.outcome.cause
             failure = link.failure(refusal.message, code=refusal.exit_code)
+        if self._rules.tolerant and link.dismissed and not link.outcome and self._serves_store(link):
+            message = "it served the store, and fell silent"  # so the rendezvous cannot tell of it
+            self._casualties.append(Failure("node-lost", message, EXIT_TIMEOUT, link.host.name))
         if failure:
             self._do_without(link, failure)
         elif link.outcome:

@@ -127,6 +127,18 @@ class Cluster(contextlib.ExitStack):
             if other is not host:
                 self.cut(host, other)
 
+    def throttle(self, one, other, rate="20mbit"):
+        """Slow the link between two hosts, both ways, and none of their others."""
+        needs.program("tc")
+        for host, peer in ((one, other), (other, one)):
+            device = f"dev {host.interface}"
+            host.sh(f"""
+                tc qdisc add {device} root handle 1: htb default 0
+                tc class add {device} parent 1: classid 1:1 htb rate 100gbit quantum 60000
+                tc qdisc add {device} parent 1:1 tbf rate {rate} burst 64kb latency 20ms
+                tc filter add {device} parent 1: protocol ip u32 match ip dst {peer.address} flowid 1:1
+            """)
+
     def heal(self):
         for host in [*self.hosts, self.infra]:
             host.sh("nft flush ruleset")
