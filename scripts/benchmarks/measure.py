@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import platform
 import shlex
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 COMMAND_SECONDS = 300
+JOBS = Path(__file__).with_name("jobs")
 
 
 class Sample(NamedTuple):
@@ -24,6 +26,12 @@ class Sample(NamedTuple):
 
     def milliseconds(self) -> str:
         return f"{self.median * 1e3:,.0f} ms ({self.least * 1e3:,.0f} to {self.most * 1e3:,.0f})"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
 
 
 def program(name: str) -> str:

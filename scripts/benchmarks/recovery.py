@@ -12,8 +12,8 @@ import subprocess
 import sys
 from functools import partial
 
-from measure import COMMAND_SECONDS, interleave, machine, program, table, user_environment
-from startup import JOBS, Row, faster, positive
+from measure import COMMAND_SECONDS, JOBS, interleave, machine, positive, program, user_environment
+from results import Row, faster, headline, report
 
 # Without it torchrun's restarted ranks read the addresses of the dead ones.
 TORCHRUN_ENV = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
@@ -49,15 +49,16 @@ def main() -> int:
     contenders = {name: partial(time_recovery, words, options.ranks) for name, words in launchers.items()}
     times = interleave(contenders, options.repeats)
     case, ours = "SIGKILL to the next all-reduce", times["ours"]
+    headline(
+        f"Recover from a killed rank, {options.ranks} ranks", "torchrun", times["peer"].median / ours.median
+    )
     rows = [
         faster(case, ours, "torchrun", times["peer"], 10),
         Row(case, ours.milliseconds(), "", "", "under 1 s", ours.median < 1),
     ]
     print(f"{machine('torch')}.")
     print(f"{options.ranks} ranks; the median and range of {options.repeats} interleaved runs.\n")
-    cells = [[*row[:-1], "yes" if row.met else "NO"] for row in rows]
-    print(table(["Case", "dlaunch", "Peer", "Ratio", "Target", "Met"], cells))
-    return 0 if all(row.met for row in rows) else 1
+    return report(rows)
 
 
 if __name__ == "__main__":

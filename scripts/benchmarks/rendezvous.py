@@ -26,8 +26,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from measure import COMMAND_SECONDS, interleave, machine, table, user_environment
-from startup import JOBS, Row, faster, positive
+from measure import COMMAND_SECONDS, JOBS, interleave, machine, positive, user_environment
+from results import Row, faster, headline, report
 
 from dlaunch.store import connect
 
@@ -143,6 +143,7 @@ def c10d_rows(options: argparse.Namespace) -> list[Row]:
     times = interleave(
         {kind: partial(rendezvous, kind, nodes, []) for kind in ("tcp", "c10d")}, options.repeats
     )
+    headline(f"Rendezvous of {nodes} nodes", "torch's c10d", times["c10d"].median / times["tcp"].median)
     return [faster(f"{nodes} nodes, tcp store, time", times["tcp"], "c10d", times["c10d"], 5)]
 
 
@@ -165,9 +166,7 @@ def main() -> int:
         rows += CASES[case](options)
     print(f"{machine('torch', 'redis')}.")
     print(f"{AGENTS_PER_PROCESS} agents to a process; the median of {options.repeats} interleaved runs.\n")
-    cells = [[*row[:-1], "" if not row.target else "yes" if row.met else "NO"] for row in rows]
-    print(table(["Case", "dlaunch", "Beside", "Ratio", "Target", "Met"], cells))
-    return 0 if all(row.met for row in rows) else 1
+    return report(rows)
 
 
 if __name__ == "__main__":

@@ -10,32 +10,13 @@ import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-from measure import Sample, interleave, machine, program, table, time_command, user_environment
+from measure import JOBS, Sample, interleave, machine, positive, program, time_command, user_environment
+from results import Row, faster, headline, report
 
-JOBS = Path(__file__).with_name("jobs")
 # `--help` is over so quickly that it takes more runs to see through the noise.
 HELP_REPEATS_FACTOR = 6
-
-
-class Row(NamedTuple):
-    case: str
-    ours: str
-    peer: str
-    result: str
-    target: str
-    met: bool
-
-
-def faster(case: str, ours: Sample, peer_name: str, peer: Sample, target: float) -> Row:
-    ratio = peer.median / ours.median
-    theirs = f"{peer_name}: {peer.milliseconds()}"
-    return Row(
-        case, ours.milliseconds(), theirs, f"{ratio:.2f}x as fast", f"at least {target}x", ratio >= target
-    )
 
 
 def time_jobs(launchers: dict[str, list[str]], job: str, options: argparse.Namespace) -> dict[str, Sample]:
@@ -55,6 +36,9 @@ def torch_rows(options: argparse.Namespace) -> list[Row]:
         "peer": [program("torchrun"), "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks],
     }
     times = time_jobs(launchers, "torch_all_reduce.py", options)
+    headline(
+        f"Start a torch job, {ranks} ranks", "torchrun", times["peer"].median / times["preloaded"].median
+    )
     return [
         faster("torch script", times["preloaded"], "torchrun", times["peer"], 3.5),
         faster("torch script, `--preload none`", times["fresh"], "torchrun", times["peer"], 1),
@@ -68,6 +52,7 @@ def mpi_rows(options: argparse.Namespace) -> list[Row]:
         "peer": [program("mpiexec"), "-n", ranks, sys.executable],
     }
     times = time_jobs(launchers, "mpi_all_reduce.py", options)
+    headline(f"Start an mpi4py job, {ranks} ranks", "mpiexec", times["peer"].median / times["ours"].median)
     return [faster("mpi4py script", times["ours"], "MPICH's mpiexec", times["peer"], 1.15)]
 
 
@@ -117,12 +102,6 @@ def idle_rows(options: argparse.Namespace) -> list[Row]:
 CASES = {"torch": torch_rows, "mpi": mpi_rows, "help": help_rows, "idle": idle_rows}
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
@@ -138,9 +117,7 @@ def main() -> int:
     print(f"{machine('torch', 'mpi4py', 'mpich', 'click')}.")
     runs = f"{options.repeats} interleaved runs ({options.repeats * HELP_REPEATS_FACTOR} for `--help`)"
     print(f"{options.ranks} ranks; the median and range of {runs}.\n")
-    cells = [[*row[:-1], "yes" if row.met else "NO"] for row in rows]
-    print(table(["Case", "dlaunch", "Peer", "Ratio", "Target", "Met"], cells))
-    return 0 if all(row.met for row in rows) else 1
+    return report(rows)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from measure import COMMAND_SECONDS, Sample, interleave, machine, program, table, user_environment
-from startup import positive
+from measure import COMMAND_SECONDS, Sample, interleave, machine, positive, program, table, user_environment
 
 JOB = Path(__file__).with_name("jobs") / "all_reduce_loop.py"
 LIBRARIES = {"torch": "torch, gloo", "dlaunch": "dlaunch"}
