@@ -1,6 +1,6 @@
 """Data-parallel training of a small classifier, in NumPy: dlaunch --nproc 8 scripts/train.py
 
-Each rank takes its share of every batch, and the ranks add up their gradients. The result is therefore the
+Each rank takes its share of every batch, and the ranks average their gradients. The result is the
 same on any number of ranks, up to rounding.
 """
 
@@ -72,13 +72,14 @@ def main() -> None:
     held_out = spirals(data, 2000)
     weights = [comm.broadcast(weight) for weight in initial_weights(np.random.default_rng(1 + comm.rank))]
     velocities = [np.zeros_like(weight) for weight in weights]
+    sync = dlaunch.GradientSync(comm, weights)  # the gradients will have the weights' shapes
 
     for step in range(1, options.steps + 1):
         gradients = summed_gradients(weights, *share(comm, *spirals(data, BATCH)))
+        sync(gradients)
         for weight, velocity, gradient in zip(weights, velocities, gradients, strict=True):
-            comm.all_reduce(gradient, out=gradient)
             velocity *= MOMENTUM
-            velocity += gradient / BATCH
+            velocity += gradient / (BATCH / comm.size)  # the mean sum, over the mean share
             weight -= LEARNING_RATE * velocity
         if step == 1 or step % 50 == 0:
             score = evaluate(comm, weights, *held_out)

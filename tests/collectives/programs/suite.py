@@ -259,6 +259,29 @@ def check_one_ranks_bad_array_raises_on_all(comm, kind):
                 comm.gather(other if odd else x)
 
 
+def check_gradient_plans_are_replayed_on_new_arrays_in_every_mode(comm, kind):
+    dtypes = [dtype for dtype in kind.dtypes if "avg" in ops_for(dtype)]
+    forms = [(shape, dtype) for shape in [(3, 2), (), (0, 2), (5,)] for dtype in dtypes]
+
+    def gradients():
+        arrays = [kind.make(sample(comm.rank, *form), form[1]) for form in forms]
+        strided = kind.swap(kind.make(sample(comm.rank, (2, 3)).T, "float32"))
+        return [*arrays, strided, kind.make([49152], "float16"), np.full(2, comm.rank, np.float32)]
+
+    for mode in ("fuse_all_reduce", "all_reduce", "all_reduce_xpu", "all_gather"):
+        sync = dlaunch.GradientSync(comm, gradients(), mode)
+        for _ in range(1 + (mode == "fuse_all_reduce")):
+            results = sync(given := gradients())
+            for x, y, (shape, dtype) in zip(given, results, [*forms, ((2, 3), "float32")], strict=False):
+                if mode == "all_gather":
+                    same(kind, y, np.stack([sample(rank, shape, dtype) for rank in range(comm.size)]), dtype)
+                    same(kind, x, sample(comm.rank, shape, dtype), dtype)
+                else:
+                    same(kind, x, reduced(comm.size, shape, dtype, "avg"), dtype, "avg")
+            np.testing.assert_allclose(kind.values(results[-2]), 49152, rtol=0.02)  # the sum would overflow
+            assert results[-1].mean() == (comm.size - 1) / 2
+
+
 def check_groups_and_splits_reduce_among_their_members(comm, kind):
     x = kind.make([comm.rank], "int64")
     part = comm.split(comm.rank % 2, key=-comm.rank)

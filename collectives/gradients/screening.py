@@ -1,0 +1,62 @@
+"""A quick look at each step's gradients, which spares the usual ones a full inspection.
+
+A screen may doubt a good gradient, but passes only one that fits the plan and that a bucket can take as is.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+
+from numpy import ndarray
+
+from dlaunch.collectives.arrays.library import Array
+from dlaunch.collectives.arrays.staging import Form
+
+Screen = Callable[[Sequence[Array]], Sequence[int]]  # gives the indices of those in doubt
+
+
+def screen_for(forms: Sequence[Form], models: Sequence[Array]) -> Screen:
+    """`models` are plain arrays of these forms. None of them is kept."""
+    libraries = {form.library for form in forms}
+    if libraries == {"numpy"}:
+        return _numpy_screen(models)
+    if libraries == {"torch"}:
+        return _torch_screen(models)
+    return lambda arrays: range(len(arrays))
+
+
+def _numpy_screen(models: Sequence[Array]) -> Screen:
+    indices = range(len(models))
+    shapes = [model.shape for model in models]
+    dtypes = [model.dtype if model.dtype.isnative else model.dtype.newbyteorder() for model in models]
+    return lambda arrays: [
+        index
+        for index, array, shape, dtype in zip(indices, arrays, shapes, dtypes, strict=True)
+        if type(array) is not ndarray
+        or array.shape != shape
+        or (array.dtype is not dtype and array.dtype != dtype)
+        or not array.flags.carray  # packed and writable
+    ]
+
+
+def _torch_screen(models: Sequence[Array]) -> Screen:
+    torch = sys.modules["torch"]
+    plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
+    traits = [
+        (index, model.shape, model.dtype, model.device, model.is_complex())
+        for index, model in enumerate(models)
+    ]
+    return lambda arrays: [
+        index
+        for array, (index, shape, dtype, device, is_complex) in zip(arrays, traits, strict=True)
+        if type(array) not in plain
+        or array.layout is not strided
+        or array.is_nested
+        or array.shape != shape
+        or array.dtype is not dtype
+        or array.device != device
+        or not (array.is_contiguous() or all(array.stride()))  # channels-last passes; a broadcast does not
+        or array.is_neg()
+        or (is_complex and array.is_conj())
+    ]
