@@ -5,6 +5,7 @@ A bucket's memory is allocated once. Where the library allows, one call fills it
 
 from __future__ import annotations
 
+import ctypes
 import io
 import sys
 from collections import deque
@@ -13,6 +14,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array, library_named
 from dlaunch.collectives.arrays.staging import Form
 from dlaunch.collectives.operations import Operations
@@ -24,7 +26,11 @@ def bucket_for(forms: Sequence[Form]) -> Average:
     """It takes only gradients that have passed the screen, or that are plain and packed."""
     if forms[0].library == "numpy":
         return NumPyBucket(forms).average
-    return (TorchBucket if forms[0].library == "torch" else Bucket)(forms).average
+    if forms[0].library == "torch":
+        return TorchBucket(forms).average
+    if forms[0].library == "paddle" and forms[0].device == HOST:
+        return PaddleHostBucket(forms).average
+    return Bucket(forms).average
 
 
 class Bucket:
@@ -40,20 +46,39 @@ class Bucket:
         ]
 
     def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
-        self._copy(gradients, self._views)
+        library = self._library
+        pairs = list(zip(map(library.plain, gradients), self._views, strict=True))
+        for gradient, view in pairs:
+            library.copy(gradient, view)
         comm.all_reduce(self._flat, "avg", out=self._flat)
-        self._copy(self._views, gradients)
-
-    def _copy(self, sources: Sequence[Array], destinations: Sequence[Array]) -> None:
-        for source, destination in zip(sources, destinations, strict=True):
-            self._library.copy(source, destination)
+        for gradient, view in pairs:
+            library.copy(view, gradient)
+            library.note_written(gradient)
 
 
 class TorchBucket(Bucket):
-    def _copy(self, sources: Sequence[Array], destinations: Sequence[Array]) -> None:
+    def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
         torch = sys.modules["torch"]
         with torch.inference_mode():  # the one mode in which every kind of tensor may be written
-            torch._foreach_copy_(destinations, sources)
+            torch._foreach_copy_(self._views, gradients)
+            comm.all_reduce(self._flat, "avg", out=self._flat)
+            torch._foreach_copy_(gradients, self._views)
+
+
+class PaddleHostBucket(Bucket):
+    """Paddle's own copy takes microseconds a tensor, so this one copies between addresses."""
+
+    def __init__(self, forms: Sequence[Form]) -> None:
+        super().__init__(forms)
+        self._places = [self._library.address(view) for view in self._views]
+        self._sizes = [form.elements * form.dtype.itemsize for form in forms]
+
+    def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
+        addresses = [int(gradient.data_ptr()) for gradient in gradients]
+        deque(map(ctypes.memmove, self._places, addresses, self._sizes), maxlen=0)
+        comm.all_reduce(self._flat, "avg", out=self._flat)
+        deque(map(ctypes.memmove, addresses, self._places, self._sizes), maxlen=0)
+        deque(map(self._library.note_written, gradients), maxlen=0)
 
 
 class NumPyBucket:

@@ -23,6 +23,8 @@ def screen_for(forms: Sequence[Form], models: Sequence[Array]) -> Screen:
         return _numpy_screen(models)
     if libraries == {"torch"}:
         return _torch_screen(models)
+    if libraries == {"paddle"}:
+        return _paddle_screen(models)
     return lambda arrays: range(len(arrays))
 
 
@@ -59,4 +61,20 @@ def _torch_screen(models: Sequence[Array]) -> Screen:
         or not (array.is_contiguous() or all(array.stride()))  # channels-last passes; a broadcast does not
         or array.is_neg()
         or (is_complex and array.is_conj())
+    ]
+
+
+def _paddle_screen(models: Sequence[Array]) -> Screen:
+    tensor = sys.modules["paddle"].Tensor
+    traits = [(index, model.shape, model.dtype, model.place) for index, model in enumerate(models)]
+    return lambda arrays: [
+        index
+        for array, (index, shape, dtype, place) in zip(arrays, traits, strict=True)
+        if not isinstance(array, tensor)
+        or not array.is_dense()
+        or array.is_dist()
+        or array.shape != shape
+        or array.dtype != dtype
+        or not array.place._equals(place)
+        or not array.is_contiguous()
     ]
