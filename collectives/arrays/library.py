@@ -70,6 +70,12 @@ class ArrayLibrary(ABC):
     @abstractmethod
     def copy(self, source: Array, destination: Array) -> None: ...
 
+    def copy_into(self, source: Array, destination: Array, index: tuple[slice, ...]) -> None:
+        self.copy(source, destination[index])
+
+    def fill(self, array: Array, value: float) -> None:
+        array[...] = value
+
     def styled_like(self, array: Array, model: Array) -> Array:
         """Give a result back any trait of the input's dtype that `packed` took away."""
         return array

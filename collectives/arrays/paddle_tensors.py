@@ -56,6 +56,10 @@ class PaddleTensors(ArrayLibrary):
         if 0 not in destination.shape:
             paddle.assign(source, destination)
 
+    def fill(self, array: Array, value: float) -> None:
+        # As a tensor, since Paddle rounds a plain number to a float.
+        self.copy(paddle.to_tensor(value, array.dtype, array.place).expand(array.shape), array)
+
     def note_written(self, array: Array) -> None:
         array._bump_inplace_version()
 

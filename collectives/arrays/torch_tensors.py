@@ -64,6 +64,11 @@ class TorchTensors(ArrayLibrary):
         with torch.inference_mode(destination.is_inference()):
             destination.copy_(source)
 
+    def fill(self, array: Array, value: float) -> None:
+        if value == 2**64 - 1:  # torch takes only signed integers
+            array, value = array.view(torch.int64), -1
+        array.fill_(value)
+
     def note_written(self, array: Array) -> None:
         # So that autograd refuses a backward pass through the values that were overwritten.
         if not array.is_inference():

@@ -26,6 +26,9 @@ class Array:
     def __getitem__(self, index):
         return Array(self.values[index], self.device)
 
+    def __setitem__(self, index, value):
+        self.values[index] = value
+
     def __repr__(self):
         return f"{self.values!r} on {self.device}"
 

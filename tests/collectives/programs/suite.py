@@ -7,6 +7,7 @@ from harness import CHECKED, refused, run_checks
 from kinds import KINDS, dtype_name, oracle_dtype
 
 import dlaunch
+from dlaunch import DistArray, Mesh, Partial, Replicate, Shard, distribute
 
 UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "avg": np.add}
 
@@ -289,6 +290,31 @@ def check_groups_and_splits_reduce_among_their_members(comm, kind):
     for pair in [[(first + 1) % comm.size, first] for first in range(comm.size) if comm.size > 1]:
         if comm.rank in pair:
             same(kind, comm.group(pair).all_gather(x), pair, "int64")
+
+
+def check_resharding_among_groups_keeps_values_and_array_type(comm, kind):
+    everyone, last = Mesh(range(comm.size)), Mesh([comm.size - 1])
+    backwards = Mesh(everyone.ranks[::-1])
+    for dtype in kind.dtypes:
+        values = sample(0, (5, 2, 4), dtype)
+        a = distribute(kind.make(values, dtype), everyone, [Shard(0)])
+        for mesh, axis in ((everyone, 2), (backwards, 1), (everyone, 0)):
+            a = a.reshard([Shard(axis)], mesh)
+            same(kind, a.local, np.array_split(values, comm.size, axis)[mesh.ranks.index(comm.rank)], dtype)
+        same(kind, a.full(), values, dtype)
+        same(kind, a.reshard([Replicate()], last).reshard([Replicate()], everyone).local, values, dtype)
+        for op in ops_for(dtype):
+            same(kind, a.reshard([Partial(op)]).full(), values, dtype, op)
+        own = kind.swap(kind.make(sample(comm.rank, (5, 2), dtype), dtype))
+        rows = DistArray.from_local(own, everyone, [Partial()]).reshard([Shard(1)])
+        same(
+            kind,
+            rows.local,
+            np.array_split(reduced(comm.size, (5, 2), dtype).T, comm.size, 1)[comm.rank],
+            dtype,
+        )
+    scalar = DistArray.from_local(kind.make(3, "int64") if comm.rank in last else None, last, [Replicate()])
+    same(kind, scalar.reshard([Partial("max")], everyone).full(), 3, "int64")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,186 @@
+"""Run a plan on the communicators' engines. The plan has every count, so no shapes are exchanged.
+
+Memory is allocated late and dropped early: beside the input there are at most two pieces' worth at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+
+from dlaunch.collectives.arrays.buffer import HOST, Buffer, DType
+from dlaunch.collectives.arrays.library import Array, Shape, library_named
+from dlaunch.collectives.arrays.staging import Form
+from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.reshard import duties
+from dlaunch.collectives.reshard.boxes import shape_of
+from dlaunch.collectives.reshard.duties import Block, Movement, Reduction
+from dlaunch.collectives.reshard.layout import Ranks
+from dlaunch.collectives.reshard.steps import Move, Plan, Reduce
+
+# Engines make several working copies for some reductions, so a large one of those goes a window at a time.
+_WINDOWS = 32
+_LEAST_WINDOW = 8192
+
+
+def group_of(world: Communicator, ranks: Ranks) -> Communicator:
+    return world if len(ranks) == world.size else world._registry.cached(ranks, 0) or world.group(ranks)
+
+
+def identity(op: str, dtype: DType) -> float:
+    if op in ("sum", "prod"):
+        return op == "prod" if dtype.kind == "bool" else int(op == "prod")
+    if dtype.kind == "bool":
+        return op == "min"
+    if dtype.kind == "float":
+        return math.inf if op == "min" else -math.inf
+    values = 1 << 8 * dtype.itemsize
+    least = 0 if dtype.name.startswith("u") else -values // 2
+    return least + values - 1 if op == "min" else least
+
+
+class Runner:
+    """Takes this rank's piece through a plan. `form` gives the library, device and dtype."""
+
+    def __init__(self, world: Communicator, form: Form, piece: Array | None) -> None:
+        self._world, self._rank, self._form = world, world.rank, form
+        self._library = library_named(form.library)
+        self._piece: Array = None if piece is None else self._library.plain(piece)
+
+    def run(self, plan: Plan) -> Array | None:
+        """The new piece, in memory of its own."""
+        model = self._piece
+        for step in plan.steps:
+            if isinstance(step, Move):
+                self._piece = self._move(step, plan.ranks, own_piece=step is not plan.steps[0])
+            else:
+                self._piece = self._reduce(step)
+        if model is None or self._piece is None:
+            return self._piece
+        return self._library.styled_like(self._piece, model)
+
+    def _reduce(self, step: Reduce) -> Array | None:
+        result = self._new_piece(step)
+        if self._rank in step.before and (duty := duties.reduction(step, self._rank)).blocks:
+            group = group_of(self._world, duty.group)
+            group._run("reshard", self._reduce_into, result, group, step, duty)
+        return result
+
+    def _reduce_into(self, result: Array | None, group: Communicator, step: Reduce, duty: Reduction) -> None:
+        engine, own = group._engine(self._form), duty.counts[group.rank]
+        send = self._contribution(duty)
+        recv = self._buffer(result, own) if own else send.split([0])[0]
+        if step.kind == "all_reduce":
+            for start, stop in self._windows(send.count, step.op):
+                engine.all_reduce(_window(send, start, stop), _window(recv, start, stop), step.op)
+            return
+        edges, done = list(accumulate(duty.counts, initial=0)), 0
+        for start, stop in self._windows(send.count, step.op):
+            counts = [max(0, min(stop, edges[i + 1]) - max(start, edges[i])) for i in range(group.size)]
+            landing = _window(recv, done, done + counts[group.rank])
+            engine.reduce_scatter(_window(send, start, stop), landing, step.op, counts)
+            done += landing.count
+
+    def _contribution(self, duty: Reduction) -> Buffer:
+        if len(duty.blocks) == 1:
+            return self._outgoing(duty.blocks[0])
+        library, total = self._library, sum(duty.counts)
+        if duty.in_order and library.is_packed(self._piece):
+            return self._buffer(self._piece, total)
+        packed, start = self._empty((total,)), 0
+        for block in duty.blocks:
+            library.copy(self._part(block), library.reshape(packed[start : start + block.size], block.shape))
+            start += block.size
+        return self._buffer(packed, total)
+
+    def _windows(self, count: int, op: str) -> Iterator[tuple[int, int]]:
+        dtype = self._form.dtype
+        widened = dtype.itemsize == 2 and self._form.device == HOST
+        copied = dtype.kind == "float" and (widened or op in ("min", "max"))
+        length = max(count // _WINDOWS + 1, _LEAST_WINDOW) if copied else count
+        return ((start, min(start + length, count)) for start in range(0, count, length))
+
+    def _move(self, step: Move, everyone: Ranks, *, own_piece: bool) -> Array | None:
+        duty = duties.movement(step, self._rank)
+        # Blocks land in the new piece if each is one run there. Else it is made once the sends are dropped.
+        staged = any(block.offset is None for block in duty.receives.values())
+        result = None if staged else self._new_piece(step, step.fills.get(self._rank))
+        arrivals = {peer: self._empty(block.shape) for peer, block in duty.receives.items() if staged}
+        if ranks := everyone if step.kind == "all_to_all" else duty.group:
+            group = group_of(self._world, ranks)
+            group._run("reshard", self._communicate, result, arrivals, group, step, duty)
+        if duty.gathered:
+            return result
+        parts = [(duty.receives[peer], array) for peer, array in arrivals.items()]
+        if duty.keeps:
+            old, new = duty.keeps
+            parts.append((new, self._copy_of(old) if staged and own_piece else self._part(old)))
+        if staged:
+            self._piece = None
+            result = self._new_piece(step, step.fills.get(self._rank))
+        for block, array in parts:
+            if block.slices is None:
+                self._library.copy(array, result)
+            else:
+                self._library.copy_into(array, result, block.slices)
+        return result
+
+    def _communicate(
+        self, result: Array, arrivals: dict[int, Array], group: Communicator, step: Move, duty: Movement
+    ) -> None:
+        engine = group._engine(self._form)  # even with nothing to send: a device's group forms only whole
+        number = group._world_ranks.index
+        sends: dict[int, Buffer] = {}
+        for block, peers in duty.sends:
+            sends.update(dict.fromkeys(map(number, peers), self._outgoing(block)))
+        send = next(iter(sends.values()), None)
+        if duty.gathered:
+            recv = self._buffer(result, sum(duty.gathered))
+            engine.all_gather(send or recv.split([0])[0], recv, duty.gathered)
+            return
+        recvs = {
+            number(peer): self._buffer(arrivals[peer], block.size)
+            if arrivals
+            else self._buffer(result, block.size, block.offset or 0)
+            for peer, block in duty.receives.items()
+        }
+        if step.kind != "broadcast":
+            engine.exchange(sends, recvs)
+        elif send:
+            engine.broadcast(send, send, group.rank)
+        else:
+            [(root, recv)] = recvs.items()
+            engine.broadcast(None, recv, root)
+
+    def _outgoing(self, block: Block) -> Buffer:
+        if block.offset is not None and self._library.is_packed(self._piece):
+            return self._buffer(self._piece, block.size, block.offset)
+        return self._buffer(self._copy_of(block), block.size)
+
+    def _new_piece(self, step: Reduce | Move, fill: str | None = None) -> Array | None:
+        if self._rank not in step.after:
+            return None
+        piece = self._empty(shape_of(step.after[self._rank]))
+        if fill:
+            self._library.fill(piece, identity(fill, self._form.dtype))
+        return piece
+
+    def _part(self, block: Block) -> Array:
+        return self._piece if block.slices is None else self._piece[block.slices]
+
+    def _copy_of(self, block: Block) -> Array:
+        copy = self._empty(block.shape)
+        self._library.copy(self._part(block), copy)
+        return copy
+
+    def _empty(self, shape: Shape) -> Array:
+        return self._library.empty(shape, self._form.dtype, self._form.device)
+
+    def _buffer(self, packed: Array, count: int, offset: int = 0) -> Buffer:
+        dtype = self._form.dtype
+        return Buffer(self._library.address(packed) + offset * dtype.itemsize, count, dtype, packed)
+
+
+def _window(buffer: Buffer, start: int, stop: int) -> Buffer:
+    return Buffer(buffer.address + start * buffer.dtype.itemsize, stop - start, buffer.dtype, buffer.owner)
