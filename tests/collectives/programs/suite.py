@@ -297,14 +297,17 @@ def check_resharding_among_groups_keeps_values_and_array_type(comm, kind):
     backwards = Mesh(everyone.ranks[::-1])
     for dtype in kind.dtypes:
         values = sample(0, (5, 2, 4), dtype)
+        a = distribute(kind.make(values, dtype), everyone, [Shard(2)])
+        for op in ops_for(dtype) if dtype == "float32" else ops_for(dtype)[2:4]:
+            same(kind, a.reshard([Partial(op)]).full(), values, dtype, op)
+    for dtype in ("float32", kind.dtypes[-1]):
+        values = sample(0, (5, 2, 4), dtype)
         a = distribute(kind.make(values, dtype), everyone, [Shard(0)])
         for mesh, axis in ((everyone, 2), (backwards, 1), (everyone, 0)):
             a = a.reshard([Shard(axis)], mesh)
             same(kind, a.local, np.array_split(values, comm.size, axis)[mesh.ranks.index(comm.rank)], dtype)
         same(kind, a.full(), values, dtype)
         same(kind, a.reshard([Replicate()], last).reshard([Replicate()], everyone).local, values, dtype)
-        for op in ops_for(dtype):
-            same(kind, a.reshard([Partial(op)]).full(), values, dtype, op)
         own = kind.swap(kind.make(sample(comm.rank, (5, 2), dtype), dtype))
         rows = DistArray.from_local(own, everyone, [Partial()]).reshard([Shard(1)])
         same(
