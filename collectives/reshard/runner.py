@@ -22,6 +22,8 @@ from dlaunch.collectives.reshard.steps import Move, Plan, Reduce
 # Engines make several working copies for some reductions, so a large one of those goes a window at a time.
 _WINDOWS = 32
 _LEAST_WINDOW = 8192
+# In elements. Beyond it, direct sends fill new host memory sooner than MPI's all-gather does.
+_LONGEST_HOST_GATHER = 1 << 17
 
 
 def group_of(world: Communicator, ranks: Ranks) -> Communicator:
@@ -103,6 +105,8 @@ class Runner:
 
     def _move(self, step: Move, everyone: Ranks, *, own_piece: bool) -> Array | None:
         duty = duties.movement(step, self._rank)
+        if duty.gathered and self._form.device == HOST and sum(duty.gathered) > _LONGEST_HOST_GATHER:
+            duty = duty._replace(gathered=None)
         # Blocks land in the new piece if each is one run there. Else it is made once the sends are dropped.
         staged = any(block.offset is None for block in duty.receives.values())
         result = None if staged else self._new_piece(step, step.fills.get(self._rank))
