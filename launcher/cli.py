@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from dlaunch.launcher import options, secrecy
+from dlaunch.launcher import dialects, options, secrecy
 
 # Each name's module, which offers `command() -> click.Command`, and its line in `dlaunch --help`.
 _SUBCOMMANDS = {
@@ -58,7 +58,8 @@ def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     first = arguments[0] if arguments else ""
     if first in _SUBCOMMANDS:
         return importlib.import_module(_SUBCOMMANDS[first][0]).command(), f"dlaunch {first}", arguments[1:]
-    return _run_command(), "dlaunch", arguments[1:] if first == "run" else arguments
+    arguments = arguments[1:] if first == "run" else arguments
+    return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
 
 
 def main() -> None:
