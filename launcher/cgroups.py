@@ -7,10 +7,13 @@ import os
 from collections.abc import Iterator
 
 
+def allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cpus() -> int:
     """The CPUs that we may run on, and may also keep busy under a quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = cpu_quota()
+    cpus, quota = allowed_cpus(), cpu_quota()
     return max(1, min(cpus, math.floor(quota))) if quota else cpus
 
 

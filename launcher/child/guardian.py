@@ -1,7 +1,7 @@
 """The ancestor of every process of the job on this node.
 
-Orphans are handed to it, so none can slip away. When the agent's socket closes, for whatever reason,
-it kills them all and removes the job's shared memory.
+On Linux orphans are handed to it, so none can slip away. When the agent's socket closes, for whatever
+reason, it kills them all and removes the job's shared memory.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import os
 import signal
 import time
 
-from . import channel, linux
+from . import channel, system
 from .parent import Parent
 
 TYPE_CHECKING = False
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 # A process stuck in a driver, or running as another user, survives SIGKILL. Do not wait for ever.
 _KILL_PATIENCE = 5.0
 # Python's resource tracker removes the dead ranks' segments and semaphores, then exits by itself.
-_TRACKER_PATIENCE = 0.5
+_TRACKER, _TRACKER_PATIENCE = "resource_tracker import main", 0.5
 
 
 class Guardian:
-    def __init__(self, fd: int) -> None:
-        linux.adopt_orphans()
+    def __init__(self, fd: int, mark: str) -> None:
+        self._family = system.Family(mark)
         self._parent = Parent(fd)
         self._kept: set[int] = set()  # the fork server, which outlives attempts
         self._shm_prefixes: list[str] = []
@@ -35,7 +35,7 @@ class Guardian:
     def serve(self) -> None:
         try:
             while True:
-                requested, signals = self._parent.wait()
+                requested, signals = self._parent.wait(self._family.watch(for_end=self._awaited))
                 for signum in signals:
                     self._parent.tell({"event": "signal", "signal": signum})
                 if requested:
@@ -60,7 +60,9 @@ class Guardian:
                 if request["signal"] and group not in request["except_groups"]:
                     _signal(pid, request["signal"])
                     _signal(pid, signal.SIGCONT)
-            self._parent.tell({"event": "leftovers", "commands": [linux.command_line(pid) for pid in others]})
+            self._parent.tell(
+                {"event": "leftovers", "commands": [system.command_line(pid) for pid in others]}
+            )
             self._awaited = True
         elif request["do"] == "sweep":
             self._awaited = False
@@ -79,12 +81,13 @@ class Guardian:
             os.close(report)
             with open(errors, "rb") as file:
                 problem = file.read().decode()
+        self._family.add(pid)
         if request["keep"]:
             self._kept.add(pid)
         self._parent.tell({**reply, "error": problem} if problem else {**reply, "pid": pid})
 
     def _others(self) -> dict[int, int]:
-        living = linux.descendants()
+        living = self._family.living()
         self._kept &= living.keys()
         return {pid: group for pid, group in living.items() if pid not in self._kept}
 
@@ -92,12 +95,12 @@ class Guardian:
         began = time.monotonic()
         while (others := self._others()) and (spent := time.monotonic() - began) < _KILL_PATIENCE:
             for pid in others:
-                if spent > _TRACKER_PATIENCE or "resource_tracker import main" not in linux.command_line(pid):
+                if spent > _TRACKER_PATIENCE or _TRACKER not in system.command_line(pid):
                     _signal(pid, signal.SIGKILL)
             # The fork server's children end without a SIGCHLD for us.
             self._parent.wait(0.01, for_requests=False)
         self._parent.wait(0, for_requests=False)
-        linux.remove_shared_memory(self._shm_prefixes)
+        system.remove_shared_memory(self._shm_prefixes)
         self._shm_prefixes = []
         return list(others)
 
@@ -119,5 +122,5 @@ def _signal(pid: int, signum: int) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    Guardian(int(arguments[0])).serve()
+    Guardian(int(arguments[0]), arguments[1]).serve()
     os._exit(0)

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from . import channel, linux
+from . import channel, system
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,12 +28,12 @@ class Inspector:
     ) -> None:
         self._report, self._describe = report, describe
         self._main, self._pid = _thread.get_ident(), os.getpid()
-        self._pulse = linux.MainThreadPulse()
+        self._pulse = system.MainThreadPulse()
         self._answering = _thread.allocate_lock()
         _catch_signals()
         atexit.register(self._retire)
         # Not `threading`: the script should not find a thread that it did not start.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {linux.DUMP_SIGNAL})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - system.DUMP_SIGNALS)
         _thread.start_new_thread(self._serve, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -95,9 +95,7 @@ def _torch_progress() -> tuple[int, bool]:
 def _catch_signals() -> None:
     """faulthandler writes stacks without the GIL and without ptrace: on a crash, and when the agent asks."""
     os.set_inheritable(channel.STACK_FD, False)
-    linux.prepare_holds()
-    faulthandler.register(linux.DUMP_SIGNAL, channel.STACK_FD)
-    faulthandler.register(linux.DUMP_AND_HOLD_SIGNAL, channel.STACK_FD, chain=True)
+    system.prepare_signals(channel.STACK_FD)
     if not faulthandler.is_enabled():
         faulthandler.enable(channel.STACK_FD)
         sys.meta_path.insert(0, _AfterPaddle())
@@ -105,7 +103,7 @@ def _catch_signals() -> None:
 
 
 def _leave_crashes_to_the_child() -> None:
-    linux.end_hold_on_bus_error()
+    system.end_hold_on_bus_error()
     if faulthandler.is_enabled():
         faulthandler.enable(2)
 
@@ -115,6 +113,6 @@ class _AfterPaddle:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "paddle.nn" and faulthandler.is_enabled():
-            with linux.handlers_kept(_FATAL):
+            with system.handlers_kept(_FATAL):
                 faulthandler.disable()
             faulthandler.enable(channel.STACK_FD)

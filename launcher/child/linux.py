@@ -1,16 +1,16 @@
-"""Every Linux-only way of handling processes that dlaunch uses."""
+"""Every Linux-only way of handling processes that dlaunch uses. See system.py."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import faulthandler
 import os
 import signal
+import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+assert sys.platform == "linux"
 
+GUARDIAN_FLAGS: tuple[str, ...] = ("-I", "-S")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SHM = "/dev/shm"
@@ -22,8 +22,21 @@ def _prctl(option: int, value: int) -> None:
     _libc.prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
 
 
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+class Family:
+    """The job's processes. The kernel hands us every orphan, so they are just our descendants."""
+
+    def __init__(self, mark: str) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def add(self, child: int) -> None:
+        """The kernel keeps track."""
+
+    def watch(self, *, for_end: bool) -> float | None:
+        """How long the caller may sleep: until a SIGCHLD."""
+        return None
+
+    def living(self) -> dict[int, int]:
+        return _descendants()
 
 
 def die_with(parent: int) -> None:
@@ -39,7 +52,7 @@ def skip_earlier_exit_handlers() -> None:
         _libc["__cxa_atexit"](_libc.fflush, None, None)
 
 
-def descendants() -> dict[int, int]:
+def _descendants() -> dict[int, int]:
     """The process group of each living process below this one, by pid."""
     children: dict[int, list[tuple[int, int, bool]]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -66,6 +79,33 @@ def command_line(pid: int) -> str:
             return os.fsdecode(file.read()).replace("\0", " ").strip()
     except OSError:
         return ""
+
+
+def start_time(pid: int) -> str:
+    """Tells a process from a later one with its pid. Empty if it has ended."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return fields[19] if len(fields) > 19 and fields[0] != "Z" else ""
+
+
+def namespace(kind: str) -> str:
+    """Names our "pid" or "net" namespace, among those of all hosts."""
+    try:
+        inode = os.stat(f"/proc/self/ns/{kind}").st_ino
+    except OSError:
+        return ""
+    return f"{os.uname().nodename}/{_read('/proc/sys/kernel/random/boot_id')}/{inode}"
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def anonymous_file(name: str) -> int:
+    return os.memfd_create(name)
 
 
 def remove_shared_memory(prefixes: list[str]) -> None:
@@ -95,38 +135,31 @@ def open_device() -> str:
 
 # Stacks of a process that cannot answer
 
-DUMP_SIGNAL = signal.SIGRTMAX - 3
-# For a stopped process: its main thread dumps, then waits in the handler until the next DUMP_SIGNAL.
-DUMP_AND_HOLD_SIGNAL = signal.SIGRTMAX - 2
+_DUMP = signal.SIGRTMAX - 3
+# For a stopped process: its main thread dumps, then waits in the handler until the next _DUMP.
+_DUMP_AND_HOLD = signal.SIGRTMAX - 2
+DUMP_SIGNALS = frozenset({_DUMP})  # what the inspector's thread must not block
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
 
 
-def signal_thread(pid: int, thread: int, signum: int) -> bool:
+def ask_for_dump(pid: int, thread: int, *, hold: bool = False) -> bool:
     """Aimed at one thread, a signal cuts short no system call of the others."""
-    number = _TGKILL.get(os.uname().machine)
+    number, signum = _TGKILL.get(os.uname().machine), _DUMP_AND_HOLD if hold else _DUMP
     return number is not None and _libc.syscall(*map(ctypes.c_long, (number, pid, thread, signum))) == 0
 
 
-def prepare_holds() -> None:
-    """Set the C handlers that faulthandler passes on to, once it has written the stack."""
-    _libc.signal(DUMP_AND_HOLD_SIGNAL, _libc.pause)
+def prepare_signals(dumps: int) -> None:
+    """In a rank. The C handlers come first: faulthandler passes on to them once it has written the stack."""
+    _libc.signal(_DUMP_AND_HOLD, _libc.pause)
     # sleep(SIGBUS), once: the agent sees how full /dev/shm is before death frees it, then repeats the signal.
     if hasattr(_libc, "sysv_signal") and signal.getsignal(signal.SIGBUS) == signal.SIG_DFL:
         _libc.sysv_signal(signal.SIGBUS, _libc.sleep)
+    faulthandler.register(_DUMP, dumps)
+    faulthandler.register(_DUMP_AND_HOLD, dumps, chain=True)
 
 
 def end_hold_on_bus_error() -> None:
     _libc.signal(signal.SIGBUS, None)
-
-
-@contextlib.contextmanager
-def handlers_kept(signals: Sequence[int]) -> Iterator[None]:
-    saved = {signum: ctypes.create_string_buffer(256) for signum in signals}  # room for any struct sigaction
-    for signum, action in saved.items():
-        _libc.sigaction(signum, None, action)
-    yield
-    for signum, action in saved.items():
-        _libc.sigaction(signum, action, None)
 
 
 class MainThreadPulse:
@@ -150,17 +183,14 @@ class MainThreadPulse:
         return True
 
 
-def process_status(pid: int) -> dict[str, str]:
-    try:
-        with open(f"/proc/{pid}/status", errors="replace") as file:
-            return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
-    except OSError:
-        return {}
+def _status(pid: int) -> dict[str, str]:
+    lines = _read(f"/proc/{pid}/status").split("\n")
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
 def is_stopped(pid: int) -> bool:
-    return process_status(pid).get("State", "").startswith("T")
+    return _status(pid).get("State", "").startswith("T")
 
 
 def handles(pid: int, signum: int) -> bool:
-    return bool(int(process_status(pid).get("SigCgt", "0"), 16) >> (signum - 1) & 1)
+    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (signum - 1) & 1)

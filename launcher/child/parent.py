@@ -8,7 +8,7 @@ import select
 import signal
 import socket
 
-from . import channel, linux
+from . import channel, system
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Parent:
         if pid:
             return pid
         os.setsid()
-        linux.die_with(parent)
+        system.die_with(parent)
         signal.set_wakeup_fd(-1)
         self.socket.close()
         os.close(self._woken)

@@ -11,7 +11,7 @@ import os
 from dataclasses import dataclass, field
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.cgroups import read
+from dlaunch.launcher.child import system
 from dlaunch.launcher.diagnosis.views import NodeView
 
 FORMAT = 1
@@ -22,22 +22,24 @@ class Process:
     """An agent. A pid or a loopback address means something only in the namespace that it came from."""
 
     pid: int
-    started: str  # in ticks since boot: pids are used again
+    started: str  # as the system tells it: pids are used again
     pid_space: str
     network: str
 
     @classmethod
     def current(cls) -> Process:
-        return cls(os.getpid(), _start_of("self"), _namespace("pid"), _namespace("net"))
+        return cls(
+            os.getpid(), system.start_time(os.getpid()), system.namespace("pid"), system.namespace("net")
+        )
 
     def shares_our_loopback(self) -> bool:
-        return bool(self.network) and self.network == _namespace("net")
+        return bool(self.network) and self.network == system.namespace("net")
 
     def is_alive(self) -> bool | None:
         """None when that cannot be seen from here."""
-        if not self.started or not self.pid_space or self.pid_space != _namespace("pid"):
+        if not self.started or not self.pid_space or self.pid_space != system.namespace("pid"):
             return None
-        return _start_of(str(self.pid)) == self.started
+        return system.start_time(self.pid) == self.started
 
 
 @dataclass(frozen=True)
@@ -108,16 +110,3 @@ def _newest(notes: list[Note], size: int) -> list[Note]:
         kept.insert(0, Note(note.elapsed, note.text[:size]))
         size -= len(kept[0].text)
     return kept
-
-
-def _namespace(kind: str) -> str:
-    try:
-        inode = os.stat(f"/proc/self/ns/{kind}").st_ino
-    except OSError:
-        return ""
-    return f"{os.uname().nodename}/{read('/proc/sys/kernel/random', 'boot_id')}/{inode}"
-
-
-def _start_of(pid: str) -> str:
-    fields = read(f"/proc/{pid}", "stat").rpartition(")")[2].split()
-    return fields[19] if len(fields) > 19 and fields[0] != "Z" else ""

@@ -10,7 +10,7 @@ import socket
 import sys
 
 from dlaunch.launcher import child, network, variables
-from dlaunch.launcher.child import channel
+from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.errors import UsageError
 
@@ -29,12 +29,13 @@ class Helpers:
         self.guardian, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
+            role = [BOOT, "guardian", str(theirs.fileno()), variables.NODE_MARK]
             self._pid: int | None = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", BOOT, "guardian", str(theirs.fileno())],
+                [sys.executable, *system.GUARDIAN_FLAGS, *role],
                 self.env,
                 file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)],
-                setsid=True,
+                setsid=system.IS_LINUX,  # not every libc can; elsewhere the guardian does it
             )
         # Only now, so that the ranks keep the limit that the user gave us.
         _raise_file_limit(config)
@@ -87,5 +88,7 @@ def _raise_file_limit(config: JobConfig) -> None:
         raise UsageError(
             f"{config.nproc} ranks need {needed} open files, but the limit is {hard}; raise `ulimit -Hn`"
         )
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for wanted in (hard, soft + needed):  # macOS refuses its own hard limit, which is "unlimited"
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return

@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from dlaunch.launcher.child import linux
+from dlaunch.launcher.child import system
 from dlaunch.launcher.diagnosis import frames, memory
 from dlaunch.launcher.diagnosis.views import Frame, State
 from dlaunch.launcher.node.inbox import Inbox, Message
@@ -124,10 +124,11 @@ class Observer:
 
     async def force_stack(self, *, unless_stopped: bool = False) -> None:
         async with self._dumping:
-            stopped = linux.is_stopped(self.pid)
+            stopped = system.is_stopped(self.pid)
             if stopped and unless_stopped:
                 return
-            stack = await in_thread(lambda: frames.from_py_spy(self.pid)) if stopped else []
+            from_outside = stopped or not system.DUMP_SIGNALS
+            stack = await in_thread(lambda: frames.from_py_spy(self.pid)) if from_outside else []
             if not stack and self._thread and not self.finished:
                 stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
             if not self._answered.is_set():
@@ -136,14 +137,12 @@ class Observer:
 
     async def _dump_running(self) -> str:
         self._dump.clear()
-        return (
-            await self._await_dump() if linux.signal_thread(self.pid, self._thread, linux.DUMP_SIGNAL) else ""
-        )
+        return await self._await_dump() if system.ask_for_dump(self.pid, self._thread) else ""
 
     async def _dump_stopped(self) -> str:
         """Wake it for just as long as the dump takes. Its main thread runs nothing but the handler."""
         self._dump.clear()
-        if not linux.signal_thread(self.pid, self.pid, linux.DUMP_AND_HOLD_SIGNAL):
+        if not system.ask_for_dump(self.pid, self.pid, hold=True):
             return ""
         self._send(signal.SIGCONT)
         try:
@@ -151,10 +150,10 @@ class Observer:
         finally:
             self._send(signal.SIGSTOP)
             for _ in range(100):
-                if linux.is_stopped(self.pid):
+                if system.is_stopped(self.pid):
                     break
                 await asyncio.sleep(0.01)
-            linux.signal_thread(self.pid, self.pid, linux.DUMP_SIGNAL)
+            system.ask_for_dump(self.pid, self.pid)
 
     async def _await_dump(self) -> str:
         """A dump has no end mark, but is written in one go."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import socket
 
+from dlaunch.launcher.child import system
+
 
 class Ports:
     """Each is bound with SO_REUSEADDR and never listened on.
@@ -15,6 +17,8 @@ class Ports:
     def __init__(self, count: int) -> None:
         self._sockets = [_reserve() for _ in range(count)]
         self.numbers: list[int] = [sock.getsockname()[1] for sock in self._sockets]
+        if not system.IS_LINUX:  # BSD sockets would refuse the rank too
+            self.release()
 
     def release(self) -> None:
         for sock in self._sockets:

@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from dlaunch.launcher.child import linux
+from dlaunch.launcher.child import system
 from dlaunch.launcher.node.delivery import unless_broadcast
 from dlaunch.launcher.node.rank import Rank
 from dlaunch.launcher.node.spawner import Spawner
@@ -31,7 +31,7 @@ class Signals:
     def _pass_on(self, signum: int) -> None:
         def deliver(needed: bool) -> None:
             for rank in self._ranks() if needed else ():
-                if rank.pid and linux.handles(rank.pid, signum):  # any other would die of it
+                if rank.pid and system.handles(rank.pid, signum):  # any other would die of it
                     rank.send(signum, to_group=False)
 
         unless_broadcast(self._spawner, signum, deliver)

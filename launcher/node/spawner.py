@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Collection
 
-from dlaunch.launcher.child import channel, linux
+from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.node.helpers import BOOT, FORK_SERVER_TAG, Helpers
 from dlaunch.launcher.node.inbox import Inbox, Message
@@ -153,10 +153,10 @@ class Spawner:
                 started.set_exception(SpawnError("the process that starts the ranks died"))
 
     def _on_guardian_gone(self) -> None:
-        """Its own children die with it. Do the rest of its work."""
+        """Do its work. On Linux its own children have died with it."""
         self._on_lost()
         _kill_marked(self._helpers.node_id)
-        linux.remove_shared_memory(self._shm_prefixes)
+        system.remove_shared_memory(self._shm_prefixes)
         self._fail_spawns(self._guardian)
         while self._on_exit:
             self._on_exit.popitem()[1](-9)

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 
-from dlaunch.launcher.child import linux
+from dlaunch.launcher.child import system
 from dlaunch.launcher.diagnosis import frames
 from dlaunch.launcher.diagnosis.views import Frame, RankView, State
 from dlaunch.launcher.node.attempt import Attempt
@@ -40,7 +40,7 @@ async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -
         if usage:
             cpu, memory = await _usage(rank.pid)
     view = _view(attempt, rank)
-    if rank.pid and rank.is_running and linux.is_stopped(rank.pid):
+    if rank.pid and rank.is_running and system.is_stopped(rank.pid):
         view = dataclasses.replace(view, state="stopped", collective="")
     return dataclasses.replace(view, stack=stack, cpu_percent=cpu, memory=memory)
 

@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.child import linux
+from dlaunch.launcher.child import system
 from dlaunch.launcher.health.host.messages import MARK, News, Request
 from dlaunch.launcher.health.host.probes import Probe, Reading, probes_for
 from dlaunch.launcher.health.host.report import Setting
@@ -23,13 +23,13 @@ from dlaunch.launcher.outcome import signal_name
 @dataclass(frozen=True)
 class _Child:
     probe: Probe
-    answer: int  # files in memory: the disk may be what hangs
+    answer: int  # files, in memory on Linux: the disk may be what hangs
     output: int
 
 
 def main() -> None:
     request = codec.loads(Request, sys.stdin.buffer.read())
-    linux.die_with(request.parent)
+    system.die_with(request.parent)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     waiting = probes_for(request.setting, quick=request.quick)
@@ -38,7 +38,7 @@ def main() -> None:
     while waiting or running:
         for probe in [probe for probe in waiting if done.issuperset(probe.after)]:
             waiting.remove(probe)
-            child = _Child(probe, os.memfd_create("answer"), os.memfd_create("output"))
+            child = _Child(probe, system.anonymous_file("answer"), system.anonymous_file("output"))
             running[_start(child, request.setting)] = child
             _tell(News(probe.name))
         pid, status = os.wait()
@@ -53,7 +53,7 @@ def _start(child: _Child, setting: Setting) -> int:
     if pid := os.fork():
         return pid
     try:
-        linux.die_with(examiner)
+        system.die_with(examiner)
         os.dup2(child.output, 1)
         os.dup2(child.output, 2)
         os.write(child.answer, codec.dumps(_run(child.probe, setting)))
@@ -62,6 +62,8 @@ def _start(child: _Child, setting: Setting) -> int:
 
 
 def _run(probe: Probe, setting: Setting) -> Reading:
+    if probe.linux_only and not system.IS_LINUX:
+        return Reading("skip", "this is checked only on Linux")
     module, _, function = probe.function.partition(".")
     try:
         reading: Reading = getattr(importlib.import_module(f"{__package__}.{module}"), function)(setting)

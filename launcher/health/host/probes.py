@@ -26,6 +26,7 @@ class Probe:
     if_stuck: str  # the fix when it hangs or crashes
     quick: bool = True
     after: tuple[str, ...] = ()  # probes that it would disturb
+    linux_only: bool = False
 
 
 _KERNEL = "look for stuck processes and errors: `ps -eo stat,pid,cmd | grep ^D`, `dmesg -T | tail`"
@@ -49,14 +50,14 @@ def probes_for(setting: Setting, *, quick: bool) -> list[Probe]:
     before_all_reduce = ("shared-memory", *(("compute",) if on_device else ()))
     probes = [
         Probe("cpu", "resources.cpu", _KERNEL),
-        Probe("memory", "resources.memory", _KERNEL),
-        Probe("shared-memory", "storage.shared_memory", _KERNEL),
+        Probe("memory", "resources.memory", _KERNEL, linux_only=True),
+        Probe("shared-memory", "storage.shared_memory", _KERNEL, linux_only=True),
         Probe("disk", "storage.disk", _MOUNT),
         Probe("open-files", "resources.open_files", _KERNEL),
-        Probe("locked-memory", "resources.locked_memory", _KERNEL),
+        Probe("locked-memory", "resources.locked_memory", _KERNEL, linux_only=True),
         Probe("name-resolution", "networking.name_resolution", _RESOLVER),
         Probe("interfaces", "networking.interfaces", _KERNEL),
-        Probe("infiniband", "fabric.infiniband", _KERNEL),
+        Probe("infiniband", "fabric.infiniband", _KERNEL, linux_only=True),
         Probe("python", "libraries.python", _MOUNT, quick=False),
         Probe("mpi", "libraries.mpi", _LOADER, quick=False),
         Probe("device-library", "libraries.device_library", _LOADER, quick=False),

@@ -19,7 +19,7 @@ _RDMA_LOCKED_MEMORY = 1 << 30
 
 def cpu(setting: Setting) -> Reading:
     usable, quota = cgroups.usable_cpus(), cgroups.cpu_quota()
-    allowed, present = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+    allowed, present = cgroups.allowed_cpus(), os.cpu_count() or 1
     detail = wording.count(usable, "usable core") + (f" of {present}" if usable < present else "")
     detail += f" (a cgroup's quota is {quota:g})" if quota else ""
     if setting.nproc <= usable:
