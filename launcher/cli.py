@@ -63,6 +63,8 @@ def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("dlaunch: Windows is not supported; run it under WSL")
     command, name, arguments = _choose(sys.argv[1:])
     secrecy.leave_command_line(command, arguments)
     settings: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}

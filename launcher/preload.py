@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 
+from dlaunch.launcher.child import system
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.program import Program
 
@@ -45,6 +46,10 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
     """`forks_once`: one rank and one attempt, so nothing would be imported twice."""
     if setting == "none":
         return Preload(reason="--preload none")
+    if not system.IS_LINUX:  # macOS's own libraries do not survive a fork
+        if setting != "auto":
+            raise UsageError("--preload needs Linux; leave it out, and the ranks start as fresh processes")
+        return Preload(reason="it needs Linux")
     if setting != "auto":
         return _named(setting, program)
     if not program.is_python:
