@@ -29,7 +29,7 @@ def source_files():
         for source, installed in PACKAGES.items()
         for folder, _, names in os.walk(ROOT / source)
         for name in names
-        if name.endswith((".py", ".typed", ".lua", ".cpp"))
+        if name.endswith((".py", ".typed", ".lua", ".cpp", ".css"))
     }
 
 
