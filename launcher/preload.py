@@ -18,28 +18,55 @@ _SAFE = {
     "numpy": ["numpy"],
     "torch": ["torch"],
     "dlaunch": ["dlaunch", "dlaunch.collectives.world"],
+    **{name: [name] for name in ("accelerate", "transformers", "jax")},
+    **{name: [name] for name in ("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics")},
 }
+# The other safe packages import whichever optional ones are installed. These are kept if that goes wrong.
+_SELF_CONTAINED = ("numpy", "torch", "dlaunch")
 # Parts of safe packages that import strangers or ask the driver for devices.
 _UNSAFE_PARTS = (
     "torch.utils.tensorboard",
     "torch.utils.cpp_extension",
     "torch.onnx",
     "torch.testing._internal",
+    "accelerate.test_utils",
+    "transformers.testing_utils",
+    "jax.experimental.jax2tf",
 )
-# Must be imported in the rank, but changes nothing that the safe modules depend on.
-_PASSED_OVER = ("mpi4py",)
+# Left to the rank, but they change nothing that the safe modules depend on. Each with the safe ones
+# that it imports.
+_PASSED_OVER: dict[str, list[str]] = {
+    **{name: [] for name in ("mpi4py", "tqdm", "rich", "click", "typer", "absl", "yaml", "omegaconf")},
+    **{name: [] for name in ("hydra", "wandb", "requests", "packaging", "typing_extensions", "psutil")},
+    **{name: [] for name in ("PIL", "einops", "huggingface_hub", "safetensors", "tokenizers", "tiktoken")},
+    **{name: ["numpy"] for name in ("scipy", "pandas", "matplotlib", "datasets", "evaluate")},
+    **{name: ["torch"] for name in ("torchvision", "torchaudio", "timm", "peft")},
+    **{name: ["jax"] for name in ("flax", "optax")},
+}
 
 
 @dataclass
 class Preload:
-    modules: list[str] = field(default_factory=list)
-    optional: list[str] = field(default_factory=list)  # from `from a import b`: a module or an attribute
+    modules: list[str] = field(default_factory=list)  # in order; "a:b" stands for `from a import b`
     auto: bool = True
     reason: str = ""  # why there is no more
+    passed_over: dict[str, None] = field(default_factory=dict)  # an ordered set of packages
 
     @property
     def packages(self) -> list[str]:
-        return list(dict.fromkeys(name.partition(".")[0] for name in self.modules))
+        return packages_of(self.modules)
+
+    @property
+    def fallback(self) -> list[str]:
+        """The packages to go on with when another proves unsafe in this environment."""
+        return list(_SELF_CONTAINED) if self.auto else []
+
+    def add(self, *modules: str) -> None:
+        self.modules = list(dict.fromkeys((*self.modules, *modules)))
+
+
+def packages_of(modules: list[str]) -> list[str]:
+    return list(dict.fromkeys(name.partition(":")[0].partition(".")[0] for name in modules))
 
 
 def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
@@ -61,6 +88,8 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
         if reason := _take_leading_imports(path, program.folder, preload):
             preload.reason = reason
             break
+    if preload.passed_over:
+        preload.reason += f"; left to the ranks: {', '.join(preload.passed_over)}"
     return preload
 
 
@@ -86,13 +115,21 @@ def _take_leading_imports(path: str, folder: str, preload: Preload) -> str:
             return f"line {statement.lineno} of {path} is not an import"
         for module, names in _imported(statement):
             package = module.partition(".")[0]
+            where = f"{module} on line {statement.lineno} of {path}"
+            if not package or _is_own(package, folder):
+                return f"{where} is the script's own, and could change how later imports behave"
+            if package == "paddle":  # nor may torch overtake it: both bring their own CUDA libraries
+                preload.add("numpy")
+                return f"{where} reads its rank and its flags on import"
             known = package in _SAFE or package in _PASSED_OVER or package in sys.stdlib_module_names
-            unsafe = any(name.startswith(_UNSAFE_PARTS) for name in (module, *names))
-            if not known or unsafe or _is_own(package, folder):
-                return f"{module} on line {statement.lineno} of {path} is not known to be safe"
+            parts = (module, *(f"{module}.{name}" for name in names))
+            if not known or any(part.startswith(_UNSAFE_PARTS) for part in parts):
+                return f"{where} is not known to be safe"
             if package in _SAFE:
-                preload.modules += [name for name in (*_SAFE[package], module) if name not in preload.modules]
-                preload.optional += names
+                preload.add(*_SAFE[package], module, *(f"{module}:{name}" for name in names))
+            elif package in _PASSED_OVER:
+                preload.add(*_PASSED_OVER[package])
+                preload.passed_over[package] = None
     return ""
 
 
@@ -101,7 +138,7 @@ def _imported(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, lis
         yield from ((alias.name, []) for alias in statement.names)
     else:
         module = "." * statement.level + (statement.module or "")
-        yield module, [f"{module}.{alias.name}" for alias in statement.names if alias.name != "*"]
+        yield module, [alias.name for alias in statement.names if alias.name != "*"]
 
 
 def _is_own(package: str, folder: str) -> bool:

@@ -1,13 +1,15 @@
-"""The ranks' environment: what torch, Paddle, MPI and dlaunch itself expect of a launcher."""
+"""The ranks' environment: what the frameworks, MPI and dlaunch itself expect of a launcher."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, PREFIX, JobEnvironment
 from dlaunch.launcher import cgroups
+from dlaunch.launcher.child import jax_cluster
 from dlaunch.launcher.child.channel import PMI_FD
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.rendezvous.messages import Assignment
@@ -30,10 +32,14 @@ IDENTITY = (
     *("PADDLE_MASTER", "PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE"),
     *("PADDLE_RANK_IN_NODE", "PADDLE_NNODES", "FLAGS_selected_gpus", "FLAGS_selected_xpus"),
     *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
+    *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
 )
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
 _PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
+# In /dev, of accelerators that Accelerate drives and we do not list: AMD, Gaudi and TPU, Ascend, Trainium,
+# Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.
+_OTHER_ACCELERATORS = ("kfd", "accel", "davinci", "neuron", "cambricon", "mtgpu", "tcaicard", "dxg")
 
 
 def is_identity(name: str) -> bool:
@@ -46,6 +52,8 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
     env = {name: value for name, value in inherited.items() if not is_identity(name)}
     if config.nproc > 1 or config.rules.max_nodes > 1:
         env["OMPI_MCA_pml"] = OPEN_MPI_REFUSAL
+        if _only_the_cpu_is_meant(config, inherited):
+            env.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate makes each rank a world of one
     elif env.get("OMPI_MCA_pml") == OPEN_MPI_REFUSAL:
         del env["OMPI_MCA_pml"]
     env.update(config.env)
@@ -65,6 +73,13 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
         env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
     return env
+
+
+def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:
+    """With a notice there are devices, though too few for us. The script may well share them."""
+    if config.device != "cpu" or config.device_notice or "PJRT_DEVICE" in {**inherited, **config.env}:
+        return False
+    return not any(name.startswith(_OTHER_ACCELERATORS) for name in os.listdir("/dev"))
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,10 @@ def rank_environment(
         "TORCHELASTIC_RESTART_COUNT": place.restarts,
         "TORCHELASTIC_MAX_RESTARTS": config.rules.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": "False",
-        "PADDLE_MASTER": join_host_port(place.master_address, paddle_port),
+        # One port for the two, since no job is coordinated by both.
+        **dict.fromkeys(
+            ("PADDLE_MASTER", "JAX_COORDINATOR_ADDRESS"), join_host_port(place.master_address, paddle_port)
+        ),
         "PADDLE_CURRENT_ENDPOINT": endpoint,
         "PMI_FD": PMI_FD,
     }
@@ -121,4 +139,7 @@ def rank_environment(
         env[f"FLAGS_selected_{config.device}s"] = local_rank
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
-    return {name: str(value) for name, value in env.items()}
+    texts = {name: str(value) for name, value in env.items()}
+    if size > 1 and not config.program.is_python and find_spec("jax"):
+        texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
+    return texts

@@ -3,80 +3,37 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import json
 import os
 import signal
 import sys
-import threading
 import warnings
 
-from . import channel, linux, runner
+from . import channel, imports, linux, runner
+from .imports import Unsafe
 from .parent import JOB_SIGNALS, Parent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .channel import Message
 
-# Importing these binds a process to its rank or to a device.
-_BINDING_MODULES = ("mpi4py.MPI", "paddle")
+_MOST_DESCRIPTORS = 4096
 
 
-class _Unsafe(Exception):
-    """Forked ranks could differ from fresh ones."""
-
-
-def _preload(setup: Message, script_folder: str) -> None:
-    read = _import_watching_environment(setup["modules"], setup["optional"])
-    if per_rank := sorted(read & set(setup["rank_variables"])):
-        raise _Unsafe(f"{per_rank[0]}, which differs between ranks or attempts, is read on import")
-    for name in _BINDING_MODULES:
-        if name in sys.modules:
-            raise _Unsafe(f"{name} gets imported, which must wait until the rank is known")
-    if threading.active_count() > 1:
-        raise _Unsafe("a thread is started on import, and would not survive a fork")
-    if device := linux.open_device():
-        raise _Unsafe(f"{device} is opened on import, and a device's context does not survive a fork")
-    if setup["auto"] and script_folder:
-        for name in sorted(runner.names_in(script_folder) & sys.modules.keys()):
-            path = getattr(sys.modules[name], "__file__", None) or ""
-            if script_folder in (os.path.dirname(path), os.path.dirname(os.path.dirname(path))):
-                raise _Unsafe(f"{path} is the script's own")
-
-
-def _import_watching_environment(modules: list[str], optional: list[str]) -> set[str]:
-    """Returns the names of the variables that the imports looked up."""
-    read: set[str] = set()
-    kind = type(os.environ)
-    original = kind.__getitem__
-
-    def look_up(environ: os._Environ[str], name: str) -> str:
-        # Copying the whole environment, to start a subprocess, is not reading a variable.
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
-            read.add(os.fsdecode(name))
-        return original(environ, name)
-
-    kind.__getitem__ = look_up  # type: ignore[method-assign]
-    try:
-        for name in modules:
-            importlib.import_module(name)
-        for name in optional:
-            parent, _, attribute = name.rpartition(".")
-            try:
-                getattr(importlib.import_module(parent), attribute)
-            except AttributeError:
-                importlib.import_module(name)
-    finally:
-        kind.__getitem__ = original  # type: ignore[method-assign]
-    return read
-
-
-def _reseed() -> None:
-    """A fresh process seeds these from the system; a fork would copy the parent's streams."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
+def _start_over(setup: Message, program: list[str], environment: dict[str, str], unsafe: Unsafe) -> None:
+    """Become a new server, with only the packages to fall back on. Returns if there are none to try."""
+    sound = [name for name in setup["fallback"] if name in sys.modules]
+    if not sound or unsafe.package in setup["fallback"]:
+        return
+    asked = [name for name in setup["modules"] if imports.package_of(name) in setup["fallback"]]
+    dropped = f"{unsafe} (by {unsafe.package})"
+    setup = {**setup, "modules": [*asked, *sound], "fallback": [], "dropped": dropped}
+    sys.stdout.flush()
+    # What C code has opened, a device above all, would otherwise outlive the exec.
+    os.closerange(3, channel.CONTROL_FD)
+    os.closerange(channel.CONTROL_FD + 1, _MOST_DESCRIPTORS)
+    boot = os.path.join(os.path.dirname(__file__), "boot.py")
+    os.execve(sys.executable, [sys.executable, boot, "forkserver", json.dumps(setup), *program], environment)
 
 
 def _serve(parent: Parent) -> None:
@@ -106,24 +63,30 @@ def main(arguments: list[str]) -> None:
     setup, program = json.loads(arguments[0]), arguments[1:]
     folder = runner.prepare(program)
     gc.disable()  # nothing that an import makes is garbage, and collecting is a tenth of its time
-    problem = ""
+    environment, problem = dict(os.environ), ""
+    preloaded = imports.Imports(setup["rank_variables"], folder if setup["auto"] else "")
     try:
-        _preload(setup, folder)
-    except _Unsafe as reason:
-        problem = str(reason)
-    except BaseException as error:
-        problem = f"importing failed: {type(error).__name__}: {error}"
+        preloaded.load(setup["modules"])
+    except Unsafe as unsafe:
+        _start_over(setup, program, environment, unsafe)
+        problem = str(unsafe)
     # Collections in the ranks, the last one above all, would copy every page of these objects.
     gc.freeze()
     gc.enable()
     sys.stdout.flush()
     sys.stderr.flush()
     parent = Parent(channel.CONTROL_FD)
-    parent.tell({"event": "ready", "problem": problem})
+    parent.tell(
+        {
+            "event": "ready",
+            "modules": [] if problem else setup["modules"],
+            "problem": problem or setup.get("dropped", ""),
+        }
+    )
     if problem:
         os._exit(0)
     _serve(parent)
-    _reseed()
+    preloaded.adapt_to_rank()
     if "torch" in sys.modules:
         # Its C++ destructors unregister every operator, copying each page that they touch.
         linux.skip_earlier_exit_handlers()

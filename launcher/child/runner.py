@@ -11,7 +11,7 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel, slurm
+from . import channel, jax_cluster, slurm
 from .inspector import Inspector
 
 TYPE_CHECKING = False
@@ -76,6 +76,7 @@ def run(program: list[str]) -> None:
 
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
+    jax_cluster.announce_on_import()
     Inspector(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
         _execute(program)

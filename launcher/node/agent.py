@@ -10,9 +10,12 @@ import traceback
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
+from dlaunch.collectives import network
 from dlaunch.collectives.environment import ENDPOINTS_KEY
-from dlaunch.launcher import network, variables, verdict, wording
+from dlaunch.collectives.ports import Ports
+from dlaunch.launcher import variables, verdict, wording
 from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.control.proof import REFUSAL, Gate
 from dlaunch.launcher.control.record import Recorder
 from dlaunch.launcher.diagnosis.queries import Query
 from dlaunch.launcher.diagnosis.views import NodeView, RankView
@@ -24,7 +27,6 @@ from dlaunch.launcher.node.helpers import Helpers
 from dlaunch.launcher.node.hosting import StoreAccess
 from dlaunch.launcher.node.identity import describe_node
 from dlaunch.launcher.node.narrator import Narrator
-from dlaunch.launcher.node.ports import Ports
 from dlaunch.launcher.node.signals import Signals
 from dlaunch.launcher.node.spawner import Spawner
 from dlaunch.launcher.node.waits import in_thread, unless_set
@@ -73,6 +75,7 @@ class Agent:
         self._interrupted = asyncio.Event()
         self._stop_signals = 0
         self._recorder = Recorder(config, self._node.id, self._node.host)
+        self._gate = Gate(config.store.control_key)
         self._next_record: asyncio.TimerHandle | None = None
         self._loop.set_exception_handler(self._on_bug)
         self._participant = Participant(
@@ -158,7 +161,7 @@ class Agent:
         keys = self._participant.keys
         assert keys is not None, "an attempt begins through the store"
         if facts := await unless_set(attempt.halted, self._prepare(keys, attempt.place)):
-            self._narrator.starting(attempt.place, self._spawner.forks, self._spawner.preload_problem)
+            self._narrator.starting(attempt.place, self._spawner.preloaded, self._spawner.preload_problem)
             await attempt.start(keys, facts)
         self._record(again_in=_FIRST_RECORD)
         watch = StallWatch(self._config, keys, attempt, self._on_failure)
@@ -243,6 +246,8 @@ class Agent:
         )
 
     async def _answer(self, query: Query) -> NodeView:
+        if not self._gate.admits(query.kind, query.reply_to, query.proof):
+            return dataclasses.replace(await self._answer(Query("progress")), refusal=REFUSAL)
         if query.kind == "notice":
             self._narrator.stalled(query.text)
             self._recorder.note(query.text)

@@ -9,7 +9,8 @@ import resource
 import socket
 import sys
 
-from dlaunch.launcher import child, network, variables
+from dlaunch.collectives import network
+from dlaunch.launcher import child, variables
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.errors import UsageError
@@ -48,7 +49,7 @@ class Helpers:
         preload = config.preload
         setup = {
             "modules": preload.modules,
-            "optional": preload.optional,
+            "fallback": preload.fallback,
             "auto": preload.auto,
             "rank_variables": [*variables.IDENTITY, *network.VARIABLES],
         }

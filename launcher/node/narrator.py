@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dlaunch.launcher import wording
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.output.console import STDERR, Console
+from dlaunch.launcher.preload import packages_of
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.starters.protocol import Event, Topic
 
@@ -41,23 +42,25 @@ class Narrator:
                 self._noted.add(note)
                 self._say("note", note, note)
 
-    def starting(self, place: Assignment, forks: bool, preload_problem: str) -> None:
+    def starting(self, place: Assignment, preloaded: list[str], preload_problem: str) -> None:
         config, preload = self._config, self._config.preload
         shape = f"{wording.count(place.world_size, 'rank')} on {wording.count(place.nnodes, 'node')}"
         if place.nnodes > 1 and not config.relay_mark:
             here = range(place.first_rank, place.first_rank + config.nproc)
             shape += f" (this is node {place.node_rank}, with {wording.ranks(here)})"
         threads = f"{self._threads} thread{'' if self._threads == '1' else 's'} each"
-        start = f"preloaded {', '.join(preload.packages)}" if forks else "fresh processes"
+        packages = packages_of(preloaded)
+        start = f"preloaded {', '.join(packages)}" if packages else "fresh processes"
         attempt = f", attempt {place.attempt + 1}" if place.attempt else ""
         text = f"job {config.job_id}{attempt}: {shape}, {config.device}, {threads}, {start}"
         self._say("start", place.attempt, text)
         if config.device_notice:
             self.note([config.device_notice])
         if preload_problem and (config.verbose or not preload.auto):
-            self.note([f"not preloading {', '.join(preload.packages)}: {preload_problem}"])
+            dropped = [name for name in preload.packages if name not in packages]
+            self.note([f"not preloading {', '.join(dropped)}: {preload_problem}"])
         elif config.verbose:
-            self.note([f"preloading {'stops' if forks else 'nothing'}: {preload.reason}"])
+            self.note([f"preloading {'stops' if packages else 'nothing'}: {preload.reason}"])
 
     def checking(self) -> None:
         """A first launcher takes it as the cue to let the spares join."""

@@ -36,6 +36,7 @@ class Spawner:
         self._shm_prefixes: list[str] = []
         self.signals_seen: dict[int, float] = {}  # when the guardian last got each
         self.ready = asyncio.Event()
+        self.preloaded: list[str] = []
         self.preload_problem = ""
         if helpers.fork_server:
             self._fork_server = Inbox(helpers.fork_server, self._on_message, self._on_fork_server_gone)
@@ -44,10 +45,6 @@ class Spawner:
             )
         else:
             self.ready.set()
-
-    @property
-    def forks(self) -> bool:
-        return self._fork_server is not None
 
     def spawn(
         self, env: dict[str, str], fds: dict[int, int], on_exit: Callable[[int], None]
@@ -130,7 +127,8 @@ class Spawner:
             self.signals_seen[message["signal"]] = self._loop.time()
         elif event == "ready":
             self._import_output.drain()
-            if message["problem"]:
+            self.preloaded, self.preload_problem = message["modules"], message["problem"]
+            if not self.preloaded:
                 self._give_up_forking(message["problem"])
             self.ready.set()
         elif (reply := self._replies.pop(event, None)) and not reply.done():
@@ -140,7 +138,7 @@ class Spawner:
         if self._fork_server:
             self._fork_server.close()
             self._fail_spawns(self._fork_server)
-            self._fork_server, self.preload_problem = None, problem
+            self._fork_server, self.preloaded, self.preload_problem = None, [], problem
 
     def _on_fork_server_gone(self) -> None:
         self._give_up_forking("the process that holds the imports died")

@@ -102,6 +102,37 @@ def test_an_unsafe_module_gives_fresh_ranks_and_a_reason(tmp_path, module, reaso
     assert reason in job.stderr
 
 
+def test_a_librarys_own_generator_is_seeded_anew_unless_it_was_given_a_seed(tmp_path):
+    write_script(tmp_path, "import random\nfree, fixed = random.Random(), random.Random(1)", "helper.py")
+    script = write_script(tmp_path, "import helper\nprint(helper.free.random(), helper.fixed.random())")
+    job = run("--nproc", 3, "--no-prefix", "--preload", "helper", script, cwd=tmp_path)
+    free, fixed = zip(*map(str.split, job.stdout.splitlines()), strict=True)
+    assert "preloaded helper" in job.stderr
+    assert (len(set(free)), len(set(fixed))) == (3, 1)
+
+
+def test_a_package_that_proves_unsafe_leaves_its_safe_dependencies_preloaded(tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    unsafe = """
+        import os, numpy
+        os.set_inheritable(os.open(__file__, os.O_RDONLY), True)
+        os.environ["LEFT_BEHIND"] = RANK = os.environ.get("RANK", "none")
+        """
+    write_script(site, unsafe, "accelerate.py")
+    source = """
+        import os, sys
+        import accelerate
+        files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        inherited = b"LEFT_BEHIND" in open("/proc/self/environ", "rb").read()
+        print(accelerate.RANK, files.count(accelerate.__file__), inherited)
+        """
+    job = run("--nproc", 2, "--verbose", write_script(tmp_path, source), env={"PYTHONPATH": str(site)})
+    assert sorted(job.stdout.splitlines()) == ["[0] 0 1 False", "[1] 1 1 False"]
+    assert "preloaded numpy\n" in job.stderr
+    assert "not preloading accelerate: RANK, which differs" in job.stderr
+
+
 def test_a_variable_set_before_an_import_still_comes_first(tmp_path):
     source = (
         "import os, sys\nprint('numpy' in sys.modules)\nos.environ['OMP_NUM_THREADS'] = '3'\nimport numpy"

@@ -204,37 +204,3 @@ def test_open_mpi_is_refused_and_never_runs_as_worlds_of_one(tmp_path, through_s
         assert job.wait() != 0
     assert "world of" not in job.stdout
     assert "Open MPI needs PMIx" in job.stderr
-
-
-def test_an_unmodified_torch_script_runs(tmp_path):
-    needs.package("torch")
-    source = """
-        import torch
-        import torch.distributed as dist
-        from torch.utils.data import DataLoader
-
-        dist.init_process_group("gloo")
-        total = sum(batch.sum() for batch in DataLoader(range(10), batch_size=2, num_workers=2))
-        dist.all_reduce(total)
-        print(int(total), torch.rand(1).item())
-        dist.destroy_process_group()
-        """
-    job = run("--nproc", 3, "--no-prefix", write_script(tmp_path, source))
-    totals, draws = zip(*map(str.split, job.stdout.splitlines()), strict=True)
-    assert totals == ("135",) * 3
-    assert len(set(draws)) == 3
-    assert "preloaded torch" in job.stderr
-
-
-def test_an_unmodified_paddle_script_runs(tmp_path):
-    needs.package("paddle")
-    source = """
-        import paddle
-        import paddle.distributed as dist
-
-        dist.init_parallel_env()
-        x = paddle.to_tensor([dist.get_rank() + 1.0])
-        dist.all_reduce(x)
-        print("sum", x.item(), dist.get_world_size())
-        """
-    assert run("--nproc", 2, write_script(tmp_path, source)).stdout.count("sum 3.0 2") == 2

@@ -20,7 +20,12 @@ def chosen(tmp_path, source):
         ("import numpy, unknown, torch", ["numpy"]),
         ("import os\nos.environ['A'] = '1'\nimport torch", []),
         ("from mpi4py import MPI\nimport numpy", ["numpy"]),
-        ("import paddle\nimport numpy", []),
+        ("import paddle\nimport torch", ["numpy"]),
+        ("import datasets, evaluate\nfrom transformers import Trainer", ["numpy", "transformers"]),
+        ("from tqdm.auto import tqdm\nimport torchvision\nimport lightning as L", ["torch", "lightning"]),
+        ("import optax\nimport numpy", ["jax", "numpy"]),
+        ("import comet_ml\nimport transformers", []),
+        ("from jax.experimental import jax2tf", []),
         ("from . import sibling\nimport numpy", []),
         ("try:\n    import torch\nexcept ImportError:\n    pass", []),
         ("from torch.utils import tensorboard\nimport numpy", []),
@@ -32,10 +37,10 @@ def test_auto_takes_only_safe_leading_imports(tmp_path, source, packages):
     assert chosen(tmp_path, source) == packages
 
 
-@pytest.mark.parametrize("name", ["random", "numpy"])
+@pytest.mark.parametrize("name", ["random", "numpy", "datasets"])
 def test_the_scripts_own_module_is_unknown_whatever_its_name(tmp_path, name):
     (tmp_path / f"{name}.py").touch()
-    assert chosen(tmp_path, "import random\nimport numpy") == []
+    assert chosen(tmp_path, f"import {name}\nimport numpy") == []
 
 
 @pytest.mark.parametrize(("init", "packages"), [("", ["numpy"]), ("x = 1", [])])

@@ -1,0 +1,128 @@
+"""Imports modules while watching for what a fork would get wrong, and puts right in a rank what can be."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+import threading
+import weakref
+
+from . import linux, runner
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# Importing these binds a process to its rank or to a device.
+_BINDING_MODULES = ("mpi4py.MPI", "paddle")
+# These read a rank on import only to keep it in `rank_zero_only.rank`, which each rank then sets anew.
+_RANK_KEEPERS = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+_ENVIRONMENT_PLUMBING = ("os", "collections.abc", "_collections_abc")
+
+
+class Unsafe(Exception):
+    """Forked ranks could differ from fresh ones."""
+
+    def __init__(self, package: str, reason: str) -> None:
+        super().__init__(reason)
+        self.package = package
+
+
+def package_of(name: str) -> str:
+    return name.partition(":")[0].partition(".")[0]
+
+
+class Imports:
+    def __init__(self, rank_variables: list[str], script_folder: str) -> None:
+        """No module may come from `script_folder`, unless that is empty."""
+        self._rank_variables, self._script_folder = set(rank_variables), script_folder
+        self._own_names = runner.names_in(script_folder)
+        self._read: set[str] = set()
+        self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
+
+    def load(self, names: list[str]) -> None:
+        """Each is a module, or "a:b" for `from a import b`, which is where a lazy package does its work."""
+        with self._watching_environment(), self._watching_generators():
+            for name in names:
+                module, _, attribute = name.partition(":")
+                try:
+                    imported = importlib.import_module(module)
+                    if attribute and not hasattr(imported, attribute):
+                        importlib.import_module(f"{module}.{attribute}")
+                    problem = self._problem()
+                except BaseException as error:
+                    problem = f"importing failed: {type(error).__name__}: {error}"
+                if problem:
+                    raise Unsafe(package_of(name), problem)
+
+    def adapt_to_rank(self) -> None:
+        # A fresh process seeds these from the system; a fork would copy the parent's streams.
+        for generator in self._unseeded:
+            generator.seed()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()
+        for name, variable in _RANK_KEEPERS.items():
+            if keeper := sys.modules.get(name):
+                keeper.rank_zero_only.rank = int(os.environ[variable])
+
+    def _problem(self) -> str:
+        if per_rank := sorted(self._read & self._rank_variables):
+            return f"{per_rank[0]}, which differs between ranks or attempts, is read on import"
+        for name in _BINDING_MODULES:
+            if name in sys.modules:
+                return f"{name} gets imported, which must wait until the rank is known"
+        if threading.active_count() > 1:
+            return "a thread is started on import, and would not survive a fork"
+        if device := linux.open_device():
+            return f"{device} is opened on import, and a device's context does not survive a fork"
+        for name in sorted(self._own_names & sys.modules.keys()):
+            path = getattr(sys.modules[name], "__file__", None) or ""
+            if self._script_folder in (os.path.dirname(path), os.path.dirname(os.path.dirname(path))):
+                return f"{path} is the script's own"
+        return ""
+
+    @contextlib.contextmanager
+    def _watching_environment(self) -> Iterator[None]:
+        kind = type(os.environ)
+        original = kind.__getitem__
+
+        def look_up(environ: os._Environ[str], name: str) -> str:
+            reader = sys._getframe(1)
+            # Copying the whole environment, to start a subprocess, is not reading a variable.
+            if reader.f_code.co_name not in ("__iter__", "copy"):
+                while reader.f_back and reader.f_globals.get("__name__") in _ENVIRONMENT_PLUMBING:
+                    reader = reader.f_back
+                if reader.f_globals.get("__name__") not in _RANK_KEEPERS:
+                    self._read.add(os.fsdecode(name))
+            return original(environ, name)
+
+        kind.__getitem__ = look_up  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            kind.__getitem__ = original  # type: ignore[method-assign]
+
+    @contextlib.contextmanager
+    def _watching_generators(self) -> Iterator[None]:
+        """Libraries keep private ones: `datasets` names its cache files with one."""
+        original = random.Random.seed
+
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            (self._unseeded.add if a is None else self._unseeded.discard)(generator)
+            original(generator, a, version)
+
+        random.Random.seed = seed  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            random.Random.seed = original  # type: ignore[method-assign]
