@@ -18,6 +18,36 @@ MAX_NODES = 16384
 class StoreChoice:
     url: str | None = field(default=None, repr=False)  # None: embedded, on loopback
     token: str = field(default="", repr=False)  # empty: no authentication
+    control_key: str = field(
+        default="", repr=False
+    )  # of this node, where the store is open: control/proof.py
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What another launcher's flags ask for, beyond what our own options can say."""
+
+    launcher: str = ""  # "torchrun" or "paddle"
+    open_store: bool = False  # there is no token, though the user did not ask for that
+    rank_per_cpu: bool = False  # without accelerators, --nproc auto counts the CPUs
+    devices: list[int] = field(default_factory=list)
+    device_kind: str = ""
+    master_address: str = ""
+    master_port: int = 0
+    role: str = "default"
+    # By local rank, or under "" for all: 1 is stdout, 2 is stderr and 3 is both.
+    redirects: dict[str, int] = field(default_factory=dict)
+    tee: dict[str, int] = field(default_factory=dict)
+    tee_prefix: str = "[${role_name}${local_rank}]:"
+    shown_ranks: list[int] = field(default_factory=list)  # local ranks; empty: all
+    stdout_excerpts: list[str] = field(default_factory=list)
+    stderr_excerpts: list[str] = field(default_factory=list)
+
+    @property
+    def rank_variables(self) -> dict[str, str]:
+        """They overrule what dlaunch would choose."""
+        chosen = {"ROLE_NAME": self.role, "MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
+        return {name: str(value) for name, value in chosen.items() if value}
 
 
 @dataclass(frozen=True)
@@ -39,4 +69,5 @@ class JobConfig:
     prefix: bool = True
     log_dir: str | None = None
     verbose: bool = False
+    habits: Habits = field(default_factory=Habits)
     relay_mark: str = ""  # set when a first launcher speaks for this node: see starters/protocol.py

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dlaunch.collectives.flags import UNIFIED_COMM
-from dlaunch.launcher import devices, preload, program, variables
-from dlaunch.launcher.config import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
+from dlaunch.launcher import cgroups, devices, preload, program, variables
+from dlaunch.launcher.config import (
+    MAX_NODES,
+    MAX_RANKS_PER_NODE,
+    SHARED_JOB_ID,
+    Habits,
+    JobConfig,
+    StoreChoice,
+)
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous.messages import Rules
 from dlaunch.store.address import StoreAddress
@@ -25,8 +33,15 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
     command = program.resolve(
         values["command"], module=values["module"], no_python=values["no_python"], python=values["python"]
     )
-    placement = devices.place(values["nproc"], values["device"], {**os.environ, **env})
+    habits = Habits(**values.get("habits", {}))
+    if habits.devices:
+        from dlaunch.launcher.dialects.devices import mask_for
+
+        env |= mask_for(habits.devices, habits.device_kind, {**os.environ, **env})
+    placement = _place(values, habits, {**os.environ, **env})
     nproc = placement.nproc
+    if habits.launcher == "torchrun" and nproc > 1 and not os.environ.get("OMP_NUM_THREADS"):
+        env.setdefault("OMP_NUM_THREADS", "1")
     if nproc > MAX_RANKS_PER_NODE:
         raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
     rules = choose_rules(values)
@@ -58,7 +73,20 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         prefix=not values["no_prefix"],
         log_dir=writable_folder(values["log_dir"], "--log-dir") if values["log_dir"] else None,
         verbose=values["verbose"],
+        habits=habits,
     )
+
+
+def _place(values: Mapping[str, Any], habits: Habits, env: Mapping[str, str]) -> devices.Placement:
+    placement = devices.place(values["nproc"], values["device"], env)
+    if placement.device != "cpu":
+        return placement
+    if habits.rank_per_cpu and not values["nproc"]:
+        return dataclasses.replace(placement, nproc=cgroups.usable_cpus())
+    if habits.devices and not placement.notice:
+        notice = f"running on the CPU: {os.uname().nodename} offers none of the listed devices"
+        return dataclasses.replace(placement, notice=notice)
+    return placement
 
 
 def choose_rules(values: Mapping[str, Any]) -> Rules:
@@ -97,7 +125,7 @@ def choose_store(values: Mapping[str, Any]) -> StoreChoice:
             raise UsageError(f"{option} is for a tcp:// store; Redis takes its password in the URL")
         return StoreChoice(url)
     if values["no_auth"]:
-        return StoreChoice(url)
+        return StoreChoice(url, control_key=new_token() if values.get("habits", {}).get("open_store") else "")
     if not url and not token_file and not os.environ.get("DLAUNCH_TOKEN"):
         return StoreChoice(None, new_token())
     return StoreChoice(url, find_token(token_file, create=True) or "")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from dlaunch.launcher.control.entry import Secret
 from dlaunch.launcher.control.errors import NoSuchJob, OutOfReach
 from dlaunch.launcher.control.finding import Target
 from dlaunch.launcher.diagnosis import queries
+from dlaunch.launcher.diagnosis.queries import Query
+from dlaunch.launcher.diagnosis.views import NodeView
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.plan import Plan
@@ -37,6 +39,10 @@ class Contact:
     plan: Plan | None
     nodes: dict[str, Expected]  # by id, the leader first
     patience: float
+    control_keys: dict[str, str] = field(repr=False)  # by node id, from the records that we can read
+
+    def ask(self, node_ids: Sequence[str], query: Query, patience: float) -> dict[str, NodeView]:
+        return queries.ask(self.keys, node_ids, query, patience, self.control_keys)
 
 
 @contextlib.contextmanager
@@ -99,7 +105,18 @@ def _roll(target: Target, store: Store, address: str) -> Contact:
         if view.id not in nodes or not nodes[view.id].host:
             nodes[view.id] = Expected(view.host)
     doubtful = is_over or (target.run is not None and not recorded)
-    return Contact(job_id, address, keys, plan, nodes, _SHORT_PATIENCE if doubtful else queries.PATIENCE)
+    patience = _SHORT_PATIENCE if doubtful else queries.PATIENCE
+    return Contact(job_id, address, keys, plan, nodes, patience, _control_keys(target))
+
+
+def _control_keys(target: Target) -> dict[str, str]:
+    control_keys = {}
+    for node in target.run.nodes if target.run else ():
+        if secret := node.secret():
+            if not secret.control_key:  # the job has none, and may have thousands of records
+                break
+            control_keys[node.entry.view.id] = secret.control_key
+    return control_keys
 
 
 def _served_job(store: Store, address: str) -> str:

@@ -96,6 +96,7 @@ class Secret:
     url: str = field(repr=False)
     token: str = field(repr=False)
     version: int = FORMAT
+    control_key: str = field(default="", repr=False)
 
 
 def _last(lines: list[str], size: int) -> list[str]:

@@ -31,7 +31,9 @@ class Recorder:
         self.hint = ""  # how to see the record, once there is one
         self._limit = max(LEAST_NODE_BYTES, min(NODE_BYTES, RUN_BYTES // nodes))
         self._node_id, self._began = node_id, time.monotonic()
-        self._secret = Secret(config.store.url or "", config.store.token)
+        self._secret = Secret(
+            config.store.url or "", config.store.token, control_key=config.store.control_key
+        )
         self._secret_written: Secret | None = None
         # The agent replaces the entry and the writer reads it, so they need no lock.
         self._entry = Entry(
@@ -48,7 +50,7 @@ class Recorder:
 
     def connected(self, store_url: str) -> None:
         if store_url != self._secret.url:
-            self._secret = Secret(store_url, self._secret.token)
+            self._secret = dataclasses.replace(self._secret, url=store_url)
             self._change(store=_public(store_url))
 
     def update(self, view: NodeView, output: dict[int, list[str]]) -> None:

@@ -102,7 +102,7 @@ def _outlived_the_rest(run: Run) -> bool:
 def _ask(target: Target, contact: Contact, kind: Literal["status", "stacks"]) -> Snapshot | None:
     answers = {}
     if contact.nodes:
-        answers = queries.ask(contact.keys, list(contact.nodes), queries.Query(kind), contact.patience)
+        answers = contact.ask(list(contact.nodes), queries.Query(kind), contact.patience)
     if not answers:
         plan = queries.read_plan(contact.keys)
         if plan and plan.phase == "done" and plan.outcome and target.run is None:

@@ -71,10 +71,11 @@ def _stop_and_wait(target: Target, contact: Contact) -> bool:
 
 def _deliver(contact: Contact) -> bool:
     """One node is enough. The others are asked only if the first is silent."""
-    query, (first, *rest) = Query("stop", _asker()), contact.nodes
-    answers = queries.ask(contact.keys, [first], query, _FIRST_PATIENCE if rest else contact.patience)
+    first, *rest = sorted(contact.nodes, key=lambda node_id: node_id not in contact.control_keys)
+    query = Query("stop", _asker())
+    answers = contact.ask([first], query, _FIRST_PATIENCE if rest else contact.patience)
     if not answers and rest:
-        answers = queries.ask(contact.keys, rest[-_NODES_ASKED:], query, contact.patience)
+        answers = contact.ask(rest[-_NODES_ASKED:], query, contact.patience)
     if answers and all(view.refusal for view in answers.values()):
         raise ControlError(f"job {contact.job_id} did not stop: {next(iter(answers.values())).refusal}")
     return bool(answers)

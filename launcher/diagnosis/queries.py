@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from dlaunch.launcher import codec
+from dlaunch.launcher.control.proof import sign
 from dlaunch.launcher.diagnosis.views import NodeView
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Lead
@@ -26,6 +28,7 @@ class Query:
     kind: Literal["progress", "status", "stacks", "stop", "notice"]
     text: str = ""  # a notice to show, or who asks for the stop
     reply_to: str = ""
+    proof: str = ""  # for a node whose store is open: see control/proof.py
 
 
 def box(node_id: str) -> str:
@@ -52,12 +55,22 @@ def tell(keys: Store, node_ids: Sequence[str], query: Query) -> None:
 
 
 def ask(
-    keys: Store, node_ids: Sequence[str], query: Query, patience: float = PATIENCE
+    keys: Store,
+    node_ids: Sequence[str],
+    query: Query,
+    patience: float = PATIENCE,
+    control_keys: Mapping[str, str] | None = None,
 ) -> dict[str, NodeView]:
     """The answers that came in time, by node id."""
     folder = f"answers/{os.urandom(6).hex()}"
     reply_to = f"{folder}/all"
-    tell(keys, node_ids, Query(**{**vars(query), "reply_to": reply_to}))
+
+    def request(node_id: str) -> bytes:
+        key = (control_keys or {}).get(node_id)
+        proof = sign(key, query.kind, reply_to) if key else ""
+        return codec.dumps(dataclasses.replace(query, reply_to=reply_to, proof=proof))
+
+    Mailboxes(keys).post([(box(node_id), request(node_id)) for node_id in node_ids])
     answers: dict[str, NodeView] = {}
     cursor, deadline = "", time.monotonic() + patience
     while len(answers) < len(node_ids) and (left := deadline - time.monotonic()) > 0:

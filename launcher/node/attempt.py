@@ -9,19 +9,23 @@ import os
 import socket
 from collections.abc import Callable
 
+from dlaunch.collectives import ports
+from dlaunch.collectives.pmi import segment_prefixes
 from dlaunch.launcher import variables
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.config import JobConfig
 from dlaunch.launcher.diagnosis import memory, symptoms
 from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.node.error_files import ErrorFiles
 from dlaunch.launcher.node.inbox import Message
 from dlaunch.launcher.node.observer import Observer
-from dlaunch.launcher.node.pmi import PmiServer, segment_prefixes
+from dlaunch.launcher.node.pmi import PmiServer
 from dlaunch.launcher.node.rank import Rank
 from dlaunch.launcher.node.spawner import Spawner, SpawnError
 from dlaunch.launcher.node.teardown import Teardown
 from dlaunch.launcher.node.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.outcome import Failure
+from dlaunch.launcher.output import routing
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.rendezvous.messages import Assignment, Halt
@@ -54,6 +58,7 @@ class Attempt:
         self._teardown = Teardown(around.config, around.spawner, around.console, self.ranks)
         self._inquiry: asyncio.Task[None] | None = None
         self._one_has_left = False
+        self._error_files = ErrorFiles()
         self.host, self.began = around.host, self._loop.time()
         self.oom = memory.OomWatch()
         self.halted = asyncio.Event()
@@ -62,6 +67,10 @@ class Attempt:
 
     async def start(self, keys: Store, facts: variables.AttemptFacts) -> None:
         nproc, self.began = self._config.nproc, self._loop.time()
+        if failure := self._master_port_failure():
+            self._around.on_failure(failure)
+            await self.halted.wait()
+            return
         self._spawner.own_shared_memory([facts.shm_prefix, *segment_prefixes(facts.shm_prefix)])
         self.pmi = PmiServer(
             keys.prefixed(self.place.keys), facts.shm_prefix, self.place, nproc, self._on_abort
@@ -71,11 +80,23 @@ class Attempt:
                 batch = range(first, min(nproc, first + _SPAWN_BATCH))
                 await asyncio.gather(*(self._start_rank(local_rank, self.pmi, facts) for local_rank in batch))
 
+    def _master_port_failure(self) -> Failure | None:
+        port = self._config.habits.master_port
+        if not port or self.place.node_rank != 0 or not (problem := ports.obstacle(port)):
+            return None
+        message = (
+            f"cannot use port {port} on {self.host} as MASTER_PORT: {problem}; choose another --master-port"
+        )
+        return Failure("startup", message, EXIT_LAUNCHER, self.host, retry=False)
+
     async def _start_rank(self, local_rank: int, pmi: PmiServer, facts: variables.AttemptFacts) -> None:
         number = self.place.first_rank + local_rank
         rank = Rank(number, self.log_path(number))
         self.ranks.append(rank)
         env = variables.rank_environment(self._config, self.place, facts, local_rank)
+        env |= self._config.habits.rank_variables
+        if self._config.habits.launcher == "torchrun":
+            env |= self._error_files.variables(number, rank.log)
         fds = self._connect(rank, pmi.attach(local_rank))
         started = self._spawner.spawn(env, fds, functools.partial(self._on_exit, rank))
         for fd in fds.values():
@@ -95,21 +116,10 @@ class Attempt:
         fds = {channel.PMI_FD: pmi.detach()}
         if rank.number == 0:
             fds[0], self._relay = open_stdin(lambda: self._on_typed(rank))
-        size = self.place.world_size
-        prefix = f"[{rank.number:>{len(str(size - 1))}}] " if size > 1 and self._config.prefix else ""
         for stream in (STDOUT, STDERR):
             ours, fds[stream] = os.pipe()
-            rank.streams.append(
-                RankStream(
-                    self._console,
-                    ours,
-                    stream,
-                    prefix=prefix.encode(),
-                    log=rank.log,
-                    shown=True,
-                    has_stdin=0 in fds,
-                )
-            )
+            route = routing.route(self._config, self.place, rank.number - self.place.first_rank, stream)
+            rank.streams.append(RankStream(self._console, ours, stream, has_stdin=0 in fds, **vars(route)))
         if self._config.program.is_python:
             control, theirs = socket.socketpair()
             dumps, fds[channel.STACK_FD] = os.pipe()
@@ -118,10 +128,7 @@ class Attempt:
         return fds
 
     def log_path(self, rank: int) -> str:
-        if not self._config.log_dir:
-            return ""
-        run = f"{self._config.job_id}-{self.place.run}"
-        return os.path.join(self._config.log_dir, run, f"attempt-{self.place.attempt}", f"rank-{rank}.log")
+        return routing.log_path(self._config, self.place, rank)
 
     def _on_typed(self, rank: Rank) -> None:
         for stream in rank.streams:
@@ -210,5 +217,6 @@ class Attempt:
     def _close(self) -> None:
         for rank in self.ranks:
             rank.close()
+        self._error_files.close()
         if self.pmi:
             self.pmi.close()

@@ -89,12 +89,7 @@ def _claim(address: StoreAddress) -> socket.socket | None:
     """Only the machine that has an address can bind it. Names prove nothing: they have aliases."""
     if address.scheme != "tcp":
         return None
-    try:
-        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return None
-    own = next((str(where[0]) for *_, where in found if _is_ours(str(where[0]))), None)
-    if own is None:
+    if (own := own_address(address.host)) is None:
         return None
     try:
         return listen(own if _means_one_address(address.host) else "", address.port)
@@ -104,6 +99,15 @@ def _claim(address: StoreAddress) -> socket.socket | None:
         raise UsageError(
             f"cannot serve the store at {address}: {error.strerror}; choose another port"
         ) from None
+
+
+def own_address(host: str) -> str | None:
+    """The address of this machine that `host` stands for, if any."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    return next((str(where[0]) for *_, where in found if _is_ours(str(where[0]))), None)
 
 
 def _means_one_address(host: str) -> bool:

@@ -25,6 +25,8 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
         UNIFIED_COMM: str(get_flags(UNIFIED_COMM)[UNIFIED_COMM]).lower(),
     }
+    if config.habits.master_port:
+        settings["--master-port"] = str(config.habits.master_port)
     versions = _versions(config) if rules.max_nodes > 1 else {}
     return Node(
         node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings, versions=versions

@@ -30,6 +30,7 @@ class StallWatch:
         self, config: JobConfig, keys: Store, attempt: Attempt, on_timeout: Callable[[Failure], None]
     ) -> None:
         self._keys, self._attempt, self._on_timeout = keys, attempt, on_timeout
+        self._control_key = config.store.control_key
         self._warn, self._timeout = config.stall_warn, config.stall_timeout
         self._threshold = min(self._warn, self._timeout or self._warn)
         self._period = min(max(self._threshold / 8, _SHORTEST_PERIOD), _LONGEST_PERIOD)
@@ -93,6 +94,7 @@ class StallWatch:
 
     def _ask(self, node_ids: list[str], query: Query) -> list[RankView]:
         """Nothing, unless every node answers: a silent one is for the node timeout."""
-        answers = queries.ask(self._keys, node_ids, query).values()
+        ours = dict.fromkeys(node_ids, self._control_key)  # on an open store, the others withhold stacks
+        answers = queries.ask(self._keys, node_ids, query, control_keys=ours).values()
         current = [view for view in answers if view.attempt == self._attempt.place.attempt]
         return [rank for view in current for rank in view.ranks] if len(current) == len(node_ids) else []

@@ -18,10 +18,21 @@ _DRAIN_READS = 17
 
 class RankStream:
     def __init__(
-        self, console: Console, fd: int, stream: int, *, prefix: bytes, log: str, shown: bool, has_stdin: bool
+        self,
+        console: Console,
+        fd: int,
+        stream: int,
+        *,
+        prefix: bytes,
+        log: str,
+        shown: bool,
+        has_stdin: bool,
+        excerpt_log: str = "",
+        excerpts: tuple[bytes, ...] = (),
     ) -> None:
         self._console, self._fd, self._stream = console, fd, stream
         self._prefix, self._log, self._shown, self._has_stdin = prefix, log, shown, has_stdin
+        self._excerpt_log, self._excerpts = excerpt_log, excerpts
         self._loop = asyncio.get_running_loop()
         self._splitter = LineSplitter()
         self._timer: asyncio.TimerHandle | None = None
@@ -29,8 +40,8 @@ class RankStream:
         self.last_output = 0.0
         os.set_blocking(fd, False)
         self._resume()
-        if log:
-            console.log(log, b"")
+        for path in filter(None, (log, excerpt_log)):
+            console.log(path, b"")
         if has_stdin and console.is_terminal(stream):
             console.on_interrupted[stream] = self._show_unfinished_soon
 
@@ -80,6 +91,9 @@ class RankStream:
     def _emit(self, lines: list[bytes]) -> None:
         if lines and self._log:
             self._console.log(self._log, b"\n".join(lines) + b"\n")
+        if self._excerpt_log:
+            picked = (line for line in lines if any(text in line for text in self._excerpts))
+            self._console.log(self._excerpt_log, b"".join(self._prefix + line + b"\n" for line in picked))
         if lines and self._shown:
             self._showing = False
             self._console.lines(self._stream, self, self._prefix, lines)
@@ -107,5 +121,5 @@ class RankStream:
         if self._has_stdin:
             self._console.on_interrupted.pop(self._stream, None)
         self._emit(self._splitter.finish())
-        if self._log:
-            self._console.log(self._log, None)
+        for path in filter(None, (self._log, self._excerpt_log)):
+            self._console.log(path, None)

@@ -109,6 +109,15 @@ class Assignment:
     def world_size(self) -> int:
         return sum(nodes * nproc for nodes, nproc in self.layout)
 
+    def locate(self, rank: int) -> tuple[int, int]:
+        """Its node's rank, and its local rank there."""
+        nodes_before = 0
+        for nodes, nproc in self.layout:
+            if rank < nodes * nproc:
+                return nodes_before + rank // nproc, rank % nproc
+            nodes_before, rank = nodes_before + nodes, rank - nodes * nproc
+        raise ValueError("the job has no such rank")
+
 
 @dataclass(frozen=True)
 class Halt:
