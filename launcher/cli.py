@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import importlib
 import io
+import os
 import sys
 from typing import Any, NoReturn
 
 import click
 
+import dlaunch
 from dlaunch.launcher import dialects, options, secrecy
 
-# Each name's module, which offers `command() -> click.Command`, and its line in `dlaunch --help`.
+# Each name's module, which offers `command() -> click.Command`.
 _SUBCOMMANDS = {
-    "health-check": ("dlaunch.launcher.health.command", "Name the bad node, link or setting, with the fix."),
-    "status": ("dlaunch.launcher.control.status", "Show a job's ranks, or how it ended."),
-    "stacks": ("dlaunch.launcher.control.stacks", "Print where a running job's ranks are now."),
-    "stop": ("dlaunch.launcher.control.stop", "End a running job gracefully."),
-    "store": ("dlaunch.launcher.serve", "`dlaunch store serve` runs the TCP store by itself."),
+    "health-check": "dlaunch.launcher.health.command",
+    "status": "dlaunch.launcher.control.status",
+    "stacks": "dlaunch.launcher.control.stacks",
+    "stop": "dlaunch.launcher.control.stop",
+    "store": "dlaunch.launcher.serve",
 }
+_COMPLETE = "_DLAUNCH_COMPLETE"
 
 _ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
 
@@ -38,16 +41,28 @@ def _run(**values: Any) -> NoReturn:
     sys.exit(run(values))
 
 
+def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
+        click.echo(f"dlaunch {dlaunch.__version__}")
+        context.exit()
+
+
 def _run_command() -> click.Command:
-    summaries = {"run": "Start a job. This is the default, so the word may be left out."}
-    summaries |= {name: summary for name, (_, summary) in _SUBCOMMANDS.items()}
-    width = max(map(len, summaries))
-    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in summaries.items())
+    width = max(map(len, options.SUMMARIES))
+    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in options.SUMMARIES.items())
+    version = click.Option(
+        ["--version"],
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_show_version,
+        help="Show the version and exit.",
+    )
     return click.Command(
         "dlaunch",
         {"allow_interspersed_args": False},
         _run,
-        options.run_options(),
+        [*options.run_options(), version],
         f"{_ABOUT}\n\b\nCommands:{listing}",
         no_args_is_help=True,
     )
@@ -57,9 +72,23 @@ def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     """The command, its name and its arguments. A script called `store` is given as `./store`."""
     first = arguments[0] if arguments else ""
     if first in _SUBCOMMANDS:
-        return importlib.import_module(_SUBCOMMANDS[first][0]).command(), f"dlaunch {first}", arguments[1:]
+        return importlib.import_module(_SUBCOMMANDS[first]).command(), f"dlaunch {first}", arguments[1:]
     arguments = arguments[1:] if first == "run" else arguments
     return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
+
+
+def _meant_option(error: click.NoSuchOption, arguments: list[str]) -> list[str]:
+    """The one closest option. click lists every passable one, and reads `-verbose` as `-v -e ...`."""
+    from difflib import get_close_matches
+
+    typed = error.option_name
+    if not typed.startswith("--"):
+        runs = (word for word in arguments if word[:1] == "-" and word[1:2] != "-" and typed[1:] in word)
+        typed = "-" + next(runs, typed).partition("=")[0]
+    parameters = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    names = [name[2:] for parameter in parameters for name in parameter.opts if name.startswith("--")]
+    longer = [name for name in names if len(typed) > 4 and name.startswith(typed[2:])]
+    return [f"--{name}" for name in longer or get_close_matches(typed[2:], names, 1)]
 
 
 def main() -> None:
@@ -67,10 +96,17 @@ def main() -> None:
         sys.exit("dlaunch: Windows is not supported; run it under WSL")
     command, name, arguments = _choose(sys.argv[1:])
     secrecy.leave_command_line(command, arguments)
-    settings: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    settings: dict[str, Any] = {"help_option_names": options.HELP, "max_content_width": 110}
     try:
+        if os.environ.get(_COMPLETE):
+            from dlaunch.launcher import completion
+
+            click.echo(completion.answer(_COMPLETE, _choose))
+            return
         sys.exit(command.main(arguments, name, standalone_mode=False, **settings))
     except click.ClickException as error:  # click quotes what it could not use, which may be a stray URL
+        if isinstance(error, click.NoSuchOption):
+            error.possibilities = _meant_option(error, arguments)
         error.show(text := io.StringIO())
         click.echo(secrecy.masked(text.getvalue()), nl=False, err=True)
         sys.exit(error.exit_code)

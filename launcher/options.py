@@ -8,6 +8,17 @@ from typing import Any
 
 import click
 
+HELP = ["-h", "--help"]
+# Each subcommand's line in `dlaunch --help`.
+SUMMARIES = {
+    "run": "Start a job. This is the default, so the word may be left out.",
+    "health-check": "Name the bad node, link or setting, with the fix.",
+    "status": "Show a job's ranks, or how it ended.",
+    "stacks": "Print where a running job's ranks are now.",
+    "stop": "End a running job gracefully.",
+    "store": "`dlaunch store serve` runs the TCP store by itself.",
+}
+
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST = 366 * 86400.0
 
@@ -158,6 +169,9 @@ def run_options() -> list[click.Parameter]:
         option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
         option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),
         option("--report", metavar="FILE", help="Write how the job ended, as JSON."),
+        option(
+            "--dry-run", is_flag=True, help="Print each rank's command, device and variables; start nothing."
+        ),
         option("-v", "--verbose", is_flag=True, help="Say more of what dlaunch decides."),
         click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]..."),
     ]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from typing import Literal
 
 from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.options import SUMMARIES
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: st
     if not no_python and os.path.exists(first) and _is_python_bundle(first):
         return Program("program", interpreter, list(command))
     if python:
-        raise UsageError(f"--python chooses the interpreter of a script or module, but {first} is a program")
+        raise UsageError(
+            f"--python chooses the interpreter of a script or module, but {first} is a program; "
+            "give that environment's own program by its path, or its module with -m"
+        )
     path = _find_program(first, "the program")
     # `python train.py` is a script like any other, and so gets the same diagnosis.
     if not no_python and re.fullmatch(r"python[\d.]*", os.path.basename(first)):
@@ -100,7 +105,10 @@ def _script(path: str, arguments: list[str], python: str) -> Program:
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
-        raise UsageError(f"cannot open the script {path}: {error.strerror} (in {os.getcwd()})") from None
+        meant = _meant_script(path) if isinstance(error, FileNotFoundError) else ""
+        raise UsageError(
+            f"cannot open the script {path}: {error.strerror} (in {os.getcwd()}){meant}"
+        ) from None
     if not os.path.isfile(path):
         raise UsageError(f"the script {path} is not a regular file")
     return Program("script", path, arguments, python)
@@ -126,4 +134,27 @@ def _find_program(name: str, what: str) -> str:
         return os.path.abspath(found)
     if os.path.isfile(name):
         raise UsageError(f"{what} {name} is not executable; run: chmod +x {name}")
-    raise UsageError(f"cannot find {what} {name}, on PATH or in {os.getcwd()}")
+    meant = "" if what == "--python" else _meant_subcommand(name) or _meant_script(name)
+    raise UsageError(f"cannot find {what} {name}, on PATH or in {os.getcwd()}{meant}")
+
+
+def _meant_subcommand(word: str) -> str:
+    if word in SUMMARIES:
+        return f"; a subcommand goes before the options: dlaunch {word} ..."
+    meant = _closest(word, [*SUMMARIES, "--help", "--version"])
+    return meant and f"; did you mean `dlaunch {meant}`?"
+
+
+def _meant_script(path: str) -> str:
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        stems = [entry[:-3] for entry in os.listdir(folder or os.curdir) if entry.endswith(".py")]
+        if (meant := _closest(name.removesuffix(".py"), stems)) and f"{meant}.py" != name:
+            return f"; did you mean {os.path.join(folder, meant)}.py?"
+    return ""
+
+
+def _closest(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word, known, 1, cutoff=0.65)), "")

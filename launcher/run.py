@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
 from dlaunch.launcher.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
@@ -19,6 +21,8 @@ HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, si
 
 
 def run(values: Mapping[str, Any]) -> int:
+    if values["dry_run"]:
+        return _dry_run(values)
     # Held until the agent can act on them: an early Ctrl-C stops the job like a late one.
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     fill_standard_descriptors()
@@ -50,6 +54,18 @@ def run(values: Mapping[str, Any]) -> int:
         except OSError as error:
             _complain(f"cannot write the report {report}: {error.strerror}")
     return outcome.exit_code
+
+
+def _dry_run(values: Mapping[str, Any]) -> int:
+    from dlaunch.launcher import dry_run
+
+    try:
+        plan = dry_run.describe(values)
+    except (DlaunchError, OSError) as error:
+        _complain(str(error))
+        return failed_start(error).exit_code
+    click.echo(os.fsencode(plan))  # as bytes, since arguments need not be text
+    return 0
 
 
 def run_node(config: JobConfig) -> Outcome:

@@ -34,6 +34,13 @@ _PER_TASK = (
 )
 
 
+class PlannedStep(Exception):
+    """Raised in a dry run, in place of starting the step."""
+
+    def __init__(self, words: list[str], nproc_by_host: dict[str, int | None]) -> None:
+        self.words, self.nproc_by_host = words, nproc_by_host
+
+
 def srun_words(nodes: int) -> list[str]:
     return ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
 
@@ -58,12 +65,15 @@ def start_step(values: Mapping[str, Any], allocation: Allocation, nodes: int, *,
     env = {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)}
     if by_tasks:
         env[RANKS_PER_NODE] = ",".join(map(str, tasks))
-    if nodes > 1 and _uses_default_token(values):  # the nodes need not share a home folder
-        env["DLAUNCH_TOKEN"] = find_token(None, create=True) or ""
     nodelist = allocation.nodelist if nodes == len(allocation.hosts) else ",".join(allocation.hosts[:nodes])
     words += [f"--nodelist={nodelist}", *_SETTINGS]
     if values.get("tolerant"):  # the others end without a frozen agent, which only srun can then remove
         words.append(f"--wait={math.ceil(values['join_timeout'])}")
+    if values.get("dry_run"):
+        counts = tasks if by_tasks else [values["nproc"]] * nodes
+        raise PlannedStep(words, dict(zip(allocation.hosts, counts, strict=False)))
+    if nodes > 1 and _uses_default_token(values):  # the nodes need not share a home folder
+        env["DLAUNCH_TOKEN"] = find_token(None, create=True) or ""
     if values["verbose"]:
         print(f"dlaunch: starting a step: {' '.join(words)}", file=sys.stderr, flush=True)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -15,7 +15,8 @@ from dlaunch.launcher.starters.hostfile import Host, parse_hosts, read_hostfile
 from dlaunch.launcher.starters.login import ssh_command
 
 
-def start(values: Mapping[str, Any]) -> Outcome:
+def plan(values: Mapping[str, Any]) -> tuple[list[Host], tuple[int, int]]:
+    """The hosts, and the fewest and the most nodes of the job."""
     hosts = _hosts(values)
     nnodes = values["nnodes"] or (len(hosts), len(hosts))
     if nnodes[0] > len(hosts):
@@ -23,6 +24,11 @@ def start(values: Mapping[str, Any]) -> Outcome:
             f"--nnodes asks for at least {nnodes[0]} nodes, but the list has "
             f"{wording.count(len(hosts), 'host')}; add hosts, or leave --nnodes out"
         )
+    return hosts, nnodes
+
+
+def start(values: Mapping[str, Any]) -> Outcome:
+    hosts, nnodes = plan(values)
     # The token is settled here, so that the hosts need not share a home folder.
     token = configure.choose_store(values).token
     shared = {**values, "nnodes": nnodes, "token": token, "hosts": None, "hostfile": None, "report": None}
