@@ -165,7 +165,11 @@ class Agent:
             await attempt.start(keys, facts)
         self._record(again_in=_FIRST_RECORD)
         watch = StallWatch(self._config, keys, attempt, self._on_failure)
-        watching = self._start_task(unless_set(attempt.halted, watch.run()))
+
+        async def watch_until_halted() -> None:  # the task may be cancelled before it begins
+            await unless_set(attempt.halted, watch.run())
+
+        watching = self._start_task(watch_until_halted())
         await attempt.wait_for_ranks()
         watching.cancel()
         # Reserved before the old ones go, so that a stale rank cannot reach the next attempt.
