@@ -54,6 +54,9 @@ class Guardian:
             self._spawn(request, fds)
         elif request["do"] == "own-shm":
             self._shm_prefixes += request["prefixes"]
+        elif request["do"] == "count":
+            self._others()
+            self._parent.tell({"event": "counted"})
         elif request["do"] == "await-leftovers":
             others = self._others()
             for pid, group in others.items():

@@ -6,9 +6,6 @@ import ctypes
 import faulthandler
 import os
 import signal
-import sys
-
-assert sys.platform == "linux"
 
 GUARDIAN_FLAGS: tuple[str, ...] = ("-I", "-S")
 _PR_SET_PDEATHSIG = 1
@@ -105,7 +102,8 @@ def _read(path: str) -> str:
 
 
 def anonymous_file(name: str) -> int:
-    return os.memfd_create(name)
+    fd: int = os.memfd_create(name)  # type: ignore[attr-defined, unused-ignore]
+    return fd
 
 
 def remove_shared_memory(prefixes: list[str]) -> None:
@@ -135,9 +133,10 @@ def open_device() -> str:
 
 # Stacks of a process that cannot answer
 
-_DUMP = signal.SIGRTMAX - 3
+_LAST_SIGNAL = signal.SIGRTMAX  # type: ignore[attr-defined, unused-ignore]
+_DUMP = _LAST_SIGNAL - 3
 # For a stopped process: its main thread dumps, then waits in the handler until the next _DUMP.
-_DUMP_AND_HOLD = signal.SIGRTMAX - 2
+_DUMP_AND_HOLD = _LAST_SIGNAL - 2
 DUMP_SIGNALS = frozenset({_DUMP})  # what the inspector's thread must not block
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
 

@@ -1,4 +1,4 @@
-"""The one place that knows the platform: each name here has a Linux version and a portable one."""
+"""Picks how to handle processes on this platform: each name here has a Linux version and a portable one."""
 
 from __future__ import annotations
 

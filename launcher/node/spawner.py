@@ -82,6 +82,14 @@ class Spawner:
         self._shm_prefixes = prefixes
         self._send({"do": "own-shm", "prefixes": prefixes})
 
+    def when_counted(self, then: Callable[[], None]) -> None:
+        """Off Linux the guardian must see the ranks' children before they become orphans."""
+        if system.IS_LINUX:
+            then()
+        else:
+            self._expect("counted").add_done_callback(lambda _: then())
+            self._send({"do": "count"})
+
     async def leftovers(
         self, signum: int, except_groups: Collection[int]
     ) -> tuple[list[str], asyncio.Future[Message]]:

@@ -49,7 +49,7 @@ class Teardown:
                 else:
                     self.signal_rank(rank, halt, needed)
 
-        unless_broadcast(self._spawner, halt.signal, deliver)
+        self._spawner.when_counted(lambda: unless_broadcast(self._spawner, halt.signal, deliver))
 
     def signal_rank(self, rank: Rank, halt: Halt, needed: bool = True) -> None:
         if rank.pid and rank.is_running and not rank.told_to_stop:
