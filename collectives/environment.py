@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 PREFIX = "DLAUNCH_ATTEMPT_"
 # Set, in every rank, under --check-collectives.
 CHECK_COLLECTIVES = PREFIX + "CHECK"
+# Set in the ranks of every job that dlaunch starts.
+STORE_URL = PREFIX + "STORE"
 
 # Under the attempt's keys: every rank's "host:port", comma-separated, in rank order.
 ENDPOINTS_KEY = "endpoints"
 # Under the attempt's keys: the part that `comm.store` shows to the user.
 USER_KEYS = "user"
+# Under the attempt's keys: the part behind `dlaunch.torch.store()`.
+TORCH_KEYS = "torch"
 
 _VARIABLES = {
     "rank": "RANK",
@@ -20,7 +24,7 @@ _VARIABLES = {
     "local_rank": "LOCAL_RANK",
     "local_size": "LOCAL_WORLD_SIZE",
     "endpoint": PREFIX + "ENDPOINT",
-    "store_url": PREFIX + "STORE",
+    "store_url": STORE_URL,
     "token": PREFIX + "TOKEN",
     "key_prefix": PREFIX + "KEYS",
     "shm_prefix": PREFIX + "SHM",
@@ -47,7 +51,7 @@ class JobEnvironment:
     @classmethod
     def current(cls) -> JobEnvironment | None:
         """This process's job, or None when dlaunch did not start it."""
-        if _VARIABLES["store_url"] not in os.environ:
+        if STORE_URL not in os.environ:
             return None
         text = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
         rank, size, local_rank, local_size = (int(text.pop(name)) for name in list(_VARIABLES)[:4])

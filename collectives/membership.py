@@ -8,30 +8,36 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dlaunch.collectives.bootstrap.interface import Bootstrap, Meeting
 from dlaunch.collectives.bootstrap.unified import UnifiedBootstrap
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, ENDPOINTS_KEY, USER_KEYS, JobEnvironment
-from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
+from dlaunch.collectives.foreign.seat import find_seat
+from dlaunch.collectives.mpi_loading import load_mpi
 from dlaunch.store import Store, connect
 
-_OTHER_LAUNCHERS_SIZES = (
-    "WORLD_SIZE",
-    "PMI_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PADDLE_TRAINERS_NUM",
-    "SLURM_STEP_NUM_TASKS",
-)
+if TYPE_CHECKING:
+    from dlaunch.collectives.engines.mpi import MPIEngine
+    from dlaunch.collectives.foreign.startup import GuestMPI
+
+DEFAULT_TIMEOUT = 1800.0
 
 
 class Membership:
-    """Nothing is opened until it is needed, so a world of one costs no socket."""
+    """Under another launcher, making one waits for all ranks. Otherwise nothing is opened until needed."""
 
     def __init__(self, timeout: float) -> None:
-        self._job = job = JobEnvironment.current()
-        if job is None:
-            _refuse_other_launchers()
+        seat = find_seat()
+        job = None if seat else JobEnvironment.current()
+        self._guest_mpi: GuestMPI | None = None
+        if seat and seat.size > 1:
+            from dlaunch.collectives.foreign.joining import join
+
+            job, self._guest_mpi, _ = join(seat, timeout)
+        self._job = job
+        self.shm_prefix = job.shm_prefix if job else f"dlaunch-{secrets.token_hex(8)}-"
         self.rank, self.size = (job.rank, job.size) if job else (0, 1)
         self.local_rank, self.local_size = (job.local_rank, job.local_size) if job else (0, 1)
         self.checked = bool(os.environ.get(CHECK_COLLECTIVES))
@@ -40,7 +46,14 @@ class Membership:
 
     @cached_property
     def user_store(self) -> Store:
-        return self._connect().prefixed(USER_KEYS)  # its own connection, which the user may close
+        return self.open_store(USER_KEYS)
+
+    def open_store(self, keys: str) -> Store:
+        """A part of the attempt's keys, on a connection of its own, which the user may close."""
+        return self._connect().prefixed(keys)
+
+    def start_mpi(self) -> MPIEngine:
+        return self._guest_mpi.start(self.timeout) if self._guest_mpi else load_mpi(self.rank, self.size)
 
     def share_id(self, name: str, ranks: tuple[int, ...], make_id: Callable[[], bytes]) -> bytes:
         """Hand the id that the group's first rank makes to all its members."""
@@ -77,14 +90,3 @@ class Membership:
         endpoints = self._store.get(ENDPOINTS_KEY).decode().split(",")
         secret = f"{self._job.token}/{self._job.key_prefix}".encode()
         return self._opened.enter_context(closing(LegacyBootstrap(endpoints, self.rank, secret)))
-
-
-def _refuse_other_launchers() -> None:
-    for name in _OTHER_LAUNCHERS_SIZES:
-        size = os.environ.get(name, "").strip()
-        if size.isdecimal() and int(size) > 1:
-            raise UsageError(
-                f"{name}={size} says that another launcher started this process as one of {size} ranks, and "
-                f"dlaunch.init() cannot join those. Start it with `dlaunch --nproc {size} SCRIPT`, "
-                f"or unset {name} to run alone"
-            )

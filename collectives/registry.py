@@ -12,7 +12,6 @@ from dlaunch.collectives import device_engines
 from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
-from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.membership import Membership
 from dlaunch.collectives.progress import inside
 
@@ -87,24 +86,6 @@ class Registry:
         # The id comes first: waiting for it has a deadline and names the absent, unlike MPI's own start.
         group_id = self.membership.share_id(f"mpi/{name}", ranks, lambda: os.urandom(_ID_BYTES))
         if self._mpi is None:
-            self._mpi = _start_mpi(self.membership.rank, self.membership.size).subgroup(ranks, group_id)
+            self._mpi = self.membership.start_mpi().subgroup(ranks, group_id)
             return self._mpi
         return self._mpi.subgroup(ranks, group_id)
-
-
-def _start_mpi(rank: int, size: int) -> MPIEngine:
-    try:
-        from dlaunch.collectives.engines import mpi
-    except (ImportError, RuntimeError, OSError) as error:
-        raise CommunicationError(
-            "the CPU communicator needs mpi4py and an MPI library, and could not load them; "
-            f"`pip install mpi4py mpich` brings both. The loader says: {error}"
-        ) from None
-    world = mpi.world_engine()
-    if (world.rank, world.size) != (rank, size):
-        raise CommunicationError(
-            f"this is rank {rank} of {size}, but MPI ({mpi.library_version()}) takes it for "
-            f"rank {world.rank} of {world.size}. dlaunch starts MPI through PMI-1, which MPICH's family "
-            "speaks and Open MPI does not; `pip install mpich`, and call init() in the rank's own process"
-        )
-    return world

@@ -17,7 +17,7 @@ from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.device import bind_rank
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
-from dlaunch.collectives.membership import Membership
+from dlaunch.collectives.membership import DEFAULT_TIMEOUT, Membership
 from dlaunch.collectives.progress import inside
 from dlaunch.collectives.registry import Registry
 
@@ -28,11 +28,12 @@ _registry: Registry | None = None
 _owner: int | None = None  # the process that has joined a world of several ranks
 
 
-def init(*, timeout: float = 1800.0) -> Communicator:
+def init(*, timeout: float = DEFAULT_TIMEOUT) -> Communicator:
     """The communicator of all the job's ranks: the same object each time, until it is closed.
 
-    Outside any launcher it is a world of one. `timeout` is how many seconds the members of the world, and of
-    each later group, wait for one another to ask for it; the call that forms the world sets it.
+    The launcher may be dlaunch, torchrun, mpiexec, srun or Paddle's. Outside any it is a world of one.
+    `timeout` is how many seconds the members of the world, and of each later group, wait for one another to
+    ask for it; the call that forms the world sets it.
     """
     global _registry, _owner
     timeout = seconds(timeout, "timeout")

@@ -11,6 +11,7 @@ from dlaunch.collectives.device.names import CPU, Device
 from dlaunch.collectives.device.vendor import Vendor
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.foreign.seat import PADDLE, SRUN, find_seat
 
 _chosen: Device | None = None
 
@@ -25,20 +26,30 @@ def bind_rank() -> Device:
 def current() -> Device:
     if _chosen:
         return _chosen
-    job = JobEnvironment.current()
+    job = None if find_seat() else JobEnvironment.current()
     if cpu_is_forced(os.environ) or (job and job.device == "cpu"):
         return CPU
     if job:
         return own(job.device)
     found = inventory()
-    enough = len(found.devices) >= _number("LOCAL_WORLD_SIZE", 1)  # another launcher may have set it
-    return own(found.vendor.kind) if found.vendor and enough else CPU
+    if found.vendor is None:
+        return CPU
+    enough = len(found.devices) >= local_place()[1] or _assigned(found.vendor.kind) is not None
+    return own(found.vendor.kind) if enough else CPU
+
+
+def local_place() -> tuple[int, int]:
+    """The local rank and size, under any launcher."""
+    seat = find_seat()
+    return (seat and seat.local) or (_number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1))
 
 
 def own(kind: str) -> Device:
     """The device of this kind that goes with the local rank."""
-    # Scripts and wrappers often narrow the mask to the rank's own device, which makes it number 0.
-    device = Device(kind, 0 if len(inventory(kind).devices) == 1 else _number("LOCAL_RANK", 0))
+    index = _assigned(kind)
+    if len(inventory(kind).devices) == 1:
+        index = 0  # scripts and wrappers often narrow the mask to the rank's own device
+    device = Device(kind, local_place()[0] if index is None else index)
     vendor_of(device)
     return device
 
@@ -77,6 +88,17 @@ def inventory(kind: str | None = None) -> Inventory:
 @functools.cache
 def _inventory(kind: str | None, _masks: tuple[str | None, ...]) -> Inventory:
     return take_inventory(os.environ, kind)
+
+
+def _assigned(kind: str) -> int | None:
+    """The device that another launcher chose for this rank, if it chose one."""
+    seat = find_seat()
+    if seat and seat.launcher is PADDLE:
+        first = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
+        return int(first) if first.isdecimal() else None
+    if seat and seat.launcher is SRUN and os.environ.get("SLURM_GPUS_PER_TASK"):
+        return 0  # each task sees only its own
+    return None
 
 
 def _number(variable: str, default: int) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlaunch.collectives.device.control import synchronize
+from dlaunch.collectives.device.selection import local_place
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.vendors.finding import Whereabouts, declare, open_library
 from dlaunch.collectives.vendors.neighbours import load_with_neighbours, path_of
@@ -135,10 +136,11 @@ def load() -> OneCCL:
 
 
 def _settings(folder: Path) -> dict[str, str]:
+    local_rank, local_size = local_place()
     settings = {
         "CCL_PROCESS_LAUNCHER": "none",
-        "CCL_LOCAL_RANK": os.environ.get("LOCAL_RANK", "0"),
-        "CCL_LOCAL_SIZE": os.environ.get("LOCAL_WORLD_SIZE", "1"),
+        "CCL_LOCAL_RANK": str(local_rank),
+        "CCL_LOCAL_SIZE": str(local_size),
         "CCL_ATL_TRANSPORT": "ofi",  # by default it starts Intel's MPI, which need not be this process's
     }
     if (folder / "libfabric").is_dir():  # Intel's wheels, which nothing has put on any path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from dlaunch.collectives.foreign.slurm_port import store_port
 from dlaunch.launcher import wording
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.starters import slurm_allocation
@@ -12,11 +13,6 @@ from dlaunch.launcher.starters.slurm_allocation import Allocation, number
 from dlaunch.launcher.starters.slurm_line import corrected, names_nproc
 from dlaunch.launcher.starters.slurm_step import RANKS_PER_NODE, gpus_of_tasks, srun_words, start_step
 from dlaunch.launcher.variables import NODE_MARK
-
-# Below the kernel's ephemeral ports, and below 29400 and 29500, which launchers use by default.
-_FIRST_PORT, _PORTS = 15000, 13999
-# The number of ports is prime, and these strides keep neighbouring jobs and their steps far apart.
-_JOB_STRIDE, _REQUEUE_STRIDE = 8652, 3001
 
 
 def adapt(values: dict[str, Any]) -> dict[str, Any]:
@@ -33,10 +29,6 @@ def adapt(values: dict[str, Any]) -> dict[str, Any]:
     if allocation.step is None:
         return _outside_step(values, allocation)
     return _as_task(values, allocation, allocation.step)
-
-
-def store_port(job: int, step: int, requeues: int) -> int:
-    return _FIRST_PORT + (job * _JOB_STRIDE + requeues * _REQUEUE_STRIDE + step) % _PORTS
 
 
 def _outside_step(values: dict[str, Any], allocation: Allocation) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from dlaunch.collectives.foreign.slurm_hostlist import MAX_NAMES, expand
 from dlaunch.launcher.errors import UsageError
-from dlaunch.launcher.starters.slurm_hostlist import MAX_NAMES, expand
 
 # From here up, step ids stand for the batch script, salloc's shell and the like.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

@@ -6,10 +6,10 @@ import sys
 import click
 import pytest
 
+from dlaunch.collectives.foreign.slurm_hostlist import expand
 from dlaunch.launcher import options
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.starters import slurm
-from dlaunch.launcher.starters.slurm_hostlist import expand
 from dlaunch.launcher.variables import NODE_MARK
 
 BATCH = {

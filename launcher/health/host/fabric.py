@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from dlaunch.launcher import cgroups, network, wording
+from dlaunch.collectives import network
+from dlaunch.launcher import cgroups, wording
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 

@@ -8,7 +8,8 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as LookupTimeout
 
-from dlaunch.launcher import network, wording
+from dlaunch.collectives import network
+from dlaunch.launcher import wording
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 

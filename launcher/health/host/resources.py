@@ -6,7 +6,8 @@ import os
 import re
 import resource
 
-from dlaunch.launcher import cgroups, network, wording
+from dlaunch.collectives import network
+from dlaunch.launcher import cgroups, wording
 from dlaunch.launcher.diagnosis.memory import memory_limit
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
