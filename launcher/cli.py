@@ -77,18 +77,20 @@ def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
 
 
-def _meant_option(error: click.NoSuchOption, arguments: list[str]) -> list[str]:
-    """The one closest option. click lists every passable one, and reads `-verbose` as `-v -e ...`."""
+def _with_suggestion(error: click.NoSuchOption, arguments: list[str]) -> click.UsageError:
+    """Names the one closest option. click lists every passable one, and reads `-verbose` as `-v -e ...`."""
     from difflib import get_close_matches
 
     typed = error.option_name
     if not typed.startswith("--"):
         runs = (word for word in arguments if word[:1] == "-" and word[1:2] != "-" and typed[1:] in word)
-        typed = "-" + next(runs, typed).partition("=")[0]
+        typed = next(runs, typed).partition("=")[0]
     parameters = error.ctx.command.get_params(error.ctx) if error.ctx else []
     names = [name[2:] for parameter in parameters for name in parameter.opts if name.startswith("--")]
-    longer = [name for name in names if len(typed) > 4 and name.startswith(typed[2:])]
-    return [f"--{name}" for name in longer or get_close_matches(typed[2:], names, 1)]
+    bare = typed.lstrip("-")
+    meant = [name for name in names if len(bare) > 2 and name.startswith(bare)]
+    offer = " or ".join(f"--{name}" for name in meant or get_close_matches(bare, names, 1))
+    return click.UsageError(f"No such option: {typed}" + (offer and f". Did you mean {offer}?"), error.ctx)
 
 
 def main() -> None:
@@ -105,9 +107,8 @@ def main() -> None:
             return
         sys.exit(command.main(arguments, name, standalone_mode=False, **settings))
     except click.ClickException as error:  # click quotes what it could not use, which may be a stray URL
-        if isinstance(error, click.NoSuchOption):
-            error.possibilities = _meant_option(error, arguments)
-        error.show(text := io.StringIO())
+        shown = _with_suggestion(error, arguments) if isinstance(error, click.NoSuchOption) else error
+        shown.show(text := io.StringIO())
         click.echo(secrecy.masked(text.getvalue()), nl=False, err=True)
         sys.exit(error.exit_code)
     except click.Abort:

@@ -141,8 +141,10 @@ def _find_program(name: str, what: str) -> str:
 def _meant_subcommand(word: str) -> str:
     if word in SUMMARIES:
         return f"; a subcommand goes before the options: dlaunch {word} ..."
-    meant = _closest(word, [*SUMMARIES, "--help", "--version"])
-    return meant and f"; did you mean `dlaunch {meant}`?"
+    known = {name: name for name in SUMMARIES}
+    known |= {"health": "health-check", "help": "--help", "version": "--version"}
+    meant = _closest(word, known)
+    return meant and f"; did you mean `dlaunch {known[meant]}`?"
 
 
 def _meant_script(path: str) -> str:

@@ -33,7 +33,7 @@ class Job:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(folder.path), str(os.getpid()), *path],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,  # Ctrl-C is for the caller, who may catch it
@@ -84,8 +84,9 @@ class Job:
         finally:
             self._process.kill()
             self._process.wait()
-            for held in (self._lifeline, self._selector, *self._pipes.values()):
-                held.close()
+            self._lifeline.close()
+            for pipe in self._pipes.values():
+                pipe.close()
 
 
 class _Relay:

@@ -58,7 +58,7 @@ def launch(
         stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
         job = stack.enter_context(contextlib.closing(Job(folder, path)))  # it starts up while we pickle
         classes, packages = _pack(folder, fn, tuple(args), dict(kwargs or {}))
-        request = Request(nproc and int(nproc), job.id, env, packages, job.mark, path, sys.argv)
+        request = Request(nproc and int(nproc), job.id, env, packages, job.mark, path, [*map(str, sys.argv)])
         folder.request.write_bytes(codec.dumps(request))
         job.start(verbose="DLAUNCH_VERBOSE" in {*os.environ, *env})
         if not job.follow(timeout):

@@ -26,6 +26,9 @@ def answer_call(request: str) -> None:
             raise DlaunchError(f"rank {rank} cannot load the function or its arguments: {error!r}") from error
         del unpickler  # its memo would keep all that it loaded alive
         linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items() if lines})
+        # Plain pickle, as in torch.save() or all_gather_object(), looks a notebook's classes up there.
+        in_main = {kind.__qualname__: kind for kind in classes if kind.__module__ == "__main__"}
+        vars(sys.modules["__main__"]).update(in_main)
         _leave_result(fn(*args, **kwargs), folder, rank, classes)
     except SystemExit:
         raise

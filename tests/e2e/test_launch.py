@@ -162,8 +162,8 @@ def test_a_timeout_shows_where_the_ranks_were():
     def dawdle():
         time.sleep(60)
 
-    with pytest.raises(TimeoutError, match=r"(?s)not finished after 2s.*dawdle") as caught:
-        dlaunch.launch(dawdle, 2, timeout=2)
+    with pytest.raises(TimeoutError, match=r"(?s)not finished after 3s.*dawdle") as caught:
+        dlaunch.launch(dawdle, 2, timeout=3)
     assert isinstance(caught.value, dlaunch.DlaunchError)
 
 
@@ -195,7 +195,8 @@ def test_code_that_launches_as_it_is_imported_runs_once(tmp_path):
         print(__name__, dlaunch.launch(work, 2))
     """
     write_script(tmp_path, source, "unguarded.py")
-    code = "import unguarded, dlaunch; n = 4; print(dlaunch.launch(lambda: n))"
+    code = "import unguarded, dlaunch, pickle\nclass Own: n = 4\n"
+    code += "print(dlaunch.launch(lambda: pickle.loads(pickle.dumps(Own())).n))"
     assert run("-c", code, command=PYTHON, cwd=tmp_path).output == "unguarded ['0', '1']\n[4]\n"
 
 
