@@ -21,6 +21,7 @@ class StoreChoice:
     control_key: str = field(
         default="", repr=False
     )  # of this node, where the store is open: control/proof.py
+    if_busy: str = ""  # set where only this job can serve the store: what to do if its port is taken
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Habits:
 
     launcher: str = ""  # "torchrun" or "paddle"
     open_store: bool = False  # there is no token, though the user did not ask for that
+    if_store_port_is_busy: str = ""
     rank_per_cpu: bool = False  # without accelerators, --nproc auto counts the CPUs
     devices: list[int] = field(default_factory=list)
     device_kind: str = ""

@@ -64,7 +64,7 @@ def configure(values: Mapping[str, Any]) -> JobConfig:
         device_notice=placement.notice,
         rules=rules,
         node_rank=values["node_rank"],
-        store=choose_store(values),
+        store=dataclasses.replace(choose_store(values), if_busy=habits.if_store_port_is_busy),
         preload=preload.choose(values["preload"], command, forks_once=forks_once),
         env=env,
         stall_warn=values["stall_warn"],

@@ -92,17 +92,21 @@ def _meet(job: Translation, flags: Mapping[str, Given]) -> None:
         if name in flags and (not ips or (master and name == "start_port")):
             job.unneeded(flags[name], "each node finds its own address and free ports")
     hosts = _take_place(job, ips, flags.get("host")) if ips else []
-    if master:
+    if master and not job.meets_elsewhere(master):
         if master.value.startswith("etcd://"):
-            master.refuse(
-                "give a node's HOST:PORT, or --store redis://HOST:PORT for a store that outlives it"
-            )
+            master.refuse("give a node's HOST:PORT, or --store redis://HOST:PORT, which outlives any node")
         host, port = master.address(None)
-        if job.most_nodes > 1 or job.lists_hosts:
-            job.meet_at(master, host, port or master.reject("a port other than 0"))
-    elif ips and len(hosts) > 1 and "store" not in job.typed:
+        if job.most_nodes > 1:
+            job.meet_at(host, port or master.reject("a port other than 0"), "choose another port in --master")
+    elif len(hosts) > 1 and not job.values["store"]:
         start = flags.get("start_port")
-        job.meet_at(ips, hosts[0], start.number(1, LAST_PORT) if start else _START_PORT)
+        job.meet_at(
+            hosts[0], start.number(1, LAST_PORT) if start else _START_PORT, "choose another --start_port"
+        )
+    if job.most_nodes > 1 and not (job.values["store"] or job.lists_hosts or "SLURM_JOB_ID" in job.env):
+        raise click.UsageError(
+            "several nodes need a place to meet: add --master HOST:PORT, naming one of them"
+        )
 
 
 def _take_place(job: Translation, ips: Given, host: Given | None) -> list[str]:
@@ -114,6 +118,8 @@ def _take_place(job: Translation, ips: Given, host: Given | None) -> list[str]:
         raise click.UsageError(f"{ips.source} and --hosts or --hostfile both list the hosts; give only one")
     job.set("nnodes", ips, str(len(hosts)))
     if len(hosts) == 1 or job.values["node_rank"] is not None:
+        if host:
+            job.unneeded(host, "this node's place is known without it")
         return hosts
     from dlaunch.launcher.node.hosting import own_address
 

@@ -30,9 +30,8 @@ def extend(command: click.Command, arguments: Sequence[str]) -> click.Command:
     command.params = [option for option in command.params if not spelled.keys() & option.opts]
     for number, (word, flag) in enumerate(spelled.items()):
         names = [word, f"foreign_{number}"]
-        command.params.append(
-            click.Option(names, is_flag=not flag.takes_value, hidden=True, expose_value=False)
-        )
+        is_flag = None if flag.takes_value else True  # False would make the value optional
+        command.params.append(click.Option(names, is_flag=is_flag, hidden=True, expose_value=False))
     launch = command.callback
     assert launch is not None
 
@@ -90,7 +89,7 @@ def _pet_variables(env: Mapping[str, str]) -> dict[str, Given]:
 def _scan(command: click.Command, arguments: Sequence[str]) -> list[tuple[Flag, Given]]:
     """In the order typed, up to the script, or to a word that is left for click to complain of."""
     own, words = own_options(command), iter(arguments)
-    typed = []
+    typed: list[tuple[Flag, Given]] = []
     for word in words:
         if ends_options(word):
             break
@@ -99,6 +98,7 @@ def _scan(command: click.Command, arguments: Sequence[str]) -> list[tuple[Flag, 
             if own[name] and not equals:
                 value = next(words, "")
             if name == "--nproc" and value in NPROC_KINDS:
+                del own[name]  # from here on it is an abbreviation
                 typed.append((flags.BY_SPELLING["--nproc-per-node"], Given(name, value)))
             continue
         if word[:2] in flags.BY_SPELLING and word[2:3].isdecimal():  # -n4, -r3

@@ -96,11 +96,10 @@ def _route_output(job: Translation, flags: Mapping[str, Given]) -> None:
             habits[f"{stream}_excerpts"] = [text.replace("\0", ",") for text in texts]
             if not any(streams & bit for streams in habits.get("tee", {}).values()):
                 job.unneeded(given, f"it picks from the lines of --tee, and no {stream} is teed")
+    keeps_logs = any(any(habits.get(name, {}).values()) for name in ("redirects", "tee"))
     if job.values["log_dir"] == os.devnull:
         job.values["log_dir"] = None
-    elif not job.values["log_dir"] and any(
-        any(habits.get(name, {}).values()) for name in ("redirects", "tee")
-    ):
+    elif keeps_logs and not job.values["log_dir"] and not job.values.get("dry_run"):
         import tempfile
 
         job.values["log_dir"] = tempfile.mkdtemp(prefix="dlaunch-logs-")

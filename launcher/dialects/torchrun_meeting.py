@@ -50,7 +50,7 @@ def _static(job: Translation, flags: Mapping[str, Given]) -> None:
         job.habits["master_port"] = port
     elif given:
         host = _host(given)
-    if _meets_elsewhere(job, given) or (given is None and "SLURM_JOB_ID" in job.env):
+    if job.meets_elsewhere(given) or (given is None and "SLURM_JOB_ID" in job.env):
         return
     if given:
         job.habits["master_address"] = host
@@ -59,7 +59,8 @@ def _static(job: Translation, flags: Mapping[str, Given]) -> None:
         named_by = endpoint or flags.get("master_port")
         if named_by and not 0 < port < LAST_PORT:
             named_by.reject(f"a port from 1 to {LAST_PORT - 1}, since the nodes meet on the next one")
-        job.meet_at(given or Given("--master-addr", host, typed=False), host, port + 1)
+        flag = "port in --rdzv-endpoint" if endpoint else "--master-port"
+        job.meet_at(host, port + 1, f"it is the one after MASTER_PORT, so choose another {flag}")
 
 
 def _dynamic(job: Translation, flags: Mapping[str, Given], backend: Given) -> None:
@@ -80,22 +81,13 @@ def _dynamic(job: Translation, flags: Mapping[str, Given], backend: Given) -> No
     given = endpoint or master
     master_port = job.habits.get("master_port")
     host, port = endpoint.address(_C10D_PORT) if endpoint else (master and _host(master), _C10D_PORT)
-    if _meets_elsewhere(job, given) or job.most_nodes == 1 or (not given and "SLURM_JOB_ID" in job.env):
+    if job.meets_elsewhere(given) or job.most_nodes == 1 or (not given and "SLURM_JOB_ID" in job.env):
         return
     if endpoint and not port:
         endpoint.reject("a port other than 0, so that the other nodes can find it")
     if port == master_port == LAST_PORT:
         flags["master_port"].reject("another port than that of the endpoint")
-    job.meet_at(given or backend, host or "localhost", port + (port == master_port))
-
-
-def _meets_elsewhere(job: Translation, given: Given | None) -> bool:
-    """Whether one of our own options says where."""
-    if job.lists_hosts or "store" in job.typed or (job.values["store"] and not (given and given.typed)):
-        if given and given.typed:
-            job.unneeded(given, "the nodes meet where dlaunch's own options say")
-        return True
-    return False
+    job.meet_at(host or "localhost", port + (port == master_port), "choose another --rdzv-endpoint")
 
 
 def _host(given: Given) -> str:

@@ -108,11 +108,17 @@ class Translation:
         """A rank inherits the variables that were meant for its launcher."""
         return NODE_MARK in self.env
 
-    def meet_at(self, given: Given, host: str, port: int) -> None:
+    def meets_elsewhere(self, given: Given | None) -> bool:
+        """Whether our own options say where. A variable counts: a URL with a password is moved into one."""
+        elsewhere = self.lists_hosts or bool(self.values["store"])
+        if elsewhere and given and given.typed:
+            self.unneeded(given, "the nodes meet where --store, --hosts or --hostfile says")
+        return elsewhere
+
+    def meet_at(self, host: str, port: int, if_busy: str) -> None:
         """Put the store there. Such nodes are often pods, which share no home and so no token file."""
-        url = f"tcp://{join_host_port(host, port)}"
-        if not self.set("store", given, url) or self.lists_hosts:
-            return
+        url = self.values["store"] = f"tcp://{join_host_port(host, port)}"
+        self.habits["if_store_port_is_busy"] = if_busy
         if self.values["token_file"] or self.values["no_auth"] or self.env.get("DLAUNCH_TOKEN", "").strip():
             return
         self.values["no_auth"] = self.habits["open_store"] = True

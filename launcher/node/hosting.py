@@ -6,12 +6,13 @@ import dataclasses
 import errno
 import ipaddress
 import socket
+import time
 
 from dlaunch.launcher.config import SHARED_JOB_ID, StoreChoice
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Node
-from dlaunch.store import Store, StoreTimeout, connect
+from dlaunch.store import Store, StoreTimeout, StoreUnavailable, connect
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.housekeeping import addresses
 from dlaunch.store.server import StoreServer
@@ -21,6 +22,8 @@ from dlaunch.store.sockets import listen
 _CONNECT_TRY = 1.0
 # Every node has been sent the outcome by now, and needs only to read it.
 _LINGER = 2.0
+# The port may be held by an earlier job that is ending, or by a node of this one that is starting.
+_BUSY_PATIENCE = 3.0
 
 
 class StoreAccess:
@@ -28,12 +31,17 @@ class StoreAccess:
         self._token, self._job_id = choice.token, job_id
         self._server: StoreServer | None = None
         self._is_private = choice.url is None
+        self._if_busy, self._busy_since = choice.if_busy, 0.0
         self.url = choice.url or ""
 
     def open(self, node: Node) -> tuple[Store, Node]:
         if self._server is None:
             self._serve_if_ours()
-        store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
+        try:
+            store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
+        except StoreUnavailable:
+            self._check_port()
+            raise
         try:
             served_for = self._job_id if self._server else _served_for(store)
             self._check_job_id(served_for)
@@ -62,6 +70,15 @@ class StoreAccess:
             )
             self._server.start()
             self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
+
+    def _check_port(self) -> None:
+        """The address is ours, yet we can neither serve there nor reach a store."""
+        address = StoreAddress.parse(self.url)
+        if not self._if_busy or self._server or not own_address(address.host):
+            return
+        self._busy_since = self._busy_since or time.monotonic()
+        if time.monotonic() - self._busy_since >= _BUSY_PATIENCE:
+            raise UsageError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
 
     def _check_job_id(self, served_for: str | None) -> None:
         if self._job_id != SHARED_JOB_ID:
