@@ -134,6 +134,8 @@ def _guess(
     common = {name: value for name, value in common.items() if name in config.env or value != os.getenv(name)}
     if second and not node.is_here and "OMP_NUM_THREADS" not in config.env and "OMP_NUM_THREADS" in common:
         common["OMP_NUM_THREADS"] = _LATER
+    if config.habits.launcher == "torchrun":
+        common["TORCHELASTIC_ERROR_FILE"] = _LATER
     own = (variables.rank_environment(config, place, facts, local_rank) for local_rank in range(nproc))
     return [common | env | config.habits.rank_variables for env in own]
 

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from dlaunch import collectives
-from dlaunch.launcher import child
+from dlaunch.launcher import calls, child
 from dlaunch.launcher.diagnosis.views import Frame
 
-_RUNNER = os.path.dirname(child.__file__) + os.sep
+_RUNNERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (child, calls))
 _LIBRARY = re.compile(
     rf"-packages/|/lib/python3[.\d]*/|^<frozen |^{re.escape(os.path.dirname(collectives.__file__))}/"
 )
@@ -39,7 +39,7 @@ _PY_SPY_PATIENCE = 3.0
 def build(innermost_first: Iterable[Sequence[str | int]]) -> list[Frame]:
     frames = []
     for file, line, function in innermost_first:
-        if str(file).startswith(_RUNNER):
+        if str(file).startswith(_RUNNERS):
             break
         text = linecache.getline(str(file), int(line)).strip()[:160]
         frames.append(Frame(str(file), int(line), str(function), text, bool(_LIBRARY.search(str(file)))))

@@ -164,7 +164,7 @@ def test_a_timeout_shows_where_the_ranks_were():
 
     with pytest.raises(TimeoutError, match=r"(?s)not finished after 3s.*dawdle") as caught:
         dlaunch.launch(dawdle, 2, timeout=3)
-    assert isinstance(caught.value, dlaunch.DlaunchError)
+    assert isinstance(caught.value, dlaunch.DlaunchError) and "launched.py" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

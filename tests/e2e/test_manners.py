@@ -75,7 +75,8 @@ def test_a_dry_run_of_several_nodes_marks_what_is_open(line, numbers, size):
 
 
 def test_a_dry_run_translates_flags():
-    _, ranks = planned("--nproc_per_node=2 --master_port=29511 train.py")
+    _, ranks = planned("--nproc_per_node=2 --master_port=29511 --tee=3 train.py")
+    assert ranks[0][1]["TORCHELASTIC_ERROR_FILE"] == "<later>"
     assert [(env["MASTER_PORT"], env["OMP_NUM_THREADS"]) for _, env in ranks] == [("29511", "1")] * 2
 
 
