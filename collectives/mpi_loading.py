@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -29,6 +30,14 @@ def load_mpi(rank: int, size: int, advice: str = NEEDS_PMI) -> MPIEngine:
             f"rank {world.rank} of {world.size}. {advice}"
         )
     return world
+
+
+def is_bundled() -> bool:
+    """Will mpi4py load the library of the `mpich` wheel?"""
+    from importlib.metadata import distributions
+
+    chosen = os.environ.get("MPI4PY_LIBMPI") or os.environ.get("MPI4PY_MPIABI")
+    return not chosen and any(distributions(name="mpich"))
 
 
 def load_unstarted() -> str:

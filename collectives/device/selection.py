@@ -11,7 +11,7 @@ from dlaunch.collectives.device.names import CPU, Device
 from dlaunch.collectives.device.vendor import Vendor
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.foreign.seat import PADDLE, SRUN, find_seat
+from dlaunch.collectives.foreign.seat import PADDLE, SRUN, Seat, find_seat
 
 _chosen: Device | None = None
 
@@ -26,7 +26,7 @@ def bind_rank() -> Device:
 def current() -> Device:
     if _chosen:
         return _chosen
-    job = None if find_seat() else JobEnvironment.current()
+    job = None if _seat() else JobEnvironment.current()
     if cpu_is_forced(os.environ) or (job and job.device == "cpu"):
         return CPU
     if job:
@@ -40,7 +40,7 @@ def current() -> Device:
 
 def local_place() -> tuple[int, int]:
     """The local rank and size, under any launcher."""
-    seat = find_seat()
+    seat = _seat()
     return (seat and seat.local) or (_number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1))
 
 
@@ -90,9 +90,16 @@ def _inventory(kind: str | None, _masks: tuple[str | None, ...]) -> Inventory:
     return take_inventory(os.environ, kind)
 
 
+def _seat() -> Seat | None:
+    try:
+        return find_seat()
+    except UsageError:  # init() reports that; choosing a device needs no world
+        return None
+
+
 def _assigned(kind: str) -> int | None:
     """The device that another launcher chose for this rank, if it chose one."""
-    seat = find_seat()
+    seat = _seat()
     if seat and seat.launcher is PADDLE:
         first = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
         return int(first) if first.isdecimal() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import time
@@ -20,6 +21,8 @@ from dlaunch.store.server import StoreServer
 LOOPBACK = "127.0.0.1"
 _KEY = "dlaunch/invitation"
 _MPI_MESSAGE_BYTES = 4096
+
+_kept: list[object] = []  # until the process ends
 
 
 class NotYet(Exception):
@@ -73,7 +76,7 @@ class _Broadcast:
         return bytes(self._message).rstrip(b"\0")
 
     def close(self) -> None:
-        pass
+        _kept.append(self._message)  # after a timeout, MPI may still use it
 
 
 class _TorchStore:
@@ -100,7 +103,10 @@ class _TorchStore:
             ) from None
 
     def publish(self, invitation: bytes) -> None:
-        self._store.set(_KEY, invitation)
+        try:
+            self._store.set(_KEY, invitation)
+        except RuntimeError as error:
+            raise self._failure(self.host, error) from None
 
     def fetch(self) -> bytes:
         try:
@@ -112,17 +118,14 @@ class _TorchStore:
 
     def close(self) -> None:
         if self.invites:
-            _served.append(self._store)
-            self._store.set(_KEY, b"")  # anyone can read this store, and the invitation holds the token
+            _kept.append(self._store)  # if we serve it, a faster rank may be in init_process_group
+            with contextlib.suppress(RuntimeError):
+                self._store.set(_KEY, b"")  # anyone can read this store, and the invitation holds the token
 
     @staticmethod
     def _failure(where: str, error: Exception) -> CommunicationError:
         reason = str(error).partition("\n")[0]
         return CommunicationError(f"cannot use torch's store at {where}: {reason}")
-
-
-# Where rank 0 serves torch's store, a faster rank may already be using it for init_process_group.
-_served: list[object] = []
 
 
 class _Door:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -125,11 +126,17 @@ def _innermost(present: list[Launcher]) -> Launcher | None:
     if _DLAUNCH in present and _is_as_dlaunch_left_it():
         return _DLAUNCH
     if len(present) > 1:
-        for inherited in _ancestors_variables():
-            for launcher in present:
-                if launcher.identity(inherited) != launcher.identity(os.environ):
-                    return launcher
+        return _set_last(tuple((launcher, launcher.identity(os.environ)) for launcher in present))
     return present[0] if present else None
+
+
+@functools.cache
+def _set_last(identities: tuple[tuple[Launcher, tuple[str | None, ...]], ...]) -> Launcher:
+    for inherited in _ancestors_variables():
+        for launcher, identity in identities:
+            if launcher.identity(inherited) != identity:
+                return launcher
+    return identities[0][0]
 
 
 def _is_as_dlaunch_left_it() -> bool:

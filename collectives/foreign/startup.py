@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.foreign.invitation import Invitation
 from dlaunch.collectives.foreign.seat import SRUN, Seat
-from dlaunch.collectives.mpi_loading import load_mpi, load_unstarted
+from dlaunch.collectives.mpi_loading import is_bundled, load_mpi, load_unstarted
 from dlaunch.collectives.pmi import segment_prefixes
 from dlaunch.store import Store, StoreError, StoreTimeout
 from dlaunch.store.housekeeping import addresses
@@ -73,7 +73,8 @@ class GuestMPI:
 
     def _start(self, timeout: float) -> MPIEngine:
         seat = self._seat
-        if seat.launcher is SRUN and (seat.has_pmi or seat.has_pmix):
+        # A site's MPI is built for its Slurm. The wheel lacks PMIx, and its lines can overflow Slurm's PMI.
+        if seat.launcher is SRUN and (seat.has_pmi or seat.has_pmix) and (_is_started() or not is_bundled()):
             return start_launchers_mpi(seat, timeout)
         if _is_started():
             return load_mpi(

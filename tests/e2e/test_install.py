@@ -1,9 +1,11 @@
 """What users install works without the checkout. An editable install would hide a file left out."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -65,6 +67,22 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
     job = run("--nproc", 8, ROOT / "scripts/train.py", command=command, cwd=empty, env={"PYTHONPATH": ""})
     assert "trained on 8 ranks" in job.stdout
     assert list(empty.iterdir()) == []
+
+    # As docs/mpi.md removes the bundled MPI. A system's own library would be found next, so hide it.
+    call(environment / "bin/python", "-m", "pip", "uninstall", "-y", "mpich")
+    assert not list(environment.glob("lib/libmpi*"))
+    options = {
+        "command": command,
+        "cwd": empty,
+        "env": {"PYTHONPATH": "", "MPI4PY_LIBMPI": f"{environment}/lib"},
+    }
+    job = run("--nproc", 2, ROOT / "scripts/train.py", expect=1, **options)
+    assert "the CPU communicator needs mpi4py and an MPI library" in job.stderr
+    if importlib.util.find_spec("torch"):  # borrowed, since installing it again takes minutes
+        (packages,) = environment.glob("lib/python*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        job = run("--nproc", 2, ROOT / "tests/collectives/programs/torch_store.py", **options)
+        assert job.stdout.count("gradient 0.5") == 2
 
 
 def test_an_install_from_a_git_url_holds_every_source_file_and_the_command(checkout, tmp_path):
