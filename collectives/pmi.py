@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 LINE_LIMIT = 1 << 16
 BARRIER_OUT = b"cmd=barrier_out rc=0\n"
+FINALIZE_ACK = b"cmd=finalize_ack rc=0\n"
 
 _VALUE_LIMIT = 1024
 _MAPPING_LIMIT = 900  # MPICH reads a reply, with its other words, into 1,024 bytes

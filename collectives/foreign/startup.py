@@ -17,7 +17,7 @@ from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.foreign.invitation import Invitation
 from dlaunch.collectives.foreign.seat import SRUN, Seat
 from dlaunch.collectives.mpi_loading import is_bundled, load_mpi, load_unstarted
-from dlaunch.collectives.pmi import segment_prefixes
+from dlaunch.collectives.pmi import FINALIZE_ACK, segment_prefixes
 from dlaunch.store import Store, StoreError, StoreTimeout
 from dlaunch.store.housekeeping import addresses
 
@@ -102,7 +102,9 @@ class GuestMPI:
             raise CommunicationError(f"cannot reach the process that starts the job's MPI: {error}") from None
         line.settimeout(None)
         outer = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_OUTER_LAUNCHERS)}
-        ours = {"PMI_FD": line.detach(), "PMI_RANK": self._seat.rank, "PMI_SIZE": self._seat.size}
+        descriptor = line.detach()
+        atexit.register(_hang_up, descriptor)
+        ours = {"PMI_FD": descriptor, "PMI_RANK": self._seat.rank, "PMI_SIZE": self._seat.size}
         ours["MPI_LOCALRANKID"], ours["MPI_LOCALNRANKS"] = self._on_machine
         os.environ.update({name: str(value) for name, value in ours.items()})
         try:
@@ -139,6 +141,18 @@ class GuestMPI:
             with contextlib.suppress(StoreTimeout):
                 return self._store.get("parting", timeout=0.02) == b"together"
         return self._store.compare_set("parting", None, b"apart") == b"together"
+
+
+def _hang_up(descriptor: int) -> None:
+    """MPICH says goodbye to PMI after Python has ended, and crashes if the keeper has gone by then.
+
+    So its line now leads to a socket that holds the answer already.
+    """
+    near, far = socket.socketpair()
+    far.sendall(FINALIZE_ACK)
+    far.detach()
+    with near:
+        os.dup2(near.fileno(), descriptor, inheritable=False)
 
 
 def _is_started() -> bool:

@@ -199,6 +199,26 @@ def test_paddles_launcher_across_hosts(cluster):
 # srun
 
 
+def test_a_rank_that_has_finalized_mpi_survives_the_keepers_end(slurm, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import atexit, os, psutil, dlaunch
+
+        def outlast_the_keeper():
+            os.kill(keeper.pid, 9)  # as Slurm does when the first node's tasks have ended
+
+        if os.environ["SLURM_PROCID"] == "1":
+            atexit.register(outlast_the_keeper)  # registered first, so it runs last
+        dlaunch.init().barrier()
+        port = int(dlaunch.init()._registry.membership._job.store_url.rpartition(":")[2])
+        (keeper,) = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.laddr.port == port]
+        dlaunch.init().barrier()
+        """,
+    )
+    slurm.run("srun", "-N1", "-n2", sys.executable, script)
+
+
 @pytest.mark.parametrize("mpi", ["none", "pmi2"])
 def test_srun_with_ranks_dealt_round_the_nodes(slurm, mpi):
     options = ["-N2", "-n3", "--distribution=cyclic", f"--mpi={mpi}", "--kill-on-bad-exit"]

@@ -68,6 +68,13 @@ def test_importing_and_asking_create_no_context(tmp_path):
         assert device.current() == "gpu:2"
         os.environ["LOCAL_WORLD_SIZE"] = "4"
         assert device.current() == "cpu"
+        from unittest.mock import patch
+        with patch.dict(os.environ, PMI_RANK="4", PMI_SIZE="6", MPI_LOCALRANKID="1", MPI_LOCALNRANKS="3"):
+            assert device.current() == "gpu:1"
+        with patch.dict(os.environ, PADDLE_TRAINER_ID="0", PADDLE_TRAINERS_NUM="2", FLAGS_selected_gpus="1"):
+            assert device.current() == "gpu:1"
+        with patch.dict(os.environ, SLURM_PROCID="3", SLURM_STEP_NUM_TASKS="4", SLURM_GPUS_PER_TASK="1"):
+            assert device.current() == "gpu:0"
         os.environ.update(LOCAL_WORLD_SIZE="3", DEVICE="CPU")
         assert (device.count(), bind_rank(), library("cpu")) == (0, "cpu", None)
         assert "DEVICE=cpu" in refusal(device.set, "gpu:0")
