@@ -12,7 +12,7 @@ from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.operations import Operations
+from dlaunch.collectives.operations import Operations, no_short_cut
 
 if TYPE_CHECKING:
     from dlaunch.collectives.registry import Registry
@@ -40,7 +40,7 @@ class Communicator(Operations):
         self._parts: dict[int, tuple[weakref.ref[Communicator], DeviceEngines]] = {}  # by the split's number
 
     def __repr__(self) -> str:
-        state = ", closed" if self._unusable else ""
+        state = ", closed" if self._unusable else ", over shared memory" * self._host.shares_memory
         return f"<Communicator rank {self.rank} of {self.size}, {self.backend} on {self.device}{state}>"
 
     def __reduce__(self) -> str:
@@ -114,4 +114,5 @@ class Communicator(Operations):
         if not self._unusable:
             complete_handles(self)
             self._unusable = "this communicator is closed"
+            self._try_all_reduce = no_short_cut  # which would keep the engine's memory
             self._registry.release(self)

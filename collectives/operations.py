@@ -40,7 +40,7 @@ class Operations(Channel):
 
     def __init__(self, host: Engine, checked_as: int | None = None) -> None:
         super().__init__(host, checked_as)
-        self._try_all_reduce = host.try_all_reduce if self._checked_as is None else _no_short_cut
+        self._try_all_reduce = host.try_all_reduce if self._checked_as is None else no_short_cut
         self.rank = host.rank
         self.size = host.size
         self._announced: dict[int, Form] = {}  # by sender: a message that `recv` has not taken yet
@@ -313,7 +313,7 @@ class Operations(Channel):
         return None, self._localised(decode(self._frames[:FRAME_BYTES], root))
 
 
-def _no_short_cut(x: Array, out: Array, op: str) -> bool:
+def no_short_cut(x: Array, out: Array, op: str) -> bool:
     return False
 
 

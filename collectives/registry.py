@@ -85,7 +85,8 @@ class Registry:
     def _connect(self, ranks: Ranks, name: str) -> Engine:
         # The id comes first: waiting for it has a deadline and names the absent, unlike MPI's own start.
         group_id = self.membership.share_id(f"mpi/{name}", ranks, lambda: os.urandom(_ID_BYTES))
-        if self._mpi is None:
-            self._mpi = self.membership.start_mpi().subgroup(ranks, group_id)
-            return self._mpi
-        return self._mpi.subgroup(ranks, group_id)
+        engine = (self._mpi or self.membership.start_mpi()).subgroup(ranks, group_id)
+        self._mpi = self._mpi or engine
+        from dlaunch.collectives.engines.shared.joining import with_shared_memory  # it needs MPI running
+
+        return with_shared_memory(engine, self.membership.shm_prefix + group_id.hex(), self.membership.rank)

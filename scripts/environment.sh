@@ -6,11 +6,12 @@ die() {
 }
 
 # prepare_environment FOLDER PIP_ARGUMENTS...
-# Makes a virtual environment and installs into it, unless that was done since pyproject.toml last changed.
+# Makes a virtual environment and installs into it, unless that was done since pyproject.toml
+# and the C sources last changed.
 prepare_environment() {
     local folder=$1 python=${PYTHON:-python3} wanted
     shift
-    wanted="$PWD $* $(cksum <pyproject.toml)"
+    wanted="$PWD $* $(cat pyproject.toml collectives/engines/shared/*.[ch] | cksum)"
     if ! "$folder/bin/python" -c 'import pip' 2>/dev/null; then
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
             die "$python is not Python 3.10 or newer; name one that is, as in PYTHON=python3.12 $0"

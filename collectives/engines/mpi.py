@@ -35,6 +35,9 @@ _RECODED = {
 }
 
 
+_under_way: dict[int, list[MPI.Request]] = {}  # of asynchronous all-reduces
+
+
 class MPIEngine(Engine):
     name = "mpi"
     errors = (MPI.Exception,)
@@ -105,9 +108,11 @@ class MPIEngine(Engine):
         how = reduction(send.dtype, op)
         stages = list(_stages(how, send, recv))
         requests = [self.comm.Iallreduce(source, (into, how.datatype), how.op) for source, into, _ in stages]
+        _under_way[id(requests)] = requests
 
         def wait() -> None:
             MPI.Request.Waitall(requests)
+            _under_way.pop(id(requests), None)
             for _, landing, result in stages:
                 how.decode(landing, result, self.size)
 
@@ -172,6 +177,15 @@ class MPIEngine(Engine):
     def close(self) -> None:
         if not MPI.Is_finalized():
             self.comm.Free()
+
+
+def keep_moving(comm: MPI.Intracomm) -> bool:
+    """For a rank that waits elsewhere: MPI moves data only inside its calls, and a peer may need ours.
+
+    Says whether work of ours is still under way.
+    """
+    comm.Iprobe()
+    return any(not request.Get_status() for requests in [*_under_way.values()] for request in requests)
 
 
 def world_engine() -> MPIEngine:

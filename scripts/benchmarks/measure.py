@@ -48,9 +48,8 @@ def user_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
 
 
-def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> float:
-    """Seconds from start to exit. The command must succeed, and print `expect` exactly `count` times."""
-    start = time.perf_counter()
+def output_of(command: Sequence[str]) -> str:
+    """Both streams of a command that must succeed."""
     with subprocess.Popen(
         command,
         env=user_environment(),
@@ -64,9 +63,16 @@ def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> fl
         except subprocess.TimeoutExpired:
             process.terminate()  # not kill: a launcher must get to stop its ranks
             sys.exit(f"{shlex.join(command)} was still running after {COMMAND_SECONDS}s")
-    seconds = time.perf_counter() - start
     if process.returncode != 0:
         sys.exit(f"{shlex.join(command)} exited with {process.returncode}:\n{output}")
+    return output
+
+
+def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> float:
+    """Seconds from start to exit. The command must succeed, and print `expect` exactly `count` times."""
+    start = time.perf_counter()
+    output = output_of(command)
+    seconds = time.perf_counter() - start
     if expect and output.count(expect) != count:
         sys.exit(f"{shlex.join(command)} did not print {expect!r} {count} times:\n{output}")
     return seconds

@@ -17,11 +17,11 @@ FLAG = "FLAGS_dynamic_static_unified_comm"
 JOBS = {
     "alone": (None, "1", "numpy"),
     "3-unified": (3, "1", "numpy"),
-    "3-legacy": (3, "0", "numpy"),
+    "3-legacy-mpi": (3, "0", "numpy"),
     "3-checked": (3, "1", "numpy"),
     "8-legacy": (8, "0", "numpy"),
     "3-torch": (3, "1", "torch"),
-    "3-torch-checked": (3, "1", "torch"),
+    "3-torch-mpi-checked": (3, "1", "torch"),
     "3-paddle": (3, "0", "paddle"),
 }
 
@@ -31,8 +31,10 @@ def cases():
         parts = {kind: "suite"} | (
             {"behaviour": "behaviour"} if kind == "numpy" else {f"{kind}-tensors": "tensors"}
         )
-        if (ranks, kind) == (3, "numpy"):
+        if kind == "numpy" and "mpi" in job:
             parts["in-pieces"] = "suite"
+        elif kind == "numpy" and ranks and not job.endswith("checked"):
+            parts["shared-memory"] = "shared_memory"
         if job.endswith("checked"):
             parts["disagreement"] = "disagreement"
         for label, program in parts.items():
@@ -52,7 +54,8 @@ def finished(tmp_path_factory):
             launch, options = (["--nproc", ranks], {}) if ranks else ([], {"command": [sys.executable]})
             if name.endswith("checked"):
                 launch.append("--check-collectives")
-            with Job(*launch, PROGRAMS / "everything.py", folder, kind, env={FLAG: flag}, **options) as job:
+            env = {FLAG: flag} | ({"WITHOUT_EXTENSION": "1"} if "mpi" in name else {})
+            with Job(*launch, PROGRAMS / "everything.py", folder, kind, env=env, **options) as job:
                 done[name] = job, folder  # first, so that a job that hangs is not started again
                 job.wait(100)
         return done[name]

@@ -46,7 +46,10 @@ def verify(timeout: float = 60.0) -> Result:
         lacks_mpi = type(error) is CommunicationError and "mpi4py.MPI" not in sys.modules
         return Result(rank, host, "skip" if lacks_mpi else "error", str(error))
     try:
-        wrong = _wrong_sums(comm, comm.all_reduce, "mpi")
+        shares = comm._host.shares_memory
+        wrong = _wrong_sums(comm, comm.all_reduce, "shared memory" if shares else "mpi")
+        if shares:
+            wrong = _wrong_sums(comm, _by_mpi, "mpi") or wrong
         if comm.device != "cpu":  # after wrong numbers too: the other ranks go on
             with device_sums.summing(comm, timeout) as on_device:
                 wrong = _wrong_sums(comm, on_device, comm.backend) or wrong
@@ -59,6 +62,7 @@ def verify(timeout: float = 60.0) -> Result:
         return Result(rank, host, "wrong", wrong)
     ranks, largest = wording.count(comm.size, "rank"), wording.size(4 * _COUNTS[-1])
     detail = f"right sums of up to {largest} on {ranks}, by {comm.backend} in {comm.device.kind} memory"
+    detail += ", and over shared memory" * shares
     return Result(rank, host, "ok", detail)
 
 
@@ -66,6 +70,16 @@ def results_in(output: str) -> list[Result]:
     """What the ranks printed, in their order."""
     lines = (line.partition(MARK)[2] for line in output.splitlines() if MARK in line)
     return sorted((codec.loads(Result, line.encode()) for line in lines), key=lambda result: result.rank)
+
+
+def _by_mpi(values: Values) -> Values:
+    from mpi4py import MPI
+
+    from dlaunch import MPICommunicator
+
+    sums = values.copy()
+    MPICommunicator(MPI.COMM_WORLD).Allreduce(values, sums)
+    return sums
 
 
 def _wrong_sums(comm: Communicator, summed: Summing, backend: str) -> str:

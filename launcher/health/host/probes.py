@@ -52,6 +52,7 @@ def probes_for(setting: Setting, *, quick: bool) -> list[Probe]:
         Probe("cpu", "resources.cpu", _KERNEL),
         Probe("memory", "resources.memory", _KERNEL, linux_only=True),
         Probe("shared-memory", "storage.shared_memory", _KERNEL, linux_only=True),
+        Probe("fast-collectives", "storage.fast_collectives", _KERNEL, quick=False),
         Probe("disk", "storage.disk", _MOUNT),
         Probe("open-files", "resources.open_files", _KERNEL),
         Probe("locked-memory", "resources.locked_memory", _KERNEL, linux_only=True),

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 
+from dlaunch.collectives.engines.shared import room
 from dlaunch.launcher import wording
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
 _MIB = 1 << 20
-_SHM = "/dev/shm"
+_SHM = room.FOLDER
 # What the libraries map before any data loader does: for the node, then for each rank.
 _SHM_BASE, _SHM_CPU_RANK, _SHM_DEVICE_RANK = 32 * _MIB, 8 * _MIB, 32 * _MIB
 _MODEST_SHM = 256 * _MIB
@@ -38,6 +39,18 @@ def shared_memory(setting: Setting) -> Reading:
         ranks = wording.count(setting.nproc, "rank")
         return Reading("fail", f"{detail}; a job of {ranks} needs {wording.size(needed)} to start", fix)
     return Reading("warn", f"{detail}; data loaders that fill it die of SIGBUS", fix)
+
+
+def fast_collectives(setting: Setting) -> Reading:
+    ranks, slower = max(setting.nproc, 2), "so collectives on this host fall back to MPI, which is slower"
+    if lack := room.lack_of_extension():
+        fix = "install a C compiler and Python's headers (gcc, python3-dev), then reinstall dlaunch"
+        return Reading("warn", f"{lack}, {slower}", fix)
+    if not room.has_room(ranks):
+        return Reading(
+            "warn", f"{_SHM} has under {wording.size(room.needed(ranks))} free, {slower}", _ENLARGE
+        )
+    return Reading("ok", "the C extension loads, and has room in /dev/shm")
 
 
 def disk(setting: Setting) -> Reading:

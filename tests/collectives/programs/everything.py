@@ -1,9 +1,11 @@
 """The suite and the checks that do not depend on a kind of array, in one job: everything.py FOLDER KIND..."""
 
+import os
 import sys
 
 import behaviour
 import disagreement
+import shared_memory
 import suite
 import tensors
 from harness import CHECKED, run_checks
@@ -12,7 +14,10 @@ from kinds import KINDS
 import dlaunch
 
 folder, *kinds = sys.argv[1:]
+if on_mpi := "WITHOUT_EXTENSION" in os.environ:
+    sys.modules["dlaunch.collectives.engines.shared.native"] = None  # as after an install without a compiler
 comm = dlaunch.init()
+assert ("shared memory" in repr(comm)) == (comm.size > 1 and not on_mpi)
 for name in kinds:
     if CHECKED:
         run_checks(vars(disagreement), comm, folder, "disagreement", KINDS[name]())
@@ -20,12 +25,14 @@ for name in kinds:
     if name != "numpy":
         run_checks(vars(tensors), comm, folder, f"{name}-tensors", KINDS[name]())
 if kinds == ["numpy"]:
-    if comm.size == 3:
+    if on_mpi:
         from dlaunch.collectives.engines import mpi
 
         # The paths that arrays over the real limit take, at sizes where every value can be compared.
         limit, mpi.MAX_CALL_BYTES = mpi.MAX_CALL_BYTES, 96
         run_checks(vars(suite), comm, folder, "in-pieces", KINDS["numpy"]())
         mpi.MAX_CALL_BYTES = limit
+    elif comm.size > 1 and not CHECKED:
+        run_checks(vars(shared_memory), comm, folder, "shared-memory")
     run_checks(vars(behaviour), comm, folder, "behaviour")
     assert not {"torch", "paddle"} & set(sys.modules)

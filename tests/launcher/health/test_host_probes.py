@@ -162,17 +162,20 @@ def test_room_in_shared_memory_and_on_disk(tmp_path):
         import json, os, subprocess
         from dlaunch.launcher.health.host import Setting, storage
 
+        probes = storage.shared_memory, storage.disk, storage.fast_collectives
         for options in ("size=1m", "size=64m", "size=1g", "ro"):
             for folder in ("/dev/shm", {str(tmp_path)!r}):
                 subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", folder], check=True)
             setting = Setting(2, log_dir={str(tmp_path / "not/yet")!r})
-            print(json.dumps([vars(storage.shared_memory(setting)), vars(storage.disk(setting))]))
+            print(json.dumps([vars(probe(setting)) for probe in probes]))
     """
     command = ["unshare", "--mount", sys.executable, write_script(tmp_path, source)]
     lines = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.splitlines()
     tiny, dockers, ample, read_only = map(json.loads, lines)
     expect(tiny[0], "fail", "1 MiB free", "--shm-size")
     expect(tiny[1], "fail", "1 MiB free", "--log-dir")
+    expect(dockers[2], "warn", "fall back to MPI", "--shm-size")
+    expect(ample[2], "ok")
     for found, status in ((dockers, "warn"), (ample, "ok"), (read_only, "fail")):
         expect(found[0], status)
         expect(found[1], status)

@@ -1,0 +1,75 @@
+"""The C extension under sanitizers, and the groups that must stay on MPI. The suite has the rest."""
+
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from support import needs
+from support.jobs import ROOT, run, write_script
+
+SOURCES = ROOT / "collectives/engines/shared"
+PROGRAMS = Path(__file__).parent / "programs"
+WHICH_ENGINE = """
+    import numpy as np
+    import dlaunch
+
+    world = dlaunch.init()
+    for name, comm in {"world": world, "node": world.split(world.rank // 2)}.items():
+        assert comm.all_reduce(np.ones(1 << 17)).min() == comm.size
+        print(name, "shares" if "shared memory" in repr(comm) else "sends")
+"""
+SANITIZED = """
+    import importlib.util, os, runpy, sys
+
+    name = "dlaunch.collectives.engines.shared.native"
+    spec = importlib.util.spec_from_file_location(name, sys.argv[1])
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    del sys.argv[:2]
+    sys.path[0] = os.path.dirname(sys.argv[0])
+    runpy.run_path(sys.argv[0])
+    assert sys.modules["dlaunch.collectives.engines.shared.engine"].native is sys.modules[name]
+"""
+
+
+def compile_c(output, *arguments):
+    flags = ["-O1", "-g", "-Wall", "-Werror", f"-I{SOURCES}", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run([needs.program("gcc"), *flags, *arguments, "-o", output], check=True)
+    return output
+
+
+def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    extension = compile_c(tmp_path / "native.so", *flags, *SOURCES.glob("*.c"))
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    # UCX would hook the allocator too.
+    env = [f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", "UCX_MEM_EVENTS=no"]
+    program = [write_script(tmp_path, SANITIZED), extension, PROGRAMS / "everything.py", tmp_path, "numpy"]
+    run("--nproc", 3, "--preload", "none", *(f"--env={pair}" for pair in env), *program)
+    assert len(list(tmp_path.glob("shared-memory.*.json"))) == 3
+
+
+def test_the_memory_ordering_leaves_no_race(tmp_path):
+    sources = [PROGRAMS / "threads.c", SOURCES / "steps.c", SOURCES / "meeting.c"]
+    program = compile_c(tmp_path / "threads", "-fsanitize=thread", "-pthread", *sources)
+    # The sanitizer cannot cope with the wide address randomisation of newer kernels.
+    done = subprocess.run([needs.program("setarch"), "-R", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "all agreed\n"), done.stderr
+
+
+def test_only_ranks_of_one_host_with_room_share_memory(make_cluster, tmp_path):
+    cluster = make_cluster(2)
+    cluster.hosts[1].sh("mount -o remount,size=48m /dev/shm")
+    options = [
+        "--nproc",
+        2,
+        "--nnodes",
+        2,
+        "--store",
+        "tcp://node0:29400",
+        write_script(tmp_path, WHICH_ENGINE),
+    ]
+    jobs = [cluster.launch(host, *options) for host in cluster.hosts]
+    assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
+    roomy, cramped = (set(re.findall(r"(\w+ s\w+)$", job.stdout, re.M)) for job in jobs)
+    assert (roomy, cramped) == ({"world sends", "node shares"}, {"world sends", "node sends"})
