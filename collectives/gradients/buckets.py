@@ -17,6 +17,7 @@ import numpy as np
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array, library_named
 from dlaunch.collectives.arrays.staging import Form
+from dlaunch.collectives.engines.shared import room
 from dlaunch.collectives.operations import Operations
 
 Average = Callable[[Operations, Sequence[Array]], None]
@@ -25,7 +26,7 @@ Average = Callable[[Operations, Sequence[Array]], None]
 def bucket_for(forms: Sequence[Form]) -> Average:
     """It takes only gradients that have passed the screen, or that are plain and packed."""
     if forms[0].library == "numpy":
-        return NumPyBucket(forms).average
+        return (NumPyBucket if room.lack_of_extension() else NativeBucket)(forms).average
     if forms[0].library == "torch":
         return TorchBucket(forms).average
     if forms[0].library == "paddle" and forms[0].device == HOST:
@@ -79,6 +80,22 @@ class PaddleHostBucket(Bucket):
         comm.all_reduce(self._flat, "avg", out=self._flat)
         deque(map(ctypes.memmove, addresses, self._places, self._sizes), maxlen=0)
         deque(map(self._library.note_written, gradients), maxlen=0)
+
+
+class NativeBucket:
+    """For NumPy. Beside an all-reduce over shared memory, even one Python call for each gradient shows."""
+
+    def __init__(self, forms: Sequence[Form]) -> None:
+        from dlaunch.collectives.engines.shared.native import transfer
+
+        self._transfer = transfer
+        self._flat = np.empty(sum(form.elements for form in forms), forms[0].dtype.name)
+
+    def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
+        flat = self._flat
+        self._transfer(gradients, flat, flat.itemsize, True)
+        comm.all_reduce(flat, "avg", out=flat)
+        self._transfer(gradients, flat, flat.itemsize, False)
 
 
 class NumPyBucket:

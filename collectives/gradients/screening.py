@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from numpy import ndarray
 
 from dlaunch.collectives.arrays.library import Array
 from dlaunch.collectives.arrays.staging import Form
+from dlaunch.collectives.engines.shared import room
 
 Screen = Callable[[Sequence[Array]], Sequence[int]]  # gives the indices of those in doubt
 
@@ -32,6 +34,10 @@ def _numpy_screen(models: Sequence[Array]) -> Screen:
     indices = range(len(models))
     shapes = [model.shape for model in models]
     dtypes = [model.dtype if model.dtype.isnative else model.dtype.newbyteorder() for model in models]
+    if not room.lack_of_extension():
+        from dlaunch.collectives.engines.shared.native import doubts
+
+        return partial(doubts, ndarray, shapes, dtypes)
     return lambda arrays: [
         index
         for index, array, shape, dtype in zip(indices, arrays, shapes, dtypes, strict=True)

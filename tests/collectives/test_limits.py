@@ -1,16 +1,20 @@
 import psutil
+import pytest
 
 from support import needs
 from support.jobs import run, write_script
 
 
-def test_more_than_two_to_the_31_elements_arrive(tmp_path):
+@pytest.mark.parametrize("engine", ["shared-memory", "mpi"])
+def test_more_than_two_to_the_31_elements_arrive(engine, tmp_path):
     if psutil.virtual_memory().available < 7 << 30:
         needs.lacking("7 GiB of free memory")
     script = write_script(
         tmp_path,
         """
-        import numpy as np, dlaunch
+        import sys, numpy as np, dlaunch
+        if sys.argv[1] == "mpi":
+            sys.modules["dlaunch.collectives.engines.shared.native"] = None
         comm = dlaunch.init()
         x = np.zeros(2**31 + 5, np.uint8)
         marks = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 4]
@@ -22,7 +26,7 @@ def test_more_than_two_to_the_31_elements_arrive(tmp_path):
         print(x[marks].tolist())
         """,
     )
-    assert run("--nproc", 2, script).stdout.count("[4, 7, 10, 13, 16, 19]") == 2
+    assert run("--nproc", 2, script, engine).stdout.count("[4, 7, 10, 13, 16, 19]") == 2
 
 
 def test_dropped_splits_do_not_use_up_mpis_communicators_and_kept_ones_say_so(tmp_path):

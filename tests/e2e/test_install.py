@@ -17,11 +17,14 @@ pytestmark = pytest.mark.timeout(600)  # pip downloads the dependencies
 
 # Read on import, before the tests get a home of their own: pip needs the user's settings and cache.
 USER_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+EXTENSION = "dlaunch/collectives/engines/shared/native" + sysconfig.get_config_var("EXT_SUFFIX")
 PACKAGES = {"src/dlaunch": "", "launcher": "launcher/", "collectives": "collectives/", "store": "store/"}
 
 
-def call(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, env=USER_ENVIRONMENT, capture_output=True, text=True)
+def call(*command, cwd=None, **variables):
+    result = subprocess.run(
+        command, cwd=cwd, env=USER_ENVIRONMENT | variables, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -31,14 +34,14 @@ def source_files():
         for source, installed in PACKAGES.items()
         for folder, _, names in os.walk(ROOT / source)
         for name in names
-        if name.endswith((".py", ".typed", ".lua", ".cpp", ".css"))
+        if name.endswith((".py", ".typed", ".lua", ".cpp", ".css", ".pyi", ".c", ".h"))
     }
 
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     """A copy, since building writes into the tree, and an earlier build's files would be packed again."""
-    litter = shutil.ignore_patterns(".*", "*venv*", "build", "dist", "*.egg-info", "__pycache__")
+    litter = shutil.ignore_patterns(".*", "*venv*", "build", "dist", "*.egg-info", "__pycache__", "*.so")
     return shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "dlaunch", symlinks=True, ignore=litter)
 
 
@@ -55,7 +58,7 @@ def wheel(checkout, tmp_path_factory):
 def test_the_wheel_built_from_the_sdist_holds_every_source_file_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == source_files(), "is a package missing from pyproject.toml?"
+    assert packed == source_files() | {EXTENSION}, "is a package missing from pyproject.toml?"
 
 
 def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(wheel, tmp_path):
@@ -85,7 +88,7 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
         assert job.stdout.count("gradient 0.5") == 2
 
 
-def test_an_install_from_a_git_url_holds_every_source_file_and_the_command(checkout, tmp_path):
+def test_an_install_from_a_git_url_without_a_compiler_trains_on_mpi_and_says_so(checkout, tmp_path):
     git = [needs.program("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
     repository, target = (
         shutil.copytree(checkout, tmp_path / "repository", symlinks=True),
@@ -94,8 +97,18 @@ def test_an_install_from_a_git_url_holds_every_source_file_and_the_command(check
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Source"]):
         call(*git, *arguments, cwd=repository)
     options = ["--no-deps", "--no-build-isolation", "--no-compile", "--target", target]
-    call(sys.executable, "-m", "pip", "install", *options, f"git+{repository.as_uri()}", cwd=tmp_path)
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *options,
+        f"git+{repository.as_uri()}",
+        cwd=tmp_path,
+        CC="no-such-compiler",
+    )
     installed = {str(path.relative_to(target)) for path in (target / "dlaunch").rglob("*") if path.is_file()}
     assert installed == source_files()
-    job = run("--help", command=[target / "bin/dlaunch"], cwd=tmp_path, env={"PYTHONPATH": str(target)})
-    assert "--nproc" in job.stdout
+    options = {"command": [target / "bin/dlaunch"], "cwd": tmp_path, "env": {"PYTHONPATH": str(target)}}
+    assert "trained on 2 ranks" in run("--nproc", 2, ROOT / "scripts/train.py", **options).stdout
+    assert "without its C extension" in run("health-check", "--strict", expect=1, **options).stdout

@@ -22,11 +22,12 @@ def drawn(rank, count):
 
 
 def check_segments_have_no_name_and_go_with_their_group(comm):
-    before = segments()
+    before, open_files = segments(), len(os.listdir("/proc/self/fd"))
     group = comm.group(range(comm.size), ring_id=20)
     group.barrier()
     (made,) = set(segments()) - set(before)
     assert made.endswith("(deleted)\n") and "shared memory" in repr(group)
+    assert len(os.listdir("/proc/self/fd")) <= open_files
     group.close()
     assert made not in segments()
 
