@@ -137,7 +137,7 @@ def _guess(
     if config.habits.launcher == "torchrun":
         common["TORCHELASTIC_ERROR_FILE"] = _LATER
     own = (variables.rank_environment(config, place, facts, local_rank) for local_rank in range(nproc))
-    return [common | env | config.habits.rank_variables for env in own]
+    return [common | env for env in own]
 
 
 def _agreed(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:

@@ -139,7 +139,7 @@ def rank_environment(
         env[f"FLAGS_selected_{config.device}s"] = local_rank
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
-    texts = {name: str(value) for name, value in env.items()}
+    texts = {name: str(value) for name, value in env.items()} | config.habits.rank_variables
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
     return texts

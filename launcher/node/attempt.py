@@ -94,7 +94,6 @@ class Attempt:
         rank = Rank(number, self.log_path(number))
         self.ranks.append(rank)
         env = variables.rank_environment(self._config, self.place, facts, local_rank)
-        env |= self._config.habits.rank_variables
         if self._config.habits.launcher == "torchrun":
             env |= self._error_files.variables(number, rank.log)
         fds = self._connect(rank, pmi.attach(local_rank))
