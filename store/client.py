@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-import time
 from collections.abc import Sequence
 
 from dlaunch.store import limits, protocol, refusals
@@ -73,18 +71,19 @@ class TcpBackend(Backend):
     def close(self) -> None:
         self._pool.close()
 
-    def _request(
-        self, code: int, fields: Sequence[bytes], timeout: float | None = None
-    ) -> tuple[int, list[bytes]]:
+    def _request(self, code: int, fields: Sequence[bytes], timeout: float = 0) -> tuple[int, list[bytes]]:
         if len(fields) > 3 and sum(map(len, fields)) + 4 * len(fields) + 32 > protocol.REQUEST_FRAME_BYTES:
             raise StoreError(f"the request is over {limits.in_units(2 * limits.VALUE_BYTES)}; make several")
-        with self._pool.borrow() as connection:
-
-            def send(left: float, patience: float) -> tuple[int, list[bytes]]:
-                request = fields if timeout is None else (b"%d" % math.ceil(left * 1000), *fields)
-                return connection.exchange(code, request, time.monotonic() + patience)
-
-            answer, reply = self._pool.exchange(connection, send, timeout or 0)
+        pool = self._pool
+        connection = pool.take()  # `borrow` is a generator, and measurably slower
+        try:
+            answer, reply = pool.exchange(
+                connection, lambda left, patience: connection.exchange(code, fields, left, patience), timeout
+            )
+        except BaseException:
+            pool.discard(connection)
+            raise
+        pool.give_back(connection)
         if answer == Code.MISSING:
             ranges = map(range, map(int, reply[::2]), map(int, reply[1::2]))
             raise Missing([number for numbers in ranges for number in numbers])

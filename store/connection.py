@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import hmac
+import math
 import os
 import select
 import socket
@@ -49,9 +50,20 @@ class Connection(Link):
         self._poll.register(connection, select.POLLIN)
         self._credentials.instance = self._introduce(instance, time.monotonic() + patience)
 
-    def exchange(self, code: int, fields: Sequence[bytes], deadline: float) -> tuple[int, list[bytes]]:
-        self._send(protocol.encode(code, self.sequence, fields), deadline)
-        code, sequence, reply = self._receive(deadline)
+    def exchange(
+        self, code: int, fields: Sequence[bytes], wait: float, patience: float
+    ) -> tuple[int, list[bytes]]:
+        """The server may hold the request for `wait` seconds, and its reply is overdue after `patience`."""
+        if code in protocol.WAITING:
+            fields = (b"%d" % math.ceil(wait * 1000), *fields)
+        deadline = time.monotonic() + patience
+        connection = self.socket or self._open_socket()
+        self._send(connection, protocol.encode(code, self.sequence, fields), deadline)
+        # Nearly every reply comes in one piece. `_receive` sees to the rest, and to a hang-up.
+        frame = None
+        if patience < sockets.LONGEST_POLL and self._poll.poll(1000 * patience):
+            frame = self._parser.sole_frame(connection.recv(sockets.READ_BYTES))
+        code, sequence, reply = frame or self._receive(deadline)
         if sequence != self.sequence:
             raise ProtocolError("a reply to another request")
         return code, reply
@@ -84,9 +96,10 @@ class Connection(Link):
 
     def _handshake(self, expected: bytes | None, deadline: float) -> bytes:
         store = f"the store at {self._address}"
-        self._send([protocol.greeting()], deadline)
+        connection = self._open_socket()
+        self._send(connection, [protocol.greeting()], deadline)
         while (version := self._parser.version()) is None:
-            self._read(deadline)
+            self._parser.feed(self._read(deadline))
         if version != protocol.VERSION:
             raise StoreDenied(
                 f"{store} speaks protocol version {version}, and this dlaunch version {protocol.VERSION}; "
@@ -108,7 +121,7 @@ class Connection(Link):
         nonce = os.urandom(protocol.NONCE_BYTES)
         context = (instance, their_nonce, nonce, self._session)
         proof = protocol.proof(self._token, b"client", *context)
-        self._send(protocol.encode(Code.PROOF, 0, (nonce, self._session, proof)), deadline)
+        self._send(connection, protocol.encode(Code.PROOF, 0, (nonce, self._session, proof)), deadline)
         code, _, fields = self._receive(deadline)
         if code == Code.DENIED:
             raise StoreDenied(f"{store} refused the token; {_SAME_TOKEN}")
@@ -122,8 +135,7 @@ class Connection(Link):
             raise OSError(errno.ENOTCONN, "not connected")
         return self.socket
 
-    def _send(self, pieces: list[bytes], deadline: float) -> None:
-        connection = self._open_socket()
+    def _send(self, connection: socket.socket, pieces: list[bytes], deadline: float) -> None:
         rest: bytes | memoryview
         for rest in pieces:
             while True:
@@ -138,16 +150,14 @@ class Connection(Link):
                 await_room(connection, deadline)
 
     def _receive(self, deadline: float) -> protocol.Frame:
-        while True:
-            self._read(deadline)
-            if frame := self._parser.frame():
-                return frame
+        while not (frame := self._parser.sole_frame(self._read(deadline))):
             if self._parser.pending() > sockets.READ_BYTES:
                 deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
+        return frame
 
-    def _read(self, deadline: float) -> None:
+    def _read(self, deadline: float) -> bytes:
         await_event(self._poll, deadline)
         data = self._open_socket().recv(sockets.READ_BYTES)
         if not data:
             raise OSError(errno.ECONNRESET, "closed by the other end")
-        self._parser.feed(data)
+        return data

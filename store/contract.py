@@ -71,7 +71,8 @@ class Store:
 
     def barrier(self, name: str, rank: int, size: int, timeout: float = DEFAULT_WAIT) -> None:
         """Return once ranks 0 to `size` - 1 are all waiting here. The name can be used again at once."""
-        rank, size = _checked_integer(rank, "the rank"), _checked_integer(size, "the size")
+        if type(rank) is not int or type(size) is not int:
+            rank, size = _checked_integer(rank, "the rank"), _checked_integer(size, "the size")
         if not 1 <= size <= limits.BARRIER_RANKS:
             raise StoreError(
                 f"barrier {name!r}: the size must be from 1 to {limits.BARRIER_RANKS}, not {size}"
@@ -117,7 +118,7 @@ class Store:
     def _whole(self, key: str) -> bytes:
         if not isinstance(key, str):
             raise StoreError(f"a key must be a str, not {type(key).__name__}")
-        encoded = encode_key(key)
+        encoded = key.encode() if key.isascii() else encode_key(key)
         if len(encoded) > limits.KEY_BYTES:
             raise StoreError(f"the key {key[:32]!r}... is {len(encoded)} bytes long; the limit is 1 KiB")
         return self._prefix + encoded
@@ -144,7 +145,7 @@ def checked_value(value: object) -> bytes:
 def checked_timeout(timeout: float) -> float:
     try:
         if timeout >= 0:
-            return float(min(timeout, limits.WAIT_SECONDS))
+            return float(timeout) if timeout < limits.WAIT_SECONDS else limits.WAIT_SECONDS
     except TypeError:
         pass
     raise StoreError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
@@ -152,7 +153,7 @@ def checked_timeout(timeout: float) -> float:
 
 def _checked_integer(number: SupportsIndex, what: str) -> int:
     try:
-        return int(operator.index(number))
+        return operator.index(number)
     except TypeError:
         raise StoreError(f"{what} must be an int, not {type(number).__name__}") from None
 

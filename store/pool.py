@@ -45,18 +45,36 @@ class Pool(Generic[L]):
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[L]:
-        """A connection for one request, which gets the next number in that connection's sequence."""
-        link = self._take_idle() or self._new_link()
-        link.sequence += 1
+        link = self.take()
         try:
             yield link
         except Missing:
-            self._give_back(link)
+            self.give_back(link)
             raise
-        except BaseException:  # Ctrl-C too: the reply may yet come, and must not reach the next request
-            self._discard(link)
+        except BaseException:
+            self.discard(link)
             raise
-        self._give_back(link)
+        self.give_back(link)
+
+    def take(self) -> L:
+        """A connection for one request, which gets the next number in that connection's sequence."""
+        try:
+            link = self._idle.pop()
+        except IndexError:
+            link = self._make(self.closed)
+            self._links.add(link)
+        link.sequence += 1
+        return link
+
+    def give_back(self, link: L) -> None:
+        self._idle.append(link)
+        if self.closed.is_set():
+            self._close_idle()
+
+    def discard(self, link: L) -> None:
+        """After any failure, Ctrl-C too: the reply may yet come, and must not reach the next request."""
+        self._links.discard(link)
+        link.close()
 
     def exchange(self, link: L, send: Callable[[float, float], T], timeout: float = 0) -> T:
         """Repeat `send(seconds left to wait, seconds until the reply is overdue)` until it is answered."""
@@ -67,7 +85,7 @@ class Pool(Generic[L]):
             if link.socket is None:
                 self._open(link, give_up or now + self._retry_seconds)
                 now = time.monotonic()
-            left = max(0.0, due - now)
+            left = due - now if due > now else 0.0
             try:
                 return send(left, left + self._patience)
             except Silence:
@@ -99,35 +117,16 @@ class Pool(Generic[L]):
             link.interrupt()  # its borrower closes it: the descriptor must not be reused under a poll
         self._close_idle()
 
-    def _give_back(self, link: L) -> None:
-        self._idle.append(link)
-        if self.closed.is_set():
-            self._close_idle()
-
     def _close_idle(self) -> None:
-        while link := self._take_idle():
-            self._discard(link)
-
-    def _take_idle(self) -> L | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
-    def _new_link(self) -> L:
-        link = self._make(self.closed)
-        self._links.add(link)
-        return link
-
-    def _discard(self, link: L) -> None:
-        self._links.discard(link)
-        link.close()
+        with contextlib.suppress(IndexError):
+            while True:
+                self.discard(self._idle.pop())
 
     def _leave_to_parent(self) -> None:
         """After a fork. Closing our copies, without a shutdown, leaves the parent's connections working."""
         self._idle.clear()
         for link in self._links.copy():
-            self._discard(link)
+            self.discard(link)
         was_closed, self.closed = self.closed.is_set(), threading.Event()
         if was_closed:
             self.closed.set()

@@ -12,7 +12,7 @@ from __future__ import annotations
 import hmac
 import struct
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, TypeVar
 
 from dlaunch.store import limits
 
@@ -28,9 +28,13 @@ _NAME = b"dlaunch-store "
 _GREETING_BYTES = 32
 _HEADER = struct.Struct("!QBQ")
 _LENGTH = struct.Struct("!I")
+_HEADER_BYTES = _HEADER.size
+_pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
+_pack_length, _unpack_length = _LENGTH.pack, _LENGTH.unpack_from
 _COPY_BYTES = 64 << 10
 
 Frame = tuple[int, int, list[bytes]]  # code, sequence number, fields
+_Bytes = TypeVar("_Bytes", bytes, memoryview)
 
 
 class Code:
@@ -59,6 +63,9 @@ class Code:
     ERROR: Final = 67  # text
 
 
+WAITING = frozenset((Code.GET, Code.WAIT, Code.BARRIER, Code.RECEIVE))
+
+
 class ProtocolError(Exception):
     """The peer sent something that this protocol does not allow."""
 
@@ -75,12 +82,16 @@ def proof(token: str, role: bytes, *context: bytes) -> bytes:
 
 def encode(code: int, sequence: int, fields: Sequence[bytes]) -> list[bytes]:
     """A frame as pieces to send in turn. Large fields are not copied: many clients can share one value."""
+    if not fields:
+        return [_pack_header(0, code, sequence)]
     parts = [b""]
     length = 0
     for field in fields:
-        parts += (_LENGTH.pack(len(field)), field)
-        length += 4 + len(field)
-    parts[0] = _HEADER.pack(length, code, sequence)
+        size = len(field)
+        parts.append(_pack_length(size))
+        parts.append(field)
+        length += 4 + size
+    parts[0] = _pack_header(length, code, sequence)
     if length < _COPY_BYTES:
         return [b"".join(parts)]
     pieces: list[bytes] = []
@@ -119,25 +130,42 @@ class Parser:
         del self._buffer[: len(line) + 2]
         return int(line[len(_NAME) :])
 
+    def sole_frame(self, data: bytes) -> Frame | None:
+        """`feed` and `frame` for a peer that must now await us. A frame that comes whole is not buffered."""
+        if not self._buffer and len(data) >= _HEADER_BYTES:
+            length, code, sequence = _unpack_header(data)
+            end = _HEADER_BYTES + length
+            if end == len(data) and length <= self.limit:
+                return code, sequence, _split(data, end) if length else []
+        self._buffer += data
+        frame = self.frame()
+        if frame and self._buffer:
+            raise ProtocolError("a frame before the last was answered")
+        return frame
+
     def frame(self) -> Frame | None:
         """Consume the next frame, once it is whole. One over the limit is refused from its header alone."""
         buffer = self._buffer
-        position = _HEADER.size
-        if len(buffer) < position:
+        if len(buffer) < _HEADER_BYTES:
             return None
-        length, code, sequence = _HEADER.unpack_from(buffer)
+        length, code, sequence = _unpack_header(buffer)
         if length > self.limit:
             raise ProtocolError(f"a frame of {length} bytes is over the limit of {self.limit}")
-        end = position + length
+        end = _HEADER_BYTES + length
         if len(buffer) < end:
             return None
-        fields = []
         with memoryview(buffer) as view:
-            while position + 4 <= end:
-                start = position + 4
-                position = start + _LENGTH.unpack_from(buffer, position)[0]
-                fields.append(view[start:position].tobytes())
-        if position != end:
-            raise ProtocolError("a frame's fields do not add up to its length")
+            fields = list(map(bytes, _split(view, end)))
         del buffer[:end]
         return code, sequence, fields
+
+
+def _split(frame: _Bytes, end: int) -> list[_Bytes]:
+    fields = []
+    position = _HEADER_BYTES
+    while (start := position + 4) <= end:
+        position = start + _unpack_length(frame, position)[0]
+        fields.append(frame[start:position])
+    if position != end:
+        raise ProtocolError("a frame's fields do not add up to its length")
+    return fields

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import hmac
 import os
-import selectors
+import select
 import socket
 import threading
 import time
@@ -57,6 +57,7 @@ class StoreServer:
         self._service = Service(contents)
         self._token = token
         self._instance = os.urandom(protocol.NONCE_BYTES)
+        self._clients: dict[int, _Client] = {}  # by descriptor
         self._strangers: OrderedDict[_Client, float] = OrderedDict()  # with their times of arrival
         self._admitted: dict[bytes, _Client] = {}  # by session
 
@@ -66,9 +67,11 @@ class StoreServer:
         self._listener = listener
         self._accept_again: float | None = None
         self._wakeup, self._waker = socket.socketpair()
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
-        self._selector.register(self._wakeup, selectors.EVENT_READ)
+        # The two share their methods and flags, but not their unit of time. `selectors` is measurably slower.
+        self._poll: select.epoll | select.poll
+        self._poll, self._ticks = (select.epoll(), 1) if hasattr(select, "epoll") else (select.poll(), 1000)
+        self._poll.register(listener, select.POLLIN)
+        self._poll.register(self._wakeup, select.POLLIN)
 
         self._thread: threading.Thread | None = None
         self._close_by: float | None = None
@@ -97,40 +100,50 @@ class StoreServer:
 
     def _serve(self) -> None:
         try:
-            while not self._closed.is_set():
-                now = time.monotonic()
-                deadline = self._keep_time(now)
-                if self._close_by is not None and (now >= self._close_by or not self._admitted):
-                    return
-                timeout = None if deadline is None else min(deadline - now, sockets.LONGEST_POLL)
-                for key, _ in self._selector.select(timeout):
-                    if key.data:
-                        self._attend(key.data)
-                    elif key.fileobj is self._listener:
-                        self._accept()
-                    else:
-                        self._wakeup.recv(64)
+            if not self._closed.is_set():
+                self._loop()
         finally:
             self._release()
 
+    def _loop(self) -> None:
+        service, clients = self._service, self._clients
+        while True:
+            now = time.monotonic()
+            deadline = service.expire(now)
+            if service.replies:
+                self._send_replies()
+            if self._strangers or self._accept_again is not None or self._close_by is not None:
+                deadline = self._keep_time(now, deadline)
+                if self._close_by is not None and (now >= self._close_by or not self._admitted):
+                    return
+            if deadline is None:
+                events = self._poll.poll()
+            else:
+                left = deadline - now if deadline > now else 0
+                events = self._poll.poll(self._ticks * min(left, sockets.LONGEST_POLL))
+            for descriptor, _ in events:
+                if client := clients.get(descriptor):
+                    self._attend(client)
+                elif descriptor == self._listener.fileno():
+                    self._accept()
+                elif descriptor == self._wakeup.fileno():
+                    self._wakeup.recv(64)
+
     def _release(self) -> None:
-        for client in (*self._strangers, *self._admitted.values()):
+        for client in self._clients.values():
             client.socket.close()
-        for resource in (self._selector, self._listener, self._wakeup, self._waker):
+        for resource in (self._listener, self._wakeup, self._waker):
             resource.close()
+        if hasattr(self._poll, "close"):
+            self._poll.close()
         self._closed.set()
 
-    def _keep_time(self, now: float) -> float | None:
+    def _keep_time(self, now: float, next_wait: float | None) -> float | None:
         """Do what is due, and return when the next thing is."""
-        next_wait = self._service.expire(now)
-        if self._service.replies:
-            self._send_replies()
-        if not self._strangers and self._accept_again is None and self._close_by is None:
-            return next_wait
         oldest = self._drop_strangers(now - HANDSHAKE_SECONDS)
         if self._accept_again is not None and now >= self._accept_again:
             self._accept_again = None
-            self._selector.register(self._listener, selectors.EVENT_READ)
+            self._poll.register(self._listener, select.POLLIN)
         next_stranger = None if oldest is None else oldest + HANDSHAKE_SECONDS
         deadlines = (next_wait, next_stranger, self._accept_again, self._close_by)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
@@ -152,16 +165,17 @@ class StoreServer:
             except OSError as error:
                 if error.errno in _EXHAUSTED:  # the listener stays readable, so look away or we spin
                     self._drop_strangers(now - _EVICTION_SECONDS)
-                    self._selector.unregister(self._listener)
+                    self._poll.unregister(self._listener)
                     self._accept_again = now + _ACCEPT_PAUSE
                 return
             client = _Client(connection)
             try:
                 sockets.configure(connection)
-                self._selector.register(connection, selectors.EVENT_READ, client)
+                self._poll.register(connection, select.POLLIN)
             except OSError:
                 connection.close()
                 continue
+            self._clients[connection.fileno()] = client
             self._strangers[client] = now
             challenge = (self._instance, client.nonce, b"%d" % bool(self._token))
             self._send(client, [protocol.greeting() + protocol.encode(Code.CHALLENGE, 0, challenge)[0]])
@@ -170,31 +184,24 @@ class StoreServer:
         try:
             if client.unsent:
                 self._send_rest(client, client.unsent)
-            elif client.session:
-                self._read_request(client, client.session)
-            else:
+            elif not client.session:
                 self._read_proof(client)
+            elif not (data := client.socket.recv(sockets.READ_BYTES)):
+                raise EOFError
+            elif frame := client.parser.sole_frame(data):
+                code, sequence, fields = frame
+                self._service.request(client.session, code, sequence, fields, time.monotonic())
         except BlockingIOError:
             pass
         except (OSError, EOFError, ProtocolError, MemoryError):
             self._drop(client)
-        self._send_replies()
-
-    def _read(self, client: _Client, size: int) -> None:
-        data = client.socket.recv(size)
-        if not data:
-            raise EOFError
-        client.parser.feed(data)
-
-    def _read_request(self, client: _Client, session: Session) -> None:
-        self._read(client, sockets.READ_BYTES)
-        if frame := client.parser.frame():
-            if client.parser.pending():
-                raise ProtocolError("a request before the last was answered")
-            self._service.request(session, *frame, time.monotonic())
+        if self._service.replies:
+            self._send_replies()
 
     def _read_proof(self, client: _Client) -> None:
-        self._read(client, protocol.HANDSHAKE_FRAME_BYTES)
+        if not (data := client.socket.recv(protocol.HANDSHAKE_FRAME_BYTES)):
+            raise EOFError
+        client.parser.feed(data)
         if not client.greeted:
             version = client.parser.version()
             if version is None:
@@ -242,7 +249,7 @@ class StoreServer:
             # We stop reading from a client that is slow to read, so it holds one reply at most.
             client.unsent = deque(memoryview(piece) for piece in pieces)
             client.unsent[0] = client.unsent[0][sent:]
-            self._selector.modify(client.socket, selectors.EVENT_WRITE, client)
+            self._poll.modify(client.socket, select.POLLOUT)
 
     def _send_rest(self, client: _Client, unsent: deque[memoryview]) -> None:
         unsent[0] = unsent[0][client.socket.send(unsent[0], sockets.SEND_FLAGS) :]
@@ -250,12 +257,12 @@ class StoreServer:
             unsent.popleft()
         if not unsent:
             client.unsent = None
-            self._selector.modify(client.socket, selectors.EVENT_READ, client)
+            self._poll.modify(client.socket, select.POLLIN)
 
     def _drop(self, client: _Client) -> None:
-        if client.socket.fileno() < 0:
+        if not self._clients.pop(client.socket.fileno(), None):
             return
-        self._selector.unregister(client.socket)
+        self._poll.unregister(client.socket)
         client.socket.close()
         if client.session:
             del self._admitted[client.session.name]

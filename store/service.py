@@ -19,6 +19,8 @@ from dlaunch.store.contents import Contents
 from dlaunch.store.errors import StoreError
 from dlaunch.store.protocol import SESSION_SECONDS, Code, ProtocolError
 
+_LONGEST_MILLISECONDS = int(limits.WAIT_SECONDS + 1) * 1000  # the client rounds up
+
 
 class Session:
     """One client's sequence of requests, across its connections."""
@@ -41,7 +43,7 @@ class _Wait:
         self.code = code
         self.names = names  # the keys, or the one box or barrier
         self.number = number  # the cursor in the box, or the rank in the barrier
-        self.absent: set[bytes] = set()
+        self.absent: set[bytes]  # only a wait for keys has it
         self.timer = -1
 
 
@@ -155,15 +157,21 @@ class Service:
         self._applied(session)
 
     def _get(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
-        values, keys = self._contents.values, fields[1:]
-        try:
-            found = [values[key] for key in keys]
-        except KeyError:
+        keys = fields[1:]
+        if not self._answer(session, code, keys):
             wait = _Wait(session, code, keys)
             self._begin(wait, _deadline(fields[0], now))
             self._watch_absent(wait)
-        else:
-            self.replies.append((session, Code.OK, found if code == Code.GET else ()))
+
+    def _answer(self, session: Session, code: int, keys: list[bytes]) -> bool:
+        """Reply if all of the keys exist."""
+        values, found = self._contents.values, []
+        for key in keys:
+            if key not in values:
+                return False
+            found.append(values[key])
+        self.replies.append((session, Code.OK, found if code == Code.GET else ()))
+        return True
 
     def _receive(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
         timeout, box, cursor = fields
@@ -185,9 +193,11 @@ class Service:
         barrier.seen.add(rank)
         self._begin(_Wait(session, code, [name], rank), deadline)
         if len(barrier.waiting) == size:
-            for member in list(barrier.waiting.values()):
+            del self._barriers[name]
+            for member in barrier.waiting.values():
                 assert member.wait
-                self._withdraw(member.wait)
+                del self._timers[member.wait.timer]
+                member.wait = None
                 self._applied(member)
 
     def _applied(self, session: Session, *reply: bytes) -> None:
@@ -208,12 +218,12 @@ class Service:
     def _wake(self, key: bytes) -> None:
         for wait in self._key_waits.pop(key, ()):
             wait.absent.remove(key)
-            if not wait.absent:
-                self._watch_absent(wait)  # a key that came earlier may have been deleted since
-            if not wait.absent:
+            if wait.absent:
+                continue
+            if self._answer(wait.session, wait.code, wait.names):
                 self._withdraw(wait)
-                found = [self._contents.values[name] for name in wait.names] if wait.code == Code.GET else []
-                self.replies.append((wait.session, Code.OK, found))
+            else:  # a key that came earlier has been deleted since
+                self._watch_absent(wait)
 
     def _begin(self, wait: _Wait, deadline: float) -> None:
         if len(self._deadlines) > 2 * len(self._timers) + 64:  # mostly those of waits that have ended
@@ -254,7 +264,10 @@ class Service:
 
 
 def _deadline(milliseconds: bytes, now: float) -> float:
-    return now + max(0, min(int(milliseconds), limits.WAIT_SECONDS * 1000)) / 1000
+    span = int(milliseconds)
+    if 0 <= span <= _LONGEST_MILLISECONDS:
+        return now + span / 1000
+    raise ValueError("the timeout is out of range")
 
 
 def _gaps(present: list[int], size: int) -> list[bytes]:
