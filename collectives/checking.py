@@ -32,6 +32,7 @@ _GATHERS = ("all_gather", "gather")
 
 _MOST_CALLS_SHOWN = 6
 _MOST_SITES_SHOWN = 2
+_NOT_SITES = ("dlaunch.", "torch.distributed.", "threading")
 _LENGTH = struct.Struct("!I")
 
 _signature = functools.cache(inspect.signature)
@@ -106,9 +107,9 @@ def _gather(host: Engine, own: bytes, lengths: Sequence[int]) -> list[bytes]:
 
 
 def _site() -> str:
-    """The innermost line that is not dlaunch's."""
+    """The innermost line that is not dlaunch's, nor torch's on the way to it."""
     frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith("dlaunch."):
+    while frame and str(frame.f_globals.get("__name__")).startswith(_NOT_SITES):
         frame = frame.f_back
     if frame is None:
         return "an unknown line"

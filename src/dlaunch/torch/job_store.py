@@ -8,10 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-try:
-    import torch.distributed as dist
-except ImportError as error:
-    raise ImportError(f"dlaunch.torch needs torch, which cannot be imported: {error}", name="torch") from None
+import torch.distributed as dist
 
 from dlaunch.collectives.environment import TORCH_KEYS
 from dlaunch.collectives.membership import DEFAULT_TIMEOUT, Membership

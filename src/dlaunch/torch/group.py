@@ -1,0 +1,221 @@
+"""The "dlaunch" back end: a ProcessGroup whose methods check their arguments and hand them to a lane."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import Tensor
+
+from dlaunch.collectives.arguments import member
+from dlaunch.collectives.engines.engine import Engine
+from dlaunch.collectives.environment import CHECK_COLLECTIVES
+from dlaunch.collectives.errors import UsageError
+from dlaunch.torch import collectives
+from dlaunch.torch.forming import form
+from dlaunch.torch.lane import Lane, Step
+from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
+from dlaunch.torch.work import Finished, seconds
+
+NAME = "dlaunch"
+_NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
+
+Tensors = Sequence[Tensor]
+Options = Any  # torch has a class for each call's
+
+
+def create(options: Options, backend_options: object) -> Group:
+    """What torch calls on each member of a new group."""
+    if backend_options is not None:
+        raise UsageError("the dlaunch back end takes no pg_options; leave them out")
+    ranks = tuple(options.global_ranks_in_group)
+    rank, size = (
+        (dist.get_rank(), dist.get_world_size()) if ranks else (options.group_rank, options.group_size)
+    )
+    timeout = _limit(options.timeout)
+    engine = form(ranks or tuple(range(size)), rank, size, timeout)
+    return Group(engine, Lane(engine, rank, timeout, checked=bool(os.environ.get(CHECK_COLLECTIVES))))
+
+
+class Group(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, engine: Engine, lane: Lane) -> None:
+        super().__init__(engine.rank, engine.size)
+        self._engine, self._lane = engine, lane
+        self._rank, self._size = engine.rank, engine.size
+        self._name = self._description = ""
+
+    def allreduce(self, tensors: Tensors, opts: Options = None) -> Finished:
+        tensor = only(tensors)
+        return self._call(
+            "all_reduce", [tensor], opts, collectives.all_reduce, tensor, *reduction(tensor, opts)
+        )
+
+    def reduce(self, tensors: Tensors, opts: Options) -> Finished:
+        tensor = only(tensors)
+        how = *reduction(tensor, opts), self._root(opts)
+        return self._call("reduce", [tensor], opts, collectives.reduce, tensor, *how)
+
+    def broadcast(self, tensors: Tensors, opts: Options = None) -> Finished:
+        tensor = only(tensors)
+        return self._call("broadcast", [tensor], opts, collectives.broadcast, tensor, self._root(opts))
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Finished:
+        tensor, pieces = only(inputs), list(outputs[0])
+        check_alike(tensor, pieces, self._size)
+        check_count(pieces[self._rank], tensor.numel(), "rank's own output")
+        return self._call("all_gather", pieces, opts, collectives.all_gather_list, tensor, pieces)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Finished:
+        check_alike(only(tensor), [output], 1)
+        check_count(output, tensor.numel() * self._size, "output")
+        return self._call("all_gather_into_tensor", [output], opts, collectives.all_gather, tensor, output)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Finished:
+        output, pieces = only(outputs), list(inputs[0])
+        check_alike(output, pieces, self._size)
+        check_count(output, pieces[self._rank].numel(), "output")
+        how = *reduction(output, opts), output
+        return self._call("reduce_scatter", [output], opts, collectives.reduce_scatter_list, pieces, *how)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Finished:
+        check_alike(only(output), [tensor], 1)
+        check_count(tensor, output.numel() * self._size, "input")
+        how = *reduction(output, opts), output, [output.numel()] * self._size
+        return self._call("reduce_scatter_tensor", [output], opts, collectives.reduce_scatter, tensor, *how)
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Finished:
+        tensor, root = only(inputs), self._root(opts)
+        pieces = self._at_root(root, tensor, outputs)
+        return self._exchange("gather", opts, {root: tensor}, dict(enumerate(pieces)))
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> Finished:
+        output, root = only(outputs), self._root(opts)
+        pieces = self._at_root(root, output, inputs)
+        return self._exchange("scatter", opts, dict(enumerate(pieces)), {root: output})
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Finished:
+        for tensors in (inputs, outputs):
+            check_alike(only(inputs[:1]), tensors, self._size)
+        return self._exchange("all_to_all", opts, dict(enumerate(inputs)), dict(enumerate(outputs)))
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Options = None
+    ) -> Finished:
+        check_alike(only(tensor), [output], 1)
+        pieces = rows(tensor, given, self._size), rows(output, taken, self._size)
+        sends, recvs = (dict(enumerate(side)) for side in pieces)
+        return self._call("all_to_all_single", [output], opts, collectives.exchange, sends, recvs)
+
+    def barrier(self, opts: Options = None) -> Finished:
+        timeout = getattr(opts, "timeout", None)
+        if seconds(timeout) is None:
+            return self._call("barrier", [], opts, collectives.barrier)
+        if opts.asyncOp:
+            raise UsageError("an asynchronous barrier takes no timeout; pass it to wait()")
+        work = self._lane.call("barrier", [], False, collectives.barrier)
+        work.wait(timeout)
+        return work
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Finished:
+        return self._joined([self.allreduce([tensor], opts) for tensor in tensors], tensors, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Options = None
+    ) -> Finished:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._joined([self.all_gather_single(*pair, opts) for pair in pairs], outputs, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Options = None
+    ) -> Finished:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._joined([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs, opts)
+
+    def allgather_coalesced(self, *_: object) -> NoReturn:
+        raise unsupported("all_gather_coalesced")
+
+    # Their earlier names, which torch and other libraries still call.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Finished:
+        return self._message("send", tensors, member(peer, "dst", self._size), tag)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Finished:
+        return self._message("recv", tensors, member(peer, "src", self._size), tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Finished:
+        return self._message("recv", tensors, None, tag)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._lane.set_timeout(_limit(timeout))
+
+    def shutdown(self) -> None:
+        self._lane.close()
+
+    def abort(self) -> None:
+        self._lane.close(patient=False)
+
+    # torch's C++ looks for these. Its own versions ask a C++ back end, which this group lacks.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _call(self, name: str, results: Tensors, opts: Options, step: Step, *args: Any) -> Finished:
+        return self._lane.call(name, results, not getattr(opts, "asyncOp", True), step, *args)
+
+    def _exchange(
+        self, name: str, opts: Options, sends: dict[int, Tensor], recvs: dict[int, Tensor]
+    ) -> Finished:
+        return self._call(name, list(recvs.values()), opts, collectives.exchange, sends, recvs)
+
+    def _joined(self, works: Iterable[Finished], results: Tensors, opts: Options) -> Finished:
+        """One handle for several calls, which fails if any has."""
+        return self._call("coalesced", results, opts, lambda _: _wait_for(works))
+
+    def _root(self, opts: Options) -> int:
+        return member(getattr(opts, "rootRank", opts or 0), "the root", self._size)
+
+    def _at_root(self, root: int, model: Tensor, lists: Sequence[Tensors]) -> Tensors:
+        if self._rank != root:
+            return []
+        check_alike(model, lists[0], self._size)
+        return lists[0]
+
+    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Finished:
+        self._lane._check_usable()
+        if self._size == 1:
+            raise UsageError(f"a group of one has no peer for {name}")
+        from dlaunch.collectives.engines.mpi import MPIEngine
+        from dlaunch.torch.messages import Message
+
+        assert isinstance(self._engine, MPIEngine)
+        return Message(self._engine.comm, name, only(tensors), peer, tag, self._lane.timeout)
+
+
+def _wait_for(works: Iterable[Finished]) -> None:
+    for work in works:
+        work.wait()
+
+
+def _limit(timeout: timedelta) -> float:
+    return min(seconds(timeout) or _NO_LIMIT, _NO_LIMIT)
