@@ -37,7 +37,7 @@ def measure(options: argparse.Namespace) -> Times:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", nargs="+", type=positive, default=[2, 8])
-    parser.add_argument("--repeats", type=positive, default=1)
+    parser.add_argument("--repeats", type=positive, default=2)
     options = parser.parse_args()
 
     times = measure(options)

@@ -49,6 +49,17 @@ if rank == 0:
     refusal(dist.new_group, [0, 2], datetime.timedelta(seconds=0.1), "dlaunch")
 """
 
+UNWAITED = """
+import time, torch.distributed as dist
+import dlaunch.torch
+
+dlaunch.torch.lane.PARTING_SECONDS = 0.2
+dist.init_process_group("dlaunch")
+if dist.get_rank() == 1:
+    time.sleep(600)
+dist.barrier(async_op=True)
+"""
+
 
 @pytest.fixture(autouse=True)
 def _torch():
@@ -83,7 +94,7 @@ def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_j
         job.expect("waiting in all_reduce")
         cue.write_text("")
         assert job.wait() == 1, job.output
-    assert "preloaded" in job.stderr
+    assert "preloaded dlaunch, torch" in job.stderr
     assert "rank 0 has waited in torch's all_reduce for the group's timeout of 0.5 s" in job.stderr
 
 
@@ -92,3 +103,8 @@ def test_groups_beside_a_gloo_world_refuse_what_would_hang(tmp_path):
     assert job.stdout.count("the first dlaunch group starts MPI") == 2
     assert job.stdout.count("all_reduce(2 of torch.float32, 'sum')") == 3
     assert "waiting for rank 2" in job.stdout
+
+
+def test_an_exit_does_not_hang_on_a_call_that_no_peer_makes(tmp_path):
+    job = run("--nproc", 2, write_script(tmp_path, UNWAITED), expect=1)
+    assert "rank 0 is exiting with an asynchronous collective under way" in job.stderr

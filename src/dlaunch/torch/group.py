@@ -161,7 +161,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._lane.close()
 
     def abort(self) -> None:
-        self._lane.close(patient=False)
+        self._lane.close(patience=0)
 
     # torch's C++ looks for these. Its own versions ask a C++ back end, which this group lacks.
 

@@ -21,6 +21,7 @@ from dlaunch.collectives import checking
 from dlaunch.collectives.calls import Channel
 from dlaunch.collectives.engines.device_link import end_process
 from dlaunch.collectives.engines.engine import Engine
+from dlaunch.collectives.foreign.startup import PARTING_SECONDS
 from dlaunch.torch.work import Finished, Queued
 
 Step = Callable[..., None]  # takes the engine, then the call's arguments
@@ -64,13 +65,21 @@ class Lane(Channel):
         self.timeout = timeout
         self._news.set()
 
-    def close(self, *, patient: bool = True) -> None:
-        """Calls under way end first, unless the script has lost hope for them."""
+    def close(self, patience: float | None = None) -> None:
+        """Calls under way get `patience` seconds, or their timeout, unless the script has given them up."""
         if self._unusable:
             return
         self._queue.put(None)
-        if self._worker and (not self._unfinished or (patient and self._has_hope())):
+        if self._worker and not self._unfinished:
             self._worker.join()
+        elif self._worker and patience != 0 and self._has_hope():
+            self._worker.join(patience)
+            if patience and self._worker.is_alive():
+                sys.stdout.flush()
+                end_process(
+                    f"rank {self._job_rank} is exiting with an asynchronous collective under way, and a peer "
+                    f"has not made the call in {patience:g} s; call wait() first"
+                )
         self._unusable = "this process group has been destroyed"
         del _open[self]
         self._news.set()
@@ -128,7 +137,7 @@ def _describe(name: str, args: Sequence[Any]) -> str:
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends aborts the process."""
     for lane in list(_open):
-        lane.close(patient=not hasattr(sys, "last_value"))  # which an uncaught exception sets
+        lane.close(0 if hasattr(sys, "last_value") else PARTING_SECONDS)  # 0 after an uncaught exception
 
 
 def _disown() -> None:

@@ -19,9 +19,9 @@ _OPS_BY_VALUE = {int(getattr(dist.ReduceOp, name)): op for name, op in _OPS.item
 _WITHOUT_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
-def unsupported(what: str, instead: str = "gloo") -> UsageError:
+def unsupported(what: str) -> UsageError:
     return UsageError(
-        f"the dlaunch back end does not support {what}; pass a group from new_group(backend='{instead}')"
+        f"the dlaunch back end does not support {what}; pass a group from new_group(backend='gloo')"
     )
 
 
