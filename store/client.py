@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 
 from dlaunch.store import limits, protocol, refusals
@@ -11,7 +12,7 @@ from dlaunch.store.backend import Backend, Missing
 from dlaunch.store.connection import Connection, Credentials
 from dlaunch.store.errors import StoreError
 from dlaunch.store.pool import Pool
-from dlaunch.store.protocol import Code
+from dlaunch.store.protocol import Code, ProtocolError
 
 
 class TcpBackend(Backend):
@@ -74,12 +75,19 @@ class TcpBackend(Backend):
     def _request(self, code: int, fields: Sequence[bytes], timeout: float = 0) -> tuple[int, list[bytes]]:
         if len(fields) > 3 and sum(map(len, fields)) + 4 * len(fields) + 32 > protocol.REQUEST_FRAME_BYTES:
             raise StoreError(f"the request is over {limits.in_units(2 * limits.VALUE_BYTES)}; make several")
+        # This is every request's path, so the first try goes without `borrow` and `exchange`.
         pool = self._pool
-        connection = pool.take()  # `borrow` is a generator, and measurably slower
+        connection = pool.take()
         try:
-            answer, reply = pool.exchange(
-                connection, lambda left, patience: connection.exchange(code, fields, left, patience), timeout
-            )
+            answer, failed, began = None, None, time.monotonic()
+            if connection.socket:
+                try:
+                    answer, reply = connection.exchange(code, fields, timeout, timeout + pool.patience)
+                except (OSError, ProtocolError) as error:
+                    failed = began, error
+            if answer is None:
+                send = functools.partial(connection.exchange, code, fields)
+                answer, reply = pool.exchange(connection, send, timeout, failed)
         except BaseException:
             pool.discard(connection)
             raise

@@ -21,6 +21,7 @@ from dlaunch.store.protocol import Code, ProtocolError
 _SAME_TOKEN = "give every node the same one with --token-file or DLAUNCH_TOKEN"
 # A large frame may pass its deadline for as long as some of it moves this often.
 _PROGRESS_SECONDS = 3.0
+_FIRST_READ_BYTES = 448  # Python allocates this much without malloc
 
 
 class Credentials:
@@ -56,14 +57,21 @@ class Connection(Link):
         """The server may hold the request for `wait` seconds, and its reply is overdue after `patience`."""
         if code in protocol.WAITING:
             fields = (b"%d" % math.ceil(wait * 1000), *fields)
-        deadline = time.monotonic() + patience
         connection = self.socket or self._open_socket()
-        self._send(connection, protocol.encode(code, self.sequence, fields), deadline)
-        # Nearly every reply comes in one piece. `_receive` sees to the rest, and to a hang-up.
-        frame = None
-        if patience < sockets.LONGEST_POLL and self._poll.poll(1000 * patience):
-            frame = self._parser.sole_frame(connection.recv(sockets.READ_BYTES))
-        code, sequence, reply = frame or self._receive(deadline)
+        pieces = protocol.encode(code, self.sequence, fields)
+        # Nearly every request and reply is small, and moves at once. `_send` and `_receive` do the rest.
+        try:
+            sent = connection.send(pieces[0], sockets.SEND_FLAGS)
+        except BlockingIOError:
+            sent = 0
+        if sent < len(pieces[0]) or len(pieces) > 1:
+            self._send([pieces[0][sent:], *pieces[1:]], time.monotonic() + patience)
+        if patience > sockets.LONGEST_POLL:
+            await_event(self._poll, time.monotonic() + patience)
+        elif not self._poll.poll(1000 * patience):
+            raise Silence(errno.ETIMEDOUT, "no answer")
+        frame = self._parser.sole_frame(connection.recv(_FIRST_READ_BYTES))
+        code, sequence, reply = frame or self._receive(time.monotonic() + patience - wait)
         if sequence != self.sequence:
             raise ProtocolError("a reply to another request")
         return code, reply
@@ -96,8 +104,7 @@ class Connection(Link):
 
     def _handshake(self, expected: bytes | None, deadline: float) -> bytes:
         store = f"the store at {self._address}"
-        connection = self._open_socket()
-        self._send(connection, [protocol.greeting()], deadline)
+        self._send([protocol.greeting()], deadline)
         while (version := self._parser.version()) is None:
             self._parser.feed(self._read(deadline))
         if version != protocol.VERSION:
@@ -121,7 +128,7 @@ class Connection(Link):
         nonce = os.urandom(protocol.NONCE_BYTES)
         context = (instance, their_nonce, nonce, self._session)
         proof = protocol.proof(self._token, b"client", *context)
-        self._send(connection, protocol.encode(Code.PROOF, 0, (nonce, self._session, proof)), deadline)
+        self._send(protocol.encode(Code.PROOF, 0, (nonce, self._session, proof)), deadline)
         code, _, fields = self._receive(deadline)
         if code == Code.DENIED:
             raise StoreDenied(f"{store} refused the token; {_SAME_TOKEN}")
@@ -135,7 +142,8 @@ class Connection(Link):
             raise OSError(errno.ENOTCONN, "not connected")
         return self.socket
 
-    def _send(self, connection: socket.socket, pieces: list[bytes], deadline: float) -> None:
+    def _send(self, pieces: list[bytes], deadline: float) -> None:
+        connection = self._open_socket()
         rest: bytes | memoryview
         for rest in pieces:
             while True:

@@ -35,7 +35,7 @@ class Pool(Generic[L]):
         self.closed = threading.Event()
         self._address, self._make = address, make
         self._retry_seconds = min(timeout, SESSION_SECONDS / 2)
-        self._patience = max(timeout, LEAST_PATIENCE)
+        self.patience = max(timeout, LEAST_PATIENCE)
         # Single operations on a list or a set are atomic, and with no lock there is none to fork with.
         self._links: set[L] = set()
         self._idle: list[L] = []
@@ -76,27 +76,23 @@ class Pool(Generic[L]):
         self._links.discard(link)
         link.close()
 
-    def exchange(self, link: L, send: Callable[[float, float], T], timeout: float = 0) -> T:
-        """Repeat `send(seconds left to wait, seconds until the reply is overdue)` until it is answered."""
-        now = time.monotonic()
+    def exchange(
+        self,
+        link: L,
+        send: Callable[[float, float], T],
+        timeout: float = 0,
+        failed: tuple[float, Exception] | None = None,
+    ) -> T:
+        """Repeat `send(seconds left to wait, seconds until the reply is overdue)` until it is answered.
+
+        A caller that has made the first try itself says in `failed` when that began, and how it ended.
+        """
+        now, error = failed or (time.monotonic(), None)
         due = now + timeout
         give_up: float | None = None
         while True:
-            if link.socket is None:
-                self._open(link, give_up or now + self._retry_seconds)
-                now = time.monotonic()
-            left = due - now if due > now else 0.0
-            try:
-                return send(left, left + self._patience)
-            except Silence:
-                raise StoreUnavailable(
-                    f"the store at {self._address} has not answered for {left + self._patience:.0f}s: "
-                    "its host is frozen or down, or the network is",
-                    "unreachable",
-                ) from None
-            except (OSError, ProtocolError) as error:
-                if isinstance(error, OSError) and error.errno is None:
-                    raise  # not the network's: the script's own alarm handler raised TimeoutError, say
+            if error:
+                self._raise_unless_dropped(error, max(0.0, due - now))
                 link.close()
                 sent, now = now, time.monotonic()
                 # A connection that held for a while within a long wait ends the earlier outage.
@@ -110,12 +106,30 @@ class Pool(Generic[L]):
                     ) from None
                 else:
                     self._pause(_FIRST_PAUSE)
+            if link.socket is None:
+                self._open(link, give_up or now + self._retry_seconds)
+                now = time.monotonic()
+            left = max(0.0, due - now)
+            try:
+                return send(left, left + self.patience)
+            except (OSError, ProtocolError) as caught:
+                error = caught
 
     def close(self) -> None:
         self.closed.set()
         for link in self._links.copy():
             link.interrupt()  # its borrower closes it: the descriptor must not be reused under a poll
         self._close_idle()
+
+    def _raise_unless_dropped(self, error: Exception, waited: float) -> None:
+        if isinstance(error, Silence):
+            raise StoreUnavailable(
+                f"the store at {self._address} has not answered for {waited + self.patience:.0f}s: "
+                "its host is frozen or down, or the network is",
+                "unreachable",
+            ) from None
+        if isinstance(error, OSError) and error.errno is None:
+            raise error  # not the network's: the script's own alarm handler raised TimeoutError, say
 
     def _close_idle(self) -> None:
         with contextlib.suppress(IndexError):

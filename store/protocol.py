@@ -31,6 +31,7 @@ _LENGTH = struct.Struct("!I")
 _HEADER_BYTES = _HEADER.size
 _pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
 _pack_length, _unpack_length = _LENGTH.pack, _LENGTH.unpack_from
+_pack_single = struct.Struct("!QBQI").pack  # a header and one length: most replies have one field, or none
 _COPY_BYTES = 64 << 10
 
 Frame = tuple[int, int, list[bytes]]  # code, sequence number, fields
@@ -84,6 +85,8 @@ def encode(code: int, sequence: int, fields: Sequence[bytes]) -> list[bytes]:
     """A frame as pieces to send in turn. Large fields are not copied: many clients can share one value."""
     if not fields:
         return [_pack_header(0, code, sequence)]
+    if len(fields) == 1 and (size := len(fields[0])) < _COPY_BYTES:
+        return [_pack_single(4 + size, code, sequence, size) + fields[0]]
     parts = [b""]
     length = 0
     for field in fields:

@@ -67,9 +67,10 @@ class StoreServer:
         self._listener = listener
         self._accept_again: float | None = None
         self._wakeup, self._waker = socket.socketpair()
-        # The two share their methods and flags, but not their unit of time. `selectors` is measurably slower.
-        self._poll: select.epoll | select.poll
-        self._poll, self._ticks = (select.epoll(), 1) if hasattr(select, "epoll") else (select.poll(), 1000)
+        # The two have the same methods and flags. Going through `selectors` is measurably slower.
+        epoll = getattr(select, "epoll", None)
+        self._poll: select.poll = epoll() if epoll else select.poll()
+        self._ticks = 1 if epoll else 1000  # in a second
         self._poll.register(listener, select.POLLIN)
         self._poll.register(self._wakeup, select.POLLIN)
 
@@ -124,6 +125,8 @@ class StoreServer:
             for descriptor, _ in events:
                 if client := clients.get(descriptor):
                     self._attend(client)
+                    if service.replies:
+                        self._send_replies()
                 elif descriptor == self._listener.fileno():
                     self._accept()
                 elif descriptor == self._wakeup.fileno():
@@ -195,8 +198,6 @@ class StoreServer:
             pass
         except (OSError, EOFError, ProtocolError, MemoryError):
             self._drop(client)
-        if self._service.replies:
-            self._send_replies()
 
     def _read_proof(self, client: _Client) -> None:
         if not (data := client.socket.recv(protocol.HANDSHAKE_FRAME_BYTES)):

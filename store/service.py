@@ -110,6 +110,8 @@ class Service:
 
     def expire(self, now: float) -> float | None:
         """Answer the waits that are overdue, and return the next deadline."""
+        if len(self._deadlines) > 2 * len(self._timers) + 64:  # mostly those of waits that have ended
+            self._deadlines = sorted([entry for entry in self._deadlines if entry[1] in self._timers])
         while self._deadlines:
             deadline, timer = self._deadlines[0]
             wait = self._timers.get(timer)
@@ -211,9 +213,11 @@ class Service:
         return bool(messages)
 
     def _watch_absent(self, wait: _Wait) -> None:
-        wait.absent = {key for key in wait.names if key not in self._contents.values}
-        for key in wait.absent:
-            self._key_waits.setdefault(key, {})[wait] = None
+        wait.absent = set()
+        for key in wait.names:
+            if key not in self._contents.values:
+                wait.absent.add(key)
+                self._key_waits.setdefault(key, {})[wait] = None
 
     def _wake(self, key: bytes) -> None:
         for wait in self._key_waits.pop(key, ()):
@@ -226,12 +230,10 @@ class Service:
                 self._watch_absent(wait)
 
     def _begin(self, wait: _Wait, deadline: float) -> None:
-        if len(self._deadlines) > 2 * len(self._timers) + 64:  # mostly those of waits that have ended
-            self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._timers)
         wait.session.wait = wait
-        wait.timer = next(self._timer_numbers)
-        self._timers[wait.timer] = wait
-        heapq.heappush(self._deadlines, (deadline, wait.timer))
+        wait.timer = timer = next(self._timer_numbers)
+        self._timers[timer] = wait
+        heapq.heappush(self._deadlines, (deadline, timer))
 
     def _withdraw(self, wait: _Wait) -> None:
         wait.session.wait = None

@@ -26,6 +26,19 @@ def test_frames_survive_however_the_stream_is_cut(frames, step):
     assert (version, parsed, parser.pending()) == (protocol.VERSION, frames, 0)
 
 
+@given(FRAMES, st.integers(1, 200))
+def test_a_sole_frame_is_the_same_whole_or_cut_and_nothing_may_follow_it(frame, cut):
+    data, parser = wire(frame), Parser()
+    assert (parser.sole_frame(data[:cut]) or parser.sole_frame(data[cut:]), parser.pending()) == (frame, 0)
+    with pytest.raises(ProtocolError, match="before the last was answered"):
+        parser.sole_frame(data + b"x")
+
+
+def test_a_frame_that_comes_whole_is_held_to_the_limit():
+    with pytest.raises(ProtocolError, match="over the limit"):
+        Parser().sole_frame(wire((1, 2, [bytes(protocol.HANDSHAKE_FRAME_BYTES)])))
+
+
 @given(FRAMES)
 def test_no_part_of_a_frame_is_a_frame(frame):
     parser = Parser()

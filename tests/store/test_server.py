@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import select
 import socket
 import sys
 
 import psutil
 import pytest
 
-from dlaunch.store import StoreError, connect, protocol, server
+from dlaunch.store import StoreError, StoreTimeout, connect, protocol, server
 from dlaunch.store.protocol import Code
 from support.jobs import Job, eventually
 
@@ -79,6 +80,7 @@ def test_a_client_without_the_token_is_dropped_having_changed_nothing(tcp, monke
         frame(Code.SET, b"k"),
         frame(Code.ADD, b"k", b"many"),
         frame(Code.GET, b"soon", b"k"),
+        frame(Code.GET, b"9" * 400, b"k"),
         frame(Code.BARRIER, b"0", b"b", b"5", b"2"),
         frame(Code.POST, b"box"),
         frame(Code.GET, b"9000", b"k") * 2,
@@ -120,6 +122,20 @@ def test_a_full_store_refuses_until_something_is_deleted(serve):
         store.set("b", bytes(600_000))
     store.delete("a")
     assert store.compare_set("b", None, bytes(600_000)) == bytes(600_000)
+
+
+@pytest.mark.parametrize("has_epoll", [True, False])
+def test_replies_of_every_size_and_timeouts_of_every_length_work_with_either_poll(
+    serve, monkeypatch, has_epoll
+):
+    if not has_epoll:
+        monkeypatch.delattr(select, "epoll", raising=False)
+    store = serve().connect()
+    for size in (*range(420, 436), 65_535, 65_536, 8 << 20):
+        store.set("k", value := os.urandom(size))
+        assert store.get("k") == store.get("k", timeout=float("inf")) == value
+    with pytest.raises(StoreTimeout):
+        store.get("absent", timeout=0.05)
 
 
 def test_a_lingering_server_serves_until_its_last_client_leaves(tcp, threads):
