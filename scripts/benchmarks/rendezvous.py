@@ -47,6 +47,8 @@ class Cost(NamedTuple):
 def started(*command: str) -> Iterator[subprocess.Popen[str]]:
     # Otherwise torch's first node also serves a second store, which is no part of the rendezvous.
     env = {**user_environment(), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    # A TCPStore asks DNS for the name of a loopback peer, which can take seconds, and warns if it gets none.
+    env |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     with subprocess.Popen(
         command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
