@@ -84,9 +84,9 @@ class Membership:
 
     @cached_property
     def _legacy(self) -> Bootstrap:
-        from dlaunch.collectives.bootstrap.legacy import LegacyBootstrap
+        from dlaunch.collectives.bootstrap.legacy import lasting_bootstrap
 
         assert self._job, "a world of one shares no id"
         endpoints = self._store.get(ENDPOINTS_KEY).decode().split(",")
         secret = f"{self._job.token}/{self._job.key_prefix}".encode()
-        return self._opened.enter_context(closing(LegacyBootstrap(endpoints, self.rank, secret)))
+        return lasting_bootstrap(tuple(endpoints), self.rank, secret)

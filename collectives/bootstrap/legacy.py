@@ -7,7 +7,9 @@ once it has itself asked for that group, so the first rank knows who is missing.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import hmac
 import selectors
 import socket
@@ -146,6 +148,14 @@ class LegacyBootstrap:
         self._selector.unregister(connection)
         del self._partial[connection]
         return connection
+
+
+@functools.cache
+def lasting_bootstrap(endpoints: tuple[str, ...], rank: int, secret: bytes) -> LegacyBootstrap:
+    """It outlives a closed world, since a quicker rank may already have pushed the next world's id to it."""
+    bootstrap = LegacyBootstrap(endpoints, rank, secret)
+    atexit.register(bootstrap.close)
+    return bootstrap
 
 
 def _listen(endpoint: str) -> socket.socket:

@@ -228,6 +228,8 @@ def check_mpi_style_calls_count_their_bytes(comm):
 
 def check_closing_the_world_closes_all_and_init_makes_a_new_one(comm):
     part = comm.split(0)
+    if comm.rank == 1:
+        time.sleep(0.3)  # so that rank 0 offers the new world's id while this rank still has the old one
     comm.close()
     for call in (comm.barrier, part.barrier, lambda: comm.store):
         with refused("closed"):
