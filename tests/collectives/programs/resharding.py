@@ -10,7 +10,6 @@ from layouts import assembled, assert_close, random_case, random_pieces
 
 import dlaunch
 from dlaunch import DistArray, Mesh, Partial, Replicate, Shard, distribute
-from dlaunch.collectives.engines.mpi import MPIEngine
 from dlaunch.collectives.progress import snapshot
 
 LINE, GRID, LOW, HIGH = Mesh([0, 1, 2, 3]), Mesh([[0, 1], [2, 3]]), Mesh([0, 1]), Mesh([3, 2])
@@ -19,10 +18,10 @@ X = np.arange(220.0).reshape(11, 20)
 
 
 @contextlib.contextmanager
-def recorded():
-    """The names of the engines' calls."""
+def recorded(engine):
+    """The names of the calls on this class of engine."""
     calls, names = [], ("all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast", "exchange")
-    originals = {name: getattr(MPIEngine, name) for name in names}
+    originals = {name: getattr(engine, name) for name in names}
 
     def spy(name):
         def call(self, send, recv, *rest):
@@ -33,12 +32,12 @@ def recorded():
         return call
 
     for name in names:
-        setattr(MPIEngine, name, spy(name))
+        setattr(engine, name, spy(name))
     try:
         yield calls
     finally:
         for name, original in originals.items():
-            setattr(MPIEngine, name, original)
+            setattr(engine, name, original)
 
 
 def check_random_layouts_match_numpy(comm):
@@ -95,7 +94,7 @@ def check_each_conversion_makes_the_cheapest_call(comm):
         (SUM, Partial("max"), ["compare", "reduce_scatter"]),
     ):
         a = distribute(X, LINE, [source])
-        with recorded() as calls:
+        with recorded(type(comm._host)) as calls:
             b = a.reshard([target])
         assert calls == (wanted or ["compare"] * CHECKED), (source, target, calls)
         np.testing.assert_array_equal(b.full(), X)
