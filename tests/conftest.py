@@ -15,9 +15,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
-    """Keep tests away from the user's own token, records and launcher settings."""
+    """Keep tests away from the user's own token, records, launcher settings and GPUs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in list(os.environ):
             if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
                 patch.delenv(name)
@@ -26,7 +27,7 @@ def _private_home(tmp_path_factory):
 
 @pytest.fixture
 def no_device_settings(monkeypatch):
-    """The user's own masks would hide the stand-in devices."""
+    """Masks would hide the stand-in devices."""
     for name in (*MASKS, "DEVICE"):
         monkeypatch.delenv(name, raising=False)
 

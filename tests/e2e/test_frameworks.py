@@ -19,7 +19,7 @@ TRAINING = Path(__file__).with_name("training")
 def train(folder, name, *options, ranks=2, env=None):
     script = TRAINING / f"train_{name}.py"
     assert "dlaunch" not in script.read_text().lower()
-    env = {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    env = {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu", **(env or {})}
     job = run("--nproc", ranks, "--no-prefix", "--verbose", *options, script, cwd=folder, env=env)
     results = [json.loads(line) for line in job.stdout.splitlines() if line.startswith('{"rank"')]
     assert sorted(result["rank"] for result in results) == list(range(ranks)), job.output

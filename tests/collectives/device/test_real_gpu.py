@@ -8,6 +8,7 @@ from dlaunch.collectives.device.nvidia import NVIDIA
 from support import devices
 from support.jobs import run, write_script
 
+USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")  # read before conftest.py hides the GPUs
 COUNTS = """
     import ctypes
     import dlaunch
@@ -36,7 +37,11 @@ RANK = """
 
 
 @pytest.fixture
-def gpus():
+def gpus(monkeypatch):
+    if USERS_MASK is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", USERS_MASK)
     return NVIDIA.visible(os.environ) or pytest.skip("needs an accelerator: an NVIDIA GPU")
 
 
