@@ -6,7 +6,6 @@ Prints Markdown tables, and exits with 1 if a target is missed. Run it on an oth
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import statistics
 import sys
@@ -16,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measure import JOBS, machine, output_of, positive, program, table
+from measure import JOBS, machine, positive, program, records_of, table
 from results import Row, headline, report
 
 JOB = str(JOBS / "host_all_reduce.py")
@@ -44,8 +43,7 @@ def measure(options: argparse.Namespace) -> Times:
         print(f"round {turn + 1}", file=sys.stderr)
         for ranks in options.ranks:
             for job, command in commands(ranks).items():
-                line = output_of(command).partition("seconds {")[2].partition("\n")[0]
-                for size, seconds in json.loads("{" + line).items():
+                for size, seconds in records_of(command, "seconds", 1)[0].items():
                     for name, value in seconds.items():
                         samples[f"{job} {name}", ranks, int(size)].append(value * 1e6)
     return {cell: statistics.median(got) for cell, got in samples.items()}

@@ -6,14 +6,11 @@ Prints a Markdown table, and exits with 1 if the target is missed. Run it on an 
 from __future__ import annotations
 
 import argparse
-import json
-import shlex
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
 
-from measure import COMMAND_SECONDS, JOBS, Sample, machine, positive, program, user_environment
+from measure import JOBS, Sample, machine, positive, program, records_of
 from results import Row, report
 
 LIBRARIES = {"numpy": "NumPy", "torch": "torch", "paddle": "Paddle"}
@@ -28,19 +25,7 @@ def microseconds(sample: Sample) -> str:
 def measure(ranks: int, libraries: list[str], repeats: int) -> Iterator[Row]:
     command = [program("dlaunch"), "--device", "cpu", "--nproc", str(ranks), str(JOBS / "gradient_steps.py")]
     command += [str(GRADIENTS), str(repeats), *libraries]
-    job = subprocess.run(
-        command,
-        env=user_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=COMMAND_SECONDS,
-        check=False,
-    )
-    found = [line.partition("rounds ")[2] for line in job.stdout.splitlines() if "rounds [" in line]
-    if job.returncode or len(found) != len(libraries):
-        sys.exit(f"{shlex.join(command)} exited with {job.returncode}:\n{job.stdout}{job.stderr}")
-    for library, rounds in map(json.loads, found):
+    for library, rounds in records_of(command, "rounds", len(libraries)):
         fused, apart = (
             Sample(statistics.median(times), min(times), max(times))
             for times in (rounds["fuse_all_reduce"], rounds["all_reduce"])

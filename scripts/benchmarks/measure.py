@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import platform
+import re
 import shlex
 import statistics
 import subprocess
@@ -13,7 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 COMMAND_SECONDS = 300
 JOBS = Path(__file__).with_name("jobs")
@@ -66,6 +68,15 @@ def output_of(command: Sequence[str]) -> str:
     if process.returncode != 0:
         sys.exit(f"{shlex.join(command)} exited with {process.returncode}:\n{output}")
     return output
+
+
+def records_of(command: Sequence[str], tag: str, count: int | None = None) -> list[Any]:
+    """The JSON that the command's ranks print after `tag`: `count` lines of it, or at least one."""
+    output = output_of(command)
+    found = re.findall(rf"\b{tag} ([\[{{].*)", output)
+    if not found or count not in (None, len(found)):
+        sys.exit(f"{shlex.join(command)} printed {len(found)} lines of {tag!r}:\n{output}")
+    return [json.loads(text) for text in found]
 
 
 def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> float:

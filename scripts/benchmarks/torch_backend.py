@@ -6,12 +6,11 @@ Prints Markdown tables, and exits with 1 if the target is missed. Run it on an o
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 import sys
 from collections import defaultdict
 
-from measure import JOBS, machine, output_of, positive, program, table
+from measure import JOBS, machine, positive, program, records_of, table
 from results import Row, headline, report
 
 from collectives import SIZES
@@ -27,9 +26,8 @@ def measure(options: argparse.Namespace) -> Times:
     for turn in range(options.repeats):
         print(f"round {turn + 1}", file=sys.stderr)
         for ranks in options.ranks:
-            output = output_of([program("dlaunch"), "--device", "cpu", "--nproc", str(ranks), JOB])
-            line = output.partition("seconds {")[2].partition("\n")[0]
-            for case, seconds in json.loads("{" + line).items():
+            command = [program("dlaunch"), "--device", "cpu", "--nproc", str(ranks), JOB]
+            for case, seconds in records_of(command, "seconds", 1)[0].items():
                 samples[ranks, case].append((seconds["dlaunch"], seconds["gloo"]))
     return {cell: list(map(statistics.median, zip(*got, strict=True))) for cell, got in samples.items()}
 

@@ -11,15 +11,12 @@ Prints a Markdown table, and exits with 1 if the target is missed. Run it on an 
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import shlex
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
-from measure import COMMAND_SECONDS, Sample, interleave, machine, positive, program, table, user_environment
+from measure import Sample, interleave, machine, positive, program, records_of, table
 
 JOB = Path(__file__).with_name("jobs") / "all_reduce_loop.py"
 LIBRARIES = {"torch": "torch, gloo", "dlaunch": "dlaunch"}
@@ -29,18 +26,7 @@ Spent = list[dict[str, float]]  # by rank
 
 
 def seconds_per_call(command: list[str], ranks: int, runs: list[Spent]) -> float:
-    job = subprocess.run(
-        command,
-        env=user_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=COMMAND_SECONDS,
-        check=False,
-    )
-    spent = [json.loads(line.partition("spent ")[2]) for line in job.stdout.splitlines() if "spent {" in line]
-    if job.returncode or len(spent) != ranks:
-        sys.exit(f"{shlex.join(command)} exited with {job.returncode}:\n{job.stdout}{job.stderr}")
+    spent = records_of(command, "spent", ranks)
     runs.append(spent)
     return float(spent[0]["wall"] / spent[0]["calls"])
 
