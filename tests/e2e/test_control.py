@@ -253,9 +253,10 @@ def test_a_slurm_job_is_seen_from_the_login_node_while_it_runs_and_after_its_dea
 
 
 def as_nobody(folder):
-    """Runs a command as another user, who is given a view of our Python even if it is under /root."""
+    """Runs a command as another user, who sees our Python and sources even inside a private folder."""
     steps, opened = [], set()
-    for number, path in enumerate({Path(sys.base_prefix).resolve(), Path(sys.prefix).resolve(), ROOT}):
+    sources = (ROOT / name for name in ("src", "launcher", "collectives", "store"))
+    for number, path in enumerate({Path(sys.base_prefix).resolve(), Path(sys.prefix).resolve(), *sources}):
         closed = next((above for above in reversed(path.parents) if not above.stat().st_mode & 0o001), None)
         if closed:
             kept = folder / f"kept{number}"
