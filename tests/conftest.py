@@ -4,8 +4,11 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dlaunch.collectives.device.nvidia import NVIDIA
 from support.devices import MASKS
 from support.hosts import Cluster
+
+USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,11 +28,29 @@ def _private_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _home_of_each_file(tmp_path_factory):
+    """Files reach a worker in no fixed order, so none may find the token or records of another."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture
 def no_device_settings(monkeypatch):
     """Masks would hide the stand-in devices."""
     for name in (*MASKS, "DEVICE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """The real ones, which other tests do not see."""
+    if USERS_MASK is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", USERS_MASK)
+    return NVIDIA.visible(os.environ) or pytest.skip("needs an accelerator: an NVIDIA GPU")
 
 
 @pytest.fixture

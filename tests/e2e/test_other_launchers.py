@@ -184,14 +184,15 @@ def test_torchs_four_variables_are_enough(cluster):
 # Paddle
 
 
-def test_paddles_launcher_across_hosts(cluster):
+def test_paddles_launcher_across_hosts(cluster, monkeypatch):
     needs.package("paddle")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # Paddle's launcher reads an empty mask as one GPU
     shared = ["--nnodes=2", f"--master={cluster.hosts[0].address}:29502", "--nproc_per_node=2"]
     output = on_both(
         cluster,
         PADDLE,
         lambda index: [*shared, f"--rank={index}", f"--log_dir=log{index}", GUEST],
-        lambda host: {"POD_IP": host.address},
+        lambda host: {"POD_IP": host.address, "DEVICE": "cpu"},
     )
     assert places(output) == ["node0:0/2", "node0:1/2", "node1:0/2", "node1:1/2"]
 

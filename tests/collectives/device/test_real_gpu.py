@@ -1,14 +1,8 @@
 """What only a real driver can confirm."""
 
-import os
-
-import pytest
-
-from dlaunch.collectives.device.nvidia import NVIDIA
 from support import devices
 from support.jobs import run, write_script
 
-USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")  # read before conftest.py hides the GPUs
 COUNTS = """
     import ctypes
     import dlaunch
@@ -34,15 +28,6 @@ RANK = """
     device.empty_cache()
     assert torch.cuda.memory_reserved() < held
 """
-
-
-@pytest.fixture
-def gpus(monkeypatch):
-    if USERS_MASK is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    else:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", USERS_MASK)
-    return NVIDIA.visible(os.environ) or pytest.skip("needs an accelerator: an NVIDIA GPU")
 
 
 def test_masks_count_as_in_the_real_driver(gpus):

@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.vendors import nccl
 from dlaunch.launcher import codec
 from dlaunch.launcher.health.host import HostReport, Setting, examine
@@ -146,7 +145,7 @@ def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libbkcl.so", "-o", tmp_path / "libbkcl.so"]
     subprocess.run([needs.program("c++"), *flags, STANDINS / "bkcl.cpp", "-ldl"], check=True)
     _, checks = examined({**env, "DLAUNCH_BKCL_INCLUDE": str(STANDINS)}, device="xpu", nproc=2)
-    assert checks["all-reduce"].detail.endswith("on 2 ranks, by bkcl in xpu memory")
+    assert checks["all-reduce"].detail.endswith("on 2 ranks, by bkcl in xpu memory, and over shared memory")
     assert {checks[name].status for name in ("accelerators", "device-library", "all-reduce")} == {"ok"}
 
 
@@ -166,9 +165,7 @@ def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
     assert "rank 0 got 3 wrong of 3 float32 sums from nccl: [0] is 1, not 3" in checks["all-reduce"].detail
 
 
-def test_on_a_real_gpu():
-    if not (gpus := NVIDIA.visible(os.environ)):
-        pytest.skip("needs an accelerator: an NVIDIA GPU")
+def test_on_a_real_gpu(gpus):
     report, checks = examined(device="gpu", nproc=len(gpus))
     assert {checks[name].status for name in ("compute", "device-library", "all-reduce")} == {"ok"}, report
     assert "by nccl in gpu memory" in checks["all-reduce"].detail and "NVIDIA driver" in report.versions
