@@ -28,7 +28,7 @@ def draw(ratios: Sequence[Headline], path: Path) -> None:
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}x" for tick in _TICKS])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlim(min([1.0, *(value / 1.4 for value in values if value < 1)]), max([1.0, *values]) * 1.6)
+    axes.set_xlim(min([1.0, *(value / 2 for value in values if value < 1)]), max([1.0, *values]) * 2.2)
     axes.set_xlabel("times as fast as the peer")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
