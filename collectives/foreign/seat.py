@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from dlaunch.collectives.environment import STORE_URL
 from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.foreign.slurm_counts import FIRST_SPECIAL_STEP, parse_counts
 
 ChannelKind = Literal["torch", "paddle", "slurm", "mpi"]
-
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's numbers for the batch script and for salloc's shell
 
 
 class Launcher(NamedTuple):
@@ -114,7 +112,7 @@ def find_seat() -> Seat | None:
 def _is_present(launcher: Launcher) -> bool:
     if launcher is TORCHRUN and "TORCHELASTIC_RUN_ID" not in os.environ:
         return False
-    if launcher is SRUN and (_number("SLURM_STEP_ID") or 0) >= _FIRST_SPECIAL_STEP:
+    if launcher is SRUN and (_number("SLURM_STEP_ID") or 0) >= FIRST_SPECIAL_STEP:
         return False
     return bool(os.environ.get(launcher.size, "").strip())
 
@@ -167,15 +165,8 @@ def _ancestors_variables() -> Iterator[dict[str, str]]:
 
 
 def _slurm_local_size() -> int | None:
-    node = _number("SLURM_NODEID")
-    if node is not None:
-        for tasks, times in re.findall(
-            r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-        ):
-            node -= int(times or 1)
-            if node < 0:
-                return int(tasks)
-    return None
+    node, tasks = _number("SLURM_NODEID"), parse_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return tasks[node] if node is not None and node < len(tasks) else None
 
 
 def _number(name: str) -> int | None:

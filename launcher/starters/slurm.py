@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from dlaunch.collectives.foreign.slurm_counts import parse_counts
 from dlaunch.collectives.foreign.slurm_port import store_port
 from dlaunch.launcher import wording
 from dlaunch.launcher.errors import UsageError
@@ -111,7 +112,7 @@ def _several_tasks(values: dict[str, Any], allocation: Allocation) -> UsageError
     """Slurm has split the node's CPUs and GPUs between the tasks, so none of them can stand for the node."""
     nodes, tasks = len(allocation.hosts), sum(allocation.tasks)
     srun = [*srun_words(nodes), *gpus_of_tasks(min(allocation.tasks))]
-    if cpus := slurm_allocation.parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
+    if cpus := parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
         srun.append(f"--cpus-per-task={min(cpus)}")
     nproc = values["nproc"] or -(-tasks // nodes)
     return UsageError(

@@ -6,11 +6,9 @@ import os
 import re
 from dataclasses import dataclass
 
-from dlaunch.collectives.foreign.slurm_hostlist import MAX_NAMES, expand
+from dlaunch.collectives.foreign.slurm_counts import FIRST_SPECIAL_STEP, parse_counts
+from dlaunch.collectives.foreign.slurm_hostlist import expand
 from dlaunch.launcher.errors import UsageError
-
-# From here up, step ids stand for the batch script, salloc's shell and the like.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Allocation:
 
 def read_allocation() -> Allocation | None:
     """None where only the job's id is known, as in an ssh login that Slurm has adopted."""
-    step = number("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)
-    in_step = step < _FIRST_SPECIAL_STEP and "SLURM_STEP_NODELIST" in os.environ
+    step = number("SLURM_STEP_ID", FIRST_SPECIAL_STEP)
+    in_step = step < FIRST_SPECIAL_STEP and "SLURM_STEP_NODELIST" in os.environ
     hosts_name = "SLURM_STEP_NODELIST" if in_step else "SLURM_JOB_NODELIST"
     if not (nodelist := os.environ.get(hosts_name)):
         return None
@@ -66,15 +64,4 @@ def counts(name: str, nodes: int) -> list[int]:
     found = parse_counts(text)
     if len(found) != nodes:
         raise UsageError(f"cannot read {name}={text}: expected counts such as 2(x3),1 for {nodes} nodes")
-    return found
-
-
-def parse_counts(text: str) -> list[int]:
-    """Empty if the text is not in that form."""
-    found: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"([1-9][0-9]{0,8})(?:\(x([0-9]{1,8})\))?", part)
-        if match is None or len(found) + int(match[2] or 1) > MAX_NAMES:
-            return []
-        found += [int(match[1])] * int(match[2] or 1)
     return found
