@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.metadata import requires
 
 import pytest
 
@@ -59,6 +61,12 @@ def test_the_wheel_built_from_the_sdist_holds_every_source_file_and_no_other(whe
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == source_files() | {EXTENSION}, "is a package missing from pyproject.toml?"
+
+
+def test_the_documented_install_without_mpich_names_every_other_dependency():
+    declared = {re.match(r"[\w.-]+", line)[0] for line in requires("dlaunch") if "extra ==" not in line}
+    named = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "docs/mpi.md").read_text())[1]
+    assert set(named.split()) == declared - {"mpich"}
 
 
 def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(wheel, tmp_path):
