@@ -81,4 +81,4 @@ def concatenation(own: Form, forms: Sequence[Form]) -> Form:
 
 
 def _cross_section(form: Form) -> tuple[object, ...]:
-    return form.dtype, form.axis, form.with_length(0).shape, form.device.partition(":")[0]
+    return form.dtype, form.axis, form.with_length(0).shape, form.device_kind

@@ -54,7 +54,7 @@ class DeviceEngines:
         """Refuse an array on any device but the communicator's."""
         if form.device == (device := self.device):
             return
-        if form.device.partition(":")[0] not in ("gpu", "xpu"):
+        if form.device_kind not in ("gpu", "xpu"):
             remedy = "pass an array in host memory, or on the rank's accelerator"
         elif device == HOST:
             remedy = (
@@ -68,7 +68,7 @@ class DeviceEngines:
 
     def localised(self, form: Form) -> Form:
         """A peer's array on its device, as it arrives on this rank's."""
-        if form.device.partition(":")[0] != (device := self.device).kind:
+        if form.device_kind != (device := self.device).kind:
             raise UsageError(f"a peer sends an array on {form.device}, and this rank is on {device}")
         return form._replace(device=str(device))
 

@@ -322,7 +322,7 @@ def _counts(forms: Sequence[Form]) -> list[int]:
 
 
 def _check_one_place(forms: Sequence[Form]) -> None:
-    if len(kinds := {form.device.partition(":")[0] for form in forms}) > 1:
+    if len(kinds := {form.device_kind for form in forms}) > 1:
         raise UsageError(
             f"all_to_all takes arrays on one kind of device, not on {' and '.join(sorted(kinds))}"
         )

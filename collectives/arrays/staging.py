@@ -28,6 +28,11 @@ class Form(NamedTuple):
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def device_kind(self) -> str:
+        """Without the index, which differs between ranks."""
+        return self.device.partition(":")[0]
+
     def with_length(self, length: int) -> Form:
         library, device, dtype, shape, axis = self  # several times as fast as _replace
         return Form(library, device, dtype, (*shape[:axis], length, *shape[axis + 1 :]), axis)

@@ -44,7 +44,7 @@ class Plan(NamedTuple):
         """All that the ranks must share. Each has a device of its own, so only its kind counts."""
         terms = [f"mode={self.mode!r}", f"bucket_bytes={self.bucket_bytes}", counted(len(self.forms))]
         for index, form in enumerate(self.forms):
-            anywhere = form._replace(device=form.device.partition(":")[0])
+            anywhere = form._replace(device=form.device_kind)
             terms.append(f"gradient {index} as {described(anywhere)}")
         return terms
 

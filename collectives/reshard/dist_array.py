@@ -13,7 +13,15 @@ from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.reshard import planner
-from dlaunch.collectives.reshard.layout import Layout, Mesh, Partial, Placement, Replicate, checked_layout
+from dlaunch.collectives.reshard.layout import (
+    Layout,
+    Mesh,
+    Partial,
+    Placement,
+    Replicate,
+    checked_layout,
+    checked_mesh,
+)
 from dlaunch.collectives.reshard.pieces import joined
 from dlaunch.collectives.reshard.runner import Runner, group_of
 from dlaunch.collectives.reshard.steps import Plan, ranks_of
@@ -137,12 +145,11 @@ def _form_of(world: Communicator, array: Array) -> Form:
 
 
 def _element(form: Form) -> str:
-    return f"{form.dtype.name} on {form.device.partition(':')[0]}"
+    return f"{form.dtype.name} on {form.device_kind}"
 
 
 def _check_mesh(world: Communicator, mesh: object) -> None:
-    if not isinstance(mesh, Mesh):
-        raise UsageError(f"mesh must be a Mesh, such as Mesh([0, 1]), not {mesh!r}")
+    mesh = checked_mesh(mesh)
     if max(mesh.ranks) >= world.size:
         raise UsageError(f"{mesh} has rank {max(mesh.ranks)}, but the job's ranks are 0 to {world.size - 1}")
 

@@ -127,10 +127,15 @@ class Layout(NamedTuple):
         return f"{list(self.placements)} on {self.mesh}"
 
 
-def checked_layout(shape: tuple[int, ...], mesh: object, placements: object) -> Layout:
-    """From the caller's arguments, with every axis counted from the front."""
+def checked_mesh(mesh: object) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise UsageError(f"mesh must be a Mesh, such as Mesh([0, 1]), not {mesh!r}")
+    return mesh
+
+
+def checked_layout(shape: tuple[int, ...], mesh: object, placements: object) -> Layout:
+    """From the caller's arguments, with every axis counted from the front."""
+    mesh = checked_mesh(mesh)
     if not isinstance(placements, list | tuple):
         raise UsageError(f"placements must be a list, with one for each mesh axis, not {placements!r}")
     if len(placements) != len(mesh.shape):

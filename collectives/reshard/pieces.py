@@ -47,4 +47,4 @@ def joined(forms: Sequence[Form | None], mesh: Mesh, placements: Sequence[Placem
 
 
 def _traits(form: Form) -> tuple[object, ...]:
-    return form.dtype, form.device.partition(":")[0], len(form.shape)
+    return form.dtype, form.device_kind, len(form.shape)
