@@ -55,6 +55,12 @@ class Membership:
     def start_mpi(self) -> MPIEngine:
         return self._guest_mpi.start(self.timeout) if self._guest_mpi else load_mpi(self.rank, self.size)
 
+    def share_memory(self, engine: MPIEngine, group_id: bytes) -> MPIEngine:
+        """A new group's engine, over shared memory if all its members can have that."""
+        from dlaunch.collectives.engines.shared.joining import with_shared_memory  # it needs MPI running
+
+        return with_shared_memory(engine, self.shm_prefix + group_id.hex(), self.rank)
+
     def share_id(self, name: str, ranks: tuple[int, ...], make_id: Callable[[], bytes]) -> bytes:
         """Hand the id that the group's first rank makes to all its members."""
         bootstrap = UnifiedBootstrap(self._store, self.rank) if unified_comm() else self._legacy

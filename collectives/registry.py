@@ -87,6 +87,4 @@ class Registry:
         group_id = self.membership.share_id(f"mpi/{name}", ranks, lambda: os.urandom(_ID_BYTES))
         engine = (self._mpi or self.membership.start_mpi()).subgroup(ranks, group_id)
         self._mpi = self._mpi or engine
-        from dlaunch.collectives.engines.shared.joining import with_shared_memory  # it needs MPI running
-
-        return with_shared_memory(engine, self.membership.shm_prefix + group_id.hex(), self.membership.rank)
+        return self.membership.share_memory(engine, group_id)

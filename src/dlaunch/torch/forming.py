@@ -47,10 +47,7 @@ def form(ranks: tuple[int, ...], rank: int, size: int, timeout: float) -> Engine
         group_id = UnifiedBootstrap(_keys(), rank).share(
             meeting, os.urandom(_ID_BYTES) if rank == ranks[0] else None
         )
-        engine = membership.start_mpi().subgroup(ranks, group_id)
-        from dlaunch.collectives.engines.shared.joining import with_shared_memory  # it needs MPI running
-
-        return with_shared_memory(engine, membership.shm_prefix + group_id.hex(), rank)
+        return membership.share_memory(membership.start_mpi().subgroup(ranks, group_id), group_id)
 
 
 @functools.cache
