@@ -17,6 +17,7 @@ from typing import Any
 from dlaunch.collectives.environment import PREFIX
 from dlaunch.launcher import configure, run, secrecy, variables, wording
 from dlaunch.launcher.config import SHARED_JOB_ID, JobConfig
+from dlaunch.launcher.options import lists_hosts
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.starters import ssh
 from dlaunch.launcher.starters.slurm_step import PlannedStep
@@ -43,7 +44,7 @@ def describe(values: Mapping[str, Any]) -> str:
 def _describe(values: dict[str, Any]) -> Iterator[str]:
     named = bool(values["job_id"])
     nodes: list[_Node] = []
-    if values["hosts"] is not None or values["hostfile"] is not None:
+    if lists_hosts(values):
         hosts, values["nnodes"] = ssh.plan(values)
         nodes = [_Node(host.name, host.slots or values["nproc"]) for host in hosts]
     else:

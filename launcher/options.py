@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -117,6 +117,10 @@ def cluster_options() -> list[click.Parameter]:
         ),
         *store_options(),
     ]
+
+
+def lists_hosts(values: Mapping[str, Any]) -> bool:
+    return values["hosts"] is not None or values["hostfile"] is not None
 
 
 def run_options() -> list[click.Parameter]:

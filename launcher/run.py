@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.options import lists_hosts
 from dlaunch.launcher.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
 
@@ -36,7 +37,7 @@ def run(values: Mapping[str, Any]) -> int:
             if not os.path.exists(path):
                 configure.writable_folder(os.path.dirname(path) or os.curdir, "--report")
             report = path
-        if values["hosts"] is not None or values["hostfile"] is not None:
+        if lists_hosts(values):
             from dlaunch.launcher.starters import ssh
 
             job_id = job_id or os.urandom(3).hex()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
+from dlaunch.launcher import options
 from dlaunch.launcher.variables import NODE_MARK
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError
@@ -101,7 +102,7 @@ class Translation:
 
     @property
     def lists_hosts(self) -> bool:
-        return self.values["hosts"] is not None or self.values["hostfile"] is not None
+        return options.lists_hosts(self.values)
 
     @property
     def is_inside_a_job(self) -> bool:

@@ -17,6 +17,7 @@ from dlaunch.launcher.health.brief import Brief
 from dlaunch.launcher.health.findings import Check, Findings, Progress
 from dlaunch.launcher.health.host import examine
 from dlaunch.launcher.health.relay import Audience
+from dlaunch.launcher.options import lists_hosts
 from dlaunch.launcher.outcome import Outcome
 
 _PROBER = "dlaunch.launcher.health.prober"
@@ -30,10 +31,6 @@ class Stopped(Exception):
 
     def __init__(self, exit_code: int) -> None:
         self.exit_code = exit_code
-
-
-def lists_hosts(values: Mapping[str, Any]) -> bool:
-    return values["hosts"] is not None or values["hostfile"] is not None
 
 
 def as_job(values: Mapping[str, Any]) -> dict[str, Any]:
