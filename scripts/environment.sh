@@ -1,4 +1,4 @@
-# Sourced by scripts/demo and scripts/test, from the root of the checkout. $PYTHON picks the interpreter.
+# Sourced by the scripts beside it, from the root of the checkout. $PYTHON picks the interpreter.
 
 die() {
     echo "$0: $*" >&2

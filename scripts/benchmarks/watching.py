@@ -14,11 +14,10 @@ import argparse
 import os
 import sys
 from functools import partial
-from pathlib import Path
 
-from measure import Sample, interleave, machine, positive, program, records_of, table
+from measure import JOBS, Sample, interleave, machine, positive, program, records_of, table
 
-JOB = Path(__file__).with_name("jobs") / "all_reduce_loop.py"
+JOB = JOBS / "all_reduce_loop.py"
 LIBRARIES = {"torch": "torch, gloo", "dlaunch": "dlaunch"}
 TARGET = 0.01
 
