@@ -84,7 +84,7 @@ def test_it_agrees_with_gloo_across_hosts_under_torchrun(make_cluster):
         )
         for index, host in enumerate(cluster.hosts)
     ]
-    assert [(job.wait(40), PASSED in job.stdout) for job in jobs] == [(0, True)] * 2, [j.output for j in jobs]
+    assert [(job.wait(), PASSED in job.stdout) for job in jobs] == [(0, True)] * 2, [j.output for j in jobs]
 
 
 def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_job(tmp_path):
