@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 from dlaunch.collectives.bootstrap.interface import Bootstrap, Meeting
 from dlaunch.collectives.bootstrap.unified import UnifiedBootstrap
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, ENDPOINTS_KEY, USER_KEYS, JobEnvironment
+from dlaunch.collectives.external.seat import find_seat
 from dlaunch.collectives.flags import unified_comm
-from dlaunch.collectives.foreign.seat import find_seat
 from dlaunch.collectives.mpi_loading import load_mpi
 from dlaunch.store import Store, connect
 
 if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
-    from dlaunch.collectives.foreign.startup import GuestMPI
+    from dlaunch.collectives.external.startup import GuestMPI
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -33,7 +33,7 @@ class Membership:
         job = None if seat else JobEnvironment.current()
         self._guest_mpi: GuestMPI | None = None
         if seat and seat.size > 1:
-            from dlaunch.collectives.foreign.joining import join
+            from dlaunch.collectives.external.joining import join
 
             job, self._guest_mpi, _ = join(seat, timeout)
         self._job = job
@@ -79,7 +79,7 @@ class Membership:
         if self._job:
             store = self._opened.enter_context(connect(self._job.store_url, token=self._job.token))
             return store.prefixed(self._job.key_prefix)
-        from dlaunch.store.server import StoreServer
+        from dlaunch.store.tcp.server import StoreServer
 
         token = secrets.token_hex(16)
         server = self._opened.enter_context(

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dlaunch.launcher.cli.options import lists_hosts
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
-from dlaunch.launcher.options import lists_hosts
-from dlaunch.launcher.outcome import Failure, Outcome
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
-    from dlaunch.launcher.config import JobConfig
+    from dlaunch.launcher.config.job import JobConfig
 
 HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -27,7 +27,8 @@ def run(values: Mapping[str, Any]) -> int:
     # Held until the agent can act on them: an early Ctrl-C stops the job like a late one.
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     fill_standard_descriptors()
-    from dlaunch.launcher import configure, verdict
+    from dlaunch.launcher.config import configure
+    from dlaunch.launcher.failure import verdict
 
     job_id, report = values["job_id"], None
     try:
@@ -38,7 +39,7 @@ def run(values: Mapping[str, Any]) -> int:
                 configure.writable_folder(os.path.dirname(path) or os.curdir, "--report")
             report = path
         if lists_hosts(values):
-            from dlaunch.launcher.starters import ssh
+            from dlaunch.launcher.remote import ssh
 
             job_id = job_id or os.urandom(3).hex()
             outcome = ssh.start({**values, "job_id": job_id})
@@ -58,7 +59,7 @@ def run(values: Mapping[str, Any]) -> int:
 
 
 def _dry_run(values: Mapping[str, Any]) -> int:
-    from dlaunch.launcher import dry_run
+    from dlaunch.launcher.cli import dry_run
 
     try:
         plan = dry_run.describe(values)
@@ -70,11 +71,11 @@ def _dry_run(values: Mapping[str, Any]) -> int:
 
 
 def run_node(config: JobConfig) -> Outcome:
-    from dlaunch.launcher.node.helpers import Helpers
+    from dlaunch.launcher.agent.helpers import HelperProcesses
 
     # The fork server imports the script's modules while we import the rest of the agent.
-    with Helpers(config) as helpers:
-        from dlaunch.launcher.node.agent import run_agent
+    with HelperProcesses(config) as helpers:
+        from dlaunch.launcher.agent.agent import run_agent
 
         return run_agent(config, helpers)
 
@@ -86,11 +87,11 @@ def failed_start(error: DlaunchError | OSError) -> Outcome:
 
 def adapt_to_scheduler(values: dict[str, Any]) -> dict[str, Any]:
     if "SLURM_JOB_ID" in os.environ:
-        from dlaunch.launcher.starters import slurm
+        from dlaunch.launcher.schedulers import slurm
 
         values = slurm.adapt(values)
     if "JOB_COMPLETION_INDEX" in os.environ:
-        from dlaunch.launcher.starters import kubernetes
+        from dlaunch.launcher.schedulers import kubernetes
 
         values = kubernetes.adapt(values)
     return values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlaunch.store.contract import Store
+from dlaunch.store.store import Store
 
 
 def purge(store: Store) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dlaunch.store.contract import DEFAULT_WAIT, Store, checked_timeout, checked_value
+from dlaunch.store.store import DEFAULT_WAIT, Store, checked_timeout, checked_value
 
 
 class Mailboxes:

@@ -14,7 +14,7 @@ from dlaunch.store.address import StoreAddress
 from dlaunch.store.backend import Missing
 from dlaunch.store.errors import StoreUnavailable
 from dlaunch.store.link import Link, Silence
-from dlaunch.store.protocol import SESSION_SECONDS, ProtocolError
+from dlaunch.store.tcp.protocol import SESSION_SECONDS, ProtocolError
 
 L = TypeVar("L", bound=Link)
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from dlaunch.collectives.device.names import CPU, Device
 from dlaunch.collectives.device.vendor import Vendor
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.foreign.seat import PADDLE, SRUN, Seat, find_seat
+from dlaunch.collectives.external.seat import PADDLE, SRUN, Seat, find_seat
 
 _chosen: Device | None = None
 

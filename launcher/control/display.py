@@ -10,10 +10,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.control.snapshot import Snapshot
-from dlaunch.launcher.diagnosis.views import RankView
-from dlaunch.launcher.outcome import signal_name
+from dlaunch.launcher.failure.outcome import signal_name
+from dlaunch.launcher.failure.views import RankView
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,7 +33,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def headline(job: Snapshot) -> str:
-    age = wording.duration(job.age or 0)
+    age = formatting.duration(job.age or 0)
     if job.state == "ended":
         how = "succeeded" if job.exit_code == 0 else f"ended with status {job.exit_code}"
         return how if job.age is None else f"{how} {age} ago"
@@ -51,8 +51,8 @@ def status(job: Snapshot, others: Sequence[Snapshot]) -> RenderableType:
 def listing(jobs: Iterable[Snapshot]) -> Table:
     table = _table("JOB", "SCRIPT", "HOSTS", "STORE", "TIME", "STATE")
     for job in jobs:
-        hosts = wording.some(sorted({node.host for node in job.nodes}), limit=2)
-        cells = (job.job_id, job.program, hosts, job.store, wording.duration(job.elapsed or 0))
+        hosts = formatting.some(sorted({node.host for node in job.nodes}), limit=2)
+        cells = (job.job_id, job.program, hosts, job.store, formatting.duration(job.elapsed or 0))
         table.add_row(*map(_text, (*cells, headline(job).removeprefix("is "))))
     return table
 
@@ -60,14 +60,14 @@ def listing(jobs: Iterable[Snapshot]) -> Table:
 def silence(job: Snapshot) -> list[str]:
     if not job.silent:
         return []
-    hosts = wording.some([node.host or "the leading node" for node in job.silent])
+    hosts = formatting.some([node.host or "the leading node" for node in job.silent])
     ranks = [rank for node in job.silent for rank in node.ranks]
-    return [f"no answer from {hosts}" + (f" ({wording.ranks(ranks)})" if ranks else "")]
+    return [f"no answer from {hosts}" + (f" ({formatting.ranks(ranks)})" if ranks else "")]
 
 
 def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableType]:
     facts = [job.program, f"attempt {job.attempt + 1}" if job.attempt > 0 else ""]
-    facts += [f"up {wording.duration(job.elapsed)}" if job.elapsed is not None else "", job.store]
+    facts += [f"up {formatting.duration(job.elapsed)}" if job.elapsed is not None else "", job.store]
     yield _text(f"job {job.job_id} {headline(job)}", "bold") + _text(f"  ({', '.join(filter(None, facts))})")
     if job.problem:
         yield _text(f"This is its record, since it cannot be asked: {job.problem}", "yellow")
@@ -79,11 +79,13 @@ def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableTyp
     if not job.is_live:
         yield from _output(job)
     for age, text in job.notes[-(1 if job.is_live else _NOTES_SHOWN) :]:
-        yield _text(f"\n{wording.duration(age)} ago: ", "bold") + _text(text)
+        yield _text(f"\n{formatting.duration(age)} ago: ", "bold") + _text(text)
     if job.verdict:
         yield _text(f"\n{job.verdict}")
     if others:
-        yield _text(f"\n{wording.count(len(others), 'other run')} under this id (--json has each):", "bold")
+        yield _text(
+            f"\n{formatting.count(len(others), 'other run')} under this id (--json has each):", "bold"
+        )
         for other in others[:_OTHER_RUNS_SHOWN]:
             cause = other.verdict.partition("\n")[0]
             yield _text(f"  job {other.job_id} {headline(other)}" + (f": {cause}" if cause else ""))
@@ -94,7 +96,7 @@ def _ranks(job: Snapshot) -> Table:
     styles = dict.fromkeys(rows, "red")
     for rank in job.ranks:
         cpu = "" if rank.cpu_percent is None else f"{rank.cpu_percent:.0f}%"
-        memory = "" if rank.memory is None else wording.size(rank.memory)
+        memory = "" if rank.memory is None else formatting.size(rank.memory)
         rows[rank.rank] = (rank.host, str(rank.pid or ""), _state(rank), cpu, memory, _progress(rank))
         styles[rank.rank] = "red" if rank.status else _STYLES.get(rank.state, "") if job.is_live else ""
     table = _table(
@@ -115,7 +117,7 @@ def _progress(rank: RankView) -> str:
     if not rank.collectives:
         return "-"
     count = f"#{rank.collectives}"
-    return count if rank.state == "exited" else f"{count}, {wording.duration(rank.idle)} ago"
+    return count if rank.state == "exited" else f"{count}, {formatting.duration(rank.idle)} ago"
 
 
 def _activities(job: Snapshot) -> list[str]:
@@ -123,7 +125,7 @@ def _activities(job: Snapshot) -> list[str]:
     for node in job.nodes:
         if node.activity != "running":
             hosts.setdefault(node.activity, []).append(node.host)
-    return [f"{wording.some(sorted(names), limit=4)}: {activity}" for activity, names in hosts.items()]
+    return [f"{formatting.some(sorted(names), limit=4)}: {activity}" for activity, names in hosts.items()]
 
 
 def _output(job: Snapshot) -> Iterator[Text]:

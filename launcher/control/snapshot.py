@@ -6,14 +6,14 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dlaunch.launcher import verdict
-from dlaunch.launcher.control.archive import Run
-from dlaunch.launcher.control.contact import Contact, Expected, reach
+from dlaunch.launcher.control.client import Contact, Expected, reach
 from dlaunch.launcher.control.errors import OutOfReach
-from dlaunch.launcher.control.finding import Target
-from dlaunch.launcher.diagnosis import queries
-from dlaunch.launcher.diagnosis.views import NodeView, RankView
-from dlaunch.launcher.outcome import Outcome
+from dlaunch.launcher.control.lookup import Target
+from dlaunch.launcher.failure import verdict
+from dlaunch.launcher.failure.outcome import Outcome
+from dlaunch.launcher.failure.views import NodeView, RankView
+from dlaunch.launcher.record.archive import Run
+from dlaunch.launcher.rendezvous import queries
 
 # "dead": it left no verdict and has stopped writing its record. "unknown": it may have died just now.
 State = Literal["running", "ended", "dead", "unknown"]
@@ -104,7 +104,7 @@ def _ask(target: Target, contact: Contact, kind: Literal["status", "stacks"]) ->
     if contact.nodes:
         answers = contact.ask(list(contact.nodes), queries.Query(kind), contact.patience)
     if not answers:
-        plan = queries.read_plan(contact.keys)
+        plan = queries.read_state(contact.keys)
         if plan and plan.phase == "done" and plan.outcome and target.run is None:
             return _of_outcome(contact, plan.outcome)
         return None

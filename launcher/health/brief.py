@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dlaunch.launcher import devices, variables
+from dlaunch.launcher.config import devices, rank_env
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.health.findings import Check
 from dlaunch.launcher.health.host import Setting
@@ -24,7 +24,7 @@ class Brief:
 
     def setting(self, host: str, nproc: int | None, env: Mapping[str, str]) -> tuple[Setting, list[Check]]:
         """What a job would use here. Where it would be refused, that is a finding and the CPU stands in."""
-        env = {name: value for name, value in env.items() if not variables.is_identity(name)}
+        env = {name: value for name, value in env.items() if not rank_env.is_identity(name)}
         setting = Setting(nproc or 1, environment=env, time_limit=min(HOST_SECONDS, self.time_limit))
         try:
             placement = devices.place(nproc, self.device, env)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.health import peers
 from dlaunch.launcher.health.findings import Check, Findings
-from dlaunch.launcher.outcome import Failure, Outcome
 
 FROZEN = "Look on that host for a stopped or stuck process (state T or D in ps), a hung mount, or swapping."
 _FIXES = {

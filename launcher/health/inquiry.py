@@ -18,7 +18,7 @@ from dlaunch.launcher.health.host import HostReport
 from dlaunch.launcher.health.links.judge import judge
 from dlaunch.launcher.health.links.schedule import Survey
 from dlaunch.launcher.health.sums import Place
-from dlaunch.launcher.rendezvous.plan import Seat
+from dlaunch.launcher.rendezvous.state import NodeSlot
 
 _ROUND_SECONDS = 15.0
 _SUMS_SECONDS = 30.0
@@ -47,7 +47,7 @@ class Probed:
 
 
 class Inquiry:
-    def __init__(self, conductor: Conductor, seats: Sequence[Seat], run: str) -> None:
+    def __init__(self, conductor: Conductor, seats: Sequence[NodeSlot], run: str) -> None:
         self._conductor, self._run = conductor, run
         self._hosts = peers.distinct([seat.host for seat in seats])
         self._addresses = {host: seat.address for host, seat in zip(self._hosts, seats, strict=True)}

@@ -9,16 +9,17 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dlaunch.launcher import codec, configure, run, wording
-from dlaunch.launcher.config import MAX_NODES
+from dlaunch.launcher import codec, formatting, run
+from dlaunch.launcher.cli.options import lists_hosts
+from dlaunch.launcher.config import configure
+from dlaunch.launcher.config.job import MAX_NODES
 from dlaunch.launcher.errors import EXIT_USAGE, UsageError
+from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.health import casualties
 from dlaunch.launcher.health.brief import Brief
 from dlaunch.launcher.health.findings import Check, Findings, Progress
 from dlaunch.launcher.health.host import examine
 from dlaunch.launcher.health.relay import Audience
-from dlaunch.launcher.options import lists_hosts
-from dlaunch.launcher.outcome import Outcome
 
 _PROBER = "dlaunch.launcher.health.prober"
 _GRACE = 4.0
@@ -83,7 +84,7 @@ def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Fi
         return casualties.with_casualties(audience.findings, outcome, by_rank=True)
     reason = casualties.unfinished(here, outcome)
     if overdue.is_set():
-        detail = f"the check was still running after {wording.duration(longest)}"
+        detail = f"the check was still running after {formatting.duration(longest)}"
         reason = Check("time-limit", here, "fail", detail, casualties.FROZEN)
     findings = audience.findings or Findings([], [])
     if not (audience.findings or lists_hosts(job) or overdue.is_set() or job["python"]):
@@ -94,7 +95,7 @@ def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Fi
 def _run(job: Mapping[str, Any]) -> Outcome:
     try:
         if lists_hosts(job):
-            from dlaunch.launcher.starters import ssh
+            from dlaunch.launcher.remote import ssh
 
             return ssh.start(job)
         return run.run_node(configure.configure(job))

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.findings import Check
 
 # Of the peers' median. A short probe on a busy host easily loses half.
@@ -40,10 +40,10 @@ def compare_versions(versions: Mapping[str, Mapping[str, str]]) -> list[Check]:
             if rival is not None and len(groups[rival]) >= len(hosts):
                 for host in hosts:
                     odd[host].append(
-                        f"{name} is {version} here, but {rival} on {wording.some(groups[rival], limit=3)}"
+                        f"{name} is {version} here, but {rival} on {formatting.some(groups[rival], limit=3)}"
                     )
     fix = "Install the same versions on every host, or start them all from one shared environment."
-    same = f"{wording.count(len(names), 'version')} compared; this host's are the usual ones"
+    same = f"{formatting.count(len(names), 'version')} compared; this host's are the usual ones"
     return [
         Check("versions", host, "warn", "; ".join(found), fix)
         if found

@@ -9,16 +9,16 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 
-from dlaunch.launcher import codec, wording
+from dlaunch.launcher import codec, formatting
+from dlaunch.launcher.agent.narrator import Narrator
+from dlaunch.launcher.agent.spawner import Spawner, SpawnError
+from dlaunch.launcher.agent.waits import unless_set
 from dlaunch.launcher.child.parent import JOB_SIGNALS
-from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.failure.outcome import Failure, signal_name
 from dlaunch.launcher.health.findings import Check
 from dlaunch.launcher.health.preflight_child import REPORT_MARK, SETTING, Result
-from dlaunch.launcher.node.narrator import Narrator
-from dlaunch.launcher.node.spawner import Spawner, SpawnError
-from dlaunch.launcher.node.waits import unless_set
-from dlaunch.launcher.outcome import Failure, signal_name
 from dlaunch.launcher.rendezvous.messages import Node
 
 # With the agent's own path: the ranks' PYTHONPATH need not lead to dlaunch.
@@ -62,7 +62,7 @@ class Preflight:
             report(_failure(node.host, checks))
 
     async def _examine(self, node: Node, store_url: str) -> list[Check]:
-        config, limit = self._config, self._config.rules.check_limit
+        config, limit = self._config, self._config.rendezvous.check_limit
         # The store's host may reach it over loopback; it is then given another address to advertise.
         is_routable = node.address and not ipaddress.ip_address(node.address).is_loopback
         setting = {
@@ -91,7 +91,7 @@ class Preflight:
             with contextlib.suppress(ValueError):
                 return codec.loads(Result, report.partition(b"\n")[0]).checks
         if status is None:
-            return broke(f"did not end within {wording.duration(limit)}", _IF_HUNG)
+            return broke(f"did not end within {formatting.duration(limit)}", _IF_HUNG)
         ending = f"were killed by {signal_name(-status)}" if status < 0 else f"ended with status {status}"
         return broke(": ".join([ending, *output.decode(errors="replace").strip().splitlines()[-1:]]))
 

@@ -20,7 +20,7 @@ from dlaunch.launcher.health.links.listener import Listener
 from dlaunch.launcher.health.links.prober import probe_round
 from dlaunch.launcher.health.links.schedule import Round
 from dlaunch.launcher.rendezvous import wire
-from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.store import Store, connect
 
 # Where one command hears all probers, a few speak: enough that a frozen agent does not swallow the findings.
@@ -32,14 +32,14 @@ class Prober:
         self._brief, self._me = brief, job.rank
         self._deadline = time.monotonic() + brief.time_limit
         self._keys = store.prefixed(job.key_prefix).prefixed("health")
-        sealed = wire.job_keys(store, os.environ["TORCHELASTIC_RUN_ID"]).get(wire.PLAN_KEY)
-        plan = wire.unseal(Plan, sealed)
-        assert isinstance(plan, Plan), "the agent that started us runs this plan"
+        sealed = wire.job_keys(store, os.environ["TORCHELASTIC_RUN_ID"]).get(wire.STATE_KEY)
+        plan = wire.decode(JobState, sealed)
+        assert isinstance(plan, JobState), "the agent that started us runs this plan"
         self._plan = plan
-        self._host = peers.distinct([seat.host for seat in plan.seats])[job.rank]
+        self._host = peers.distinct([seat.host for seat in plan.slots])[job.rank]
         setting, self._refusals = brief.setting(self._host, nproc, os.environ)
         self._setting = dataclasses.replace(
-            setting, store=job.store_url, token=job.token, address=plan.seats[job.rank].address
+            setting, store=job.store_url, token=job.token, address=plan.slots[job.rank].address
         )
         self._secret = (self._keys.compare_set("secret", None, os.urandom(16)) or b"").hex()
 
@@ -56,7 +56,7 @@ class Prober:
 
     def _conduct(self) -> None:
         conductor = Conductor(self._keys, self._brief.patience, self._deadline)
-        conductor.conclude(Inquiry(conductor, self._plan.seats, self._plan.run).findings())
+        conductor.conclude(Inquiry(conductor, self._plan.slots, self._plan.run).findings())
 
     def _carry_out(self, order: Order, part: Any, port: int) -> object:
         if order.task == "examine":

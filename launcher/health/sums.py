@@ -9,10 +9,10 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
+from dlaunch.launcher.config.rank_env import NODE_MARK
 from dlaunch.launcher.health.blame import Trial
 from dlaunch.launcher.health.host import Setting, all_reduce
-from dlaunch.launcher.variables import NODE_MARK
 
 _STOP_PATIENCE = 3.0
 _WORST_FIRST = ("wrong", "error", "skip", "ok")
@@ -54,7 +54,7 @@ def take_part(place: Place, setting: Setting, limit: float) -> Trial:
     if worst and (len(results) == setting.nproc or worst.state in ("wrong", "error")):
         return Trial(worst.state, worst.detail)
     if late:
-        return Trial("error", f"the all-reduce did not end within {wording.duration(limit)}")
+        return Trial("error", f"the all-reduce did not end within {formatting.duration(limit)}")
     verdict = errors.rpartition("dlaunch: ")[2].strip().splitlines()
     return Trial(
         "error", " ".join(" ".join(verdict[:2]).split()) or f"it ended with status {node.returncode}"

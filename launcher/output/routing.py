@@ -6,7 +6,7 @@ import os
 import string
 from dataclasses import dataclass
 
-from dlaunch.launcher.config import JobConfig
+from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.output.console import STDERR, STDOUT
 from dlaunch.launcher.rendezvous.messages import Assignment
 

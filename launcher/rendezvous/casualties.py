@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import EXIT_TIMEOUT
-from dlaunch.launcher.outcome import Failure
-from dlaunch.launcher.rendezvous.messages import Node, Rules
-from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig
+from dlaunch.launcher.rendezvous.state import JobState
 
 
-def absent(rules: Rules, present: Sequence[Node], fell_silent: Sequence[Node]) -> list[Failure]:
+def absent(rules: RendezvousConfig, present: Sequence[Node], fell_silent: Sequence[Node]) -> list[Failure]:
     """Those that the job begins without, each under the best name that is known."""
     claimed = {node.claimed_rank for node in present}
     silent = [node for node in fell_silent if node.claimed_rank is None or node.claimed_rank not in claimed]
@@ -28,7 +28,7 @@ def absent(rules: Rules, present: Sequence[Node], fell_silent: Sequence[Node]) -
         Failure("node-lost", "it joined, then fell silent", EXIT_TIMEOUT, node.host, hint=hint)
         for node in silent
     ]
-    late = f"it did not join within {wording.duration(rules.join_timeout)}"
+    late = f"it did not join within {formatting.duration(rules.join_timeout)}"
     hint = (
         "Start it with the same --store, --job-id and token, check that it reaches the store, "
         "or raise --join-timeout."
@@ -37,11 +37,11 @@ def absent(rules: Rules, present: Sequence[Node], fell_silent: Sequence[Node]) -
     return found[:missing]
 
 
-def seated(plan: Plan, failures: Sequence[Failure], unfinished: Collection[str]) -> list[Failure]:
+def seated(plan: JobState, failures: Sequence[Failure], unfinished: Collection[str]) -> list[Failure]:
     """Nodes that were lost, ranks that failed, and nodes whose ranks are still running."""
     places = plan.assignments()
     found = [failure for failure in failures if failure.rank is not None]
-    for seat in plan.seats:
+    for seat in plan.slots:
         rank = places[seat.id].first_rank
         if seat.id in plan.lost:
             found.append(dataclasses.replace(plan.lost[seat.id], rank=rank))

@@ -18,13 +18,21 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.outcome import Failure, Outcome, find_cause
-from dlaunch.launcher.rendezvous import casualties, complaints, orders
+from dlaunch.launcher.failure.outcome import Failure, Outcome, find_cause
+from dlaunch.launcher.rendezvous import casualties, failures, orders
 from dlaunch.launcher.rendezvous.evidence import Evidence
-from dlaunch.launcher.rendezvous.messages import FENCE, Foreign, Halt, Node, Order, Rules, Status
-from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.launcher.rendezvous.messages import (
+    FENCE,
+    Halt,
+    Node,
+    Order,
+    RendezvousConfig,
+    Status,
+    VersionMismatch,
+)
+from dlaunch.launcher.rendezvous.preflight import Vetting
 from dlaunch.launcher.rendezvous.roster import Roster, seat
-from dlaunch.launcher.rendezvous.vetting import Vetting
+from dlaunch.launcher.rendezvous.state import JobState
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
 WAIT_FOR_CAUSE = 2.5
@@ -47,11 +55,11 @@ class Step:
 
 class Coordinator:
     def __init__(
-        self, rules: Rules, me: Node, epoch: int, new_run: str, found: Plan | None, now: float
+        self, rules: RendezvousConfig, me: Node, epoch: int, new_run: str, found: JobState | None, now: float
     ) -> None:
         self._rules, self._me = rules, me
         self._vetting = Vetting(rules, epoch)
-        self._fresh = Plan(new_run, epoch, me.host, me.settings, me.versions)
+        self._fresh = JobState(new_run, epoch, me.host, me.settings, me.versions)
         if found and found.phase == "done":
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
         elif found:
@@ -59,15 +67,15 @@ class Coordinator:
         inherited = found is not None and found.phase != "done" and found.attempt >= 0
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A plan that none of its nodes answers for was left by a killed job.
-        self._abandoned_at = now + 2 * rules.beat if inherited else math.inf
+        self._abandoned_at = now + 2 * rules.heartbeat_interval if inherited else math.inf
 
-    def _adopt(self, plan: Plan, now: float) -> None:
+    def _adopt(self, plan: JobState, now: float) -> None:
         self.plan = plan
         self._roster = Roster()
         self._assignments = plan.assignments()
         self._busy: set[str] = set()  # seated nodes whose ranks may be running
         gone = {*plan.lost, *plan.departed}
-        for place in plan.seats:
+        for place in plan.slots:
             if place.id not in gone:
                 self._roster.hear(Status(place.node()), now)
                 self._busy.add(place.id)
@@ -77,7 +85,7 @@ class Coordinator:
         self._to_answer: dict[str, None] = {}
         self._unheard = dict.fromkeys(presence.status.node.id for presence in self._roster)
         # Nodes that start together get their places as their first answer, and no roll call before it.
-        self._first_roll_call = now + self._rules.beat / 2
+        self._first_roll_call = now + self._rules.heartbeat_interval / 2
         self._next_summons = now
         self._phase_began = self._attempt_began = self._last_join = now
         self._not_before = now + FENCE if plan.lost else now
@@ -97,7 +105,7 @@ class Coordinator:
             return
         if status.leaving and not (known and status.stop):
             if known and not status.running and plan.phase != "done":
-                self._lose(node.id, now, complaints.node_left(node.host))
+                self._lose(node.id, now, failures.node_left(node.host))
             return
         if self._abandoned_at < math.inf:
             if status.run != plan.run and node.id not in self._assignments:
@@ -113,14 +121,14 @@ class Coordinator:
         elif status.run and status.run == plan.earlier_run:
             self._dismiss(node.id, plan.earlier_outcome or Outcome())
         elif self._is_stale(status):
-            self._dismiss(node.id, self.plan.ending(complaints.dropped(node.host)))
-        elif conflict := complaints.settings_conflict(plan, node):
+            self._dismiss(node.id, self.plan.ending(failures.dropped(node.host)))
+        elif conflict := failures.settings_conflict(plan, node):
             self._refuse(node.id, conflict, now)
         else:
             self._hear(status, now)
 
-    def receive_foreign(self, other: Foreign, now: float) -> None:
-        self._refuse(other.sender, complaints.protocol_conflict(self._me.host, other), now)
+    def receive_foreign(self, other: VersionMismatch, now: float) -> None:
+        self._refuse(other.sender, failures.protocol_conflict(self._me.host, other), now)
 
     def presume_lost(self, node_id: str, now: float) -> None:
         """The predecessor has been silent for the whole timeout already."""
@@ -142,18 +150,18 @@ class Coordinator:
         if self._abandoned_at == math.inf:
             self._advance(now)
         if self._unheard and now >= self._next_summons:
-            self._next_summons = now + self._rules.beat / 2
+            self._next_summons = now + self._rules.heartbeat_interval / 2
             self._unheard = {node_id: None for node_id in self._unheard if node_id in self._roster}
             self._to_answer.update(self._unheard)
-        roll_call = ""
+        join_status = ""
         if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
             if self.plan.attempt < 0 and now < self._first_roll_call and not self._vetting.is_open:
                 step, self._step = self._step, Step()
                 return step
-            roll_call = self._roster.roll_call(self._rules)
+            join_status = self._roster.join_status(self._rules)
         for node_id in self._to_answer:
             if node_id in self._roster:
-                self._step.orders.setdefault(node_id, self._order_for(node_id, roll_call))
+                self._step.orders.setdefault(node_id, self._order_for(node_id, join_status))
         step, self._step, self._to_answer = self._step, Step(), {}
         return step
 
@@ -165,7 +173,11 @@ class Coordinator:
         """When `step` is next due, if nothing arrives."""
         rules = self._rules
         times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
-        times += [self._phase_began + rules.join_timeout, self._conflict_until, now + rules.beat]
+        times += [
+            self._phase_began + rules.join_timeout,
+            self._conflict_until,
+            now + rules.heartbeat_interval,
+        ]
         times += [self._first_roll_call, self._stragglers_due, self._vetting.deadline]
         if self._unheard:
             times.append(self._next_summons)
@@ -196,7 +208,7 @@ class Coordinator:
         self._to_answer[node.id] = None
         # Only now is it certain that the first claimant lives, and was not just restarted.
         for rival in self._roster.later_rivals(node):
-            self._refuse(rival.id, complaints.rank_conflict(node, rival), now)
+            self._refuse(rival.id, failures.rank_conflict(node, rival), now)
         if node.id in self._assignments and status.attempt == plan.attempt:
             for failure in status.failures:
                 self._evidence.add(node.id, failure, now)
@@ -212,7 +224,7 @@ class Coordinator:
         evicted = status.stop_signal in (signal.SIGTERM, signal.SIGHUP) and not status.stops_job
         preempted = self._rules.elastic and evicted
         if node.serves_store and (spare or preempted):
-            stop = dataclasses.replace(stop, hint=f"This node served the store. {complaints.OUTLIVING_STORE}")
+            stop = dataclasses.replace(stop, hint=f"This node served the store. {failures.OUTLIVING_STORE}")
         if node.serves_store or not (spare or preempted):
             if plan.stop is None:
                 plan.stop, self._step.commit = stop, True
@@ -237,7 +249,7 @@ class Coordinator:
 
     def _lose(self, node_id: str, now: float, failure: Failure | None = None) -> None:
         if node_id in self._busy:
-            failure = failure or complaints.node_lost(self._roster[node_id].status.node.host, self._rules)
+            failure = failure or failures.node_lost(self._roster[node_id].status.node.host, self._rules)
             self._busy.discard(node_id)
             self._not_before = max(self._not_before, now + FENCE)
             self.plan.lost[node_id] = failure
@@ -270,7 +282,7 @@ class Coordinator:
             self._gather(now)
 
     def _watch_attempt(self, now: float) -> None:
-        rules, seats = self._rules, len(self.plan.seats)
+        rules, seats = self._rules, len(self.plan.slots)
         usable = len(self._vetting.fit if rules.preflight else self._roster)
         if self._evidence.failed:
             self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
@@ -291,12 +303,14 @@ class Coordinator:
     def _watch_tolerantly(self, now: float) -> None:
         """Once a node has succeeded, the rest have until a silent one among them would count as lost."""
         plan, rules = self.plan, self._rules
-        failures = self._evidence.failures()
-        ended = len(plan.seats) - len(self._busy)
-        if ended > len(failures):
-            self._stragglers_due = min(self._stragglers_due, now + rules.node_timeout + rules.beat)
+        found = self._evidence.failures()
+        ended = len(plan.slots) - len(self._busy)
+        if ended > len(found):
+            self._stragglers_due = min(
+                self._stragglers_due, now + rules.node_timeout + rules.heartbeat_interval
+            )
         if not self._busy or now >= self._stragglers_due:
-            plan.casualties = [*plan.casualties, *casualties.seated(plan, failures, self._busy)]
+            plan.casualties = [*plan.casualties, *casualties.seated(plan, found, self._busy)]
             self._finish(plan.ending(None), now)
 
     def _judge_attempt(self, now: float) -> None:
@@ -315,7 +329,7 @@ class Coordinator:
                 backoff = min(MAX_BACKOFF, 0.5 * 2 ** min(plan.quick_failures - 2, 10))
                 self._not_before = max(self._not_before, now + backoff)
         plan.phase = "gather"
-        plan.departed = [place.id for place in plan.seats if place.id not in self._roster]
+        plan.departed = [place.id for place in plan.slots if place.id not in self._roster]
         for presence in [] if plan.stop else list(self._roster):
             if stop := presence.status.stop:
                 self._dismiss(presence.status.node.id, self.plan.ending(stop))
@@ -331,7 +345,7 @@ class Coordinator:
             rules.tolerant and here and now >= self._phase_began + rules.join_timeout
         ):
             if now >= self._phase_began + rules.join_timeout:
-                late = complaints.join_timeout(rules, self._roster.roll_call(rules))
+                late = failures.join_timeout(rules, self._roster.join_status(rules))
                 self._finish(self.plan.ending(late), now)
         elif (
             (here >= rules.max_nodes or now >= self._last_join + rules.last_call)
@@ -344,13 +358,16 @@ class Coordinator:
     def _all_answering(self, now: float) -> bool:
         """A node that has missed beats, or whose rank a newcomer claims, may be dead: wait and see."""
         silent = self._roster.longest_silent()
-        return bool(silent and now - silent.heard < 3 * self._rules.beat) and not self._roster.contested()
+        return (
+            bool(silent and now - silent.heard < 3 * self._rules.heartbeat_interval)
+            and not self._roster.contested()
+        )
 
     def _fill_seats(self, now: float) -> None:
         plan = self.plan
         if not self._rules.preflight:
             nodes = [presence.status.node for presence in self._roster]
-            self._begin_attempt(seat(nodes, [place.id for place in plan.seats], self._rules.max_nodes), now)
+            self._begin_attempt(seat(nodes, [place.id for place in plan.slots], self._rules.max_nodes), now)
             return
         if self._vetting.open_if_due(now):
             self._answer_all()
@@ -363,7 +380,7 @@ class Coordinator:
     def _begin_attempt(self, nodes: list[Node], now: float) -> None:
         plan = self.plan
         self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
-        plan.notes = [*self._vetting.conclude(), *complaints.version_warnings(nodes)]
+        plan.notes = [*self._vetting.conclude(), *failures.version_warnings(nodes)]
         if self._rules.tolerant:
             plan.casualties = casualties.absent(self._rules, nodes, self._fell_silent)
         self._assignments = plan.assignments()
@@ -392,9 +409,9 @@ class Coordinator:
         plan = self.plan
         return Order(kind, plan.epoch, self._me.id, plan.run, plan.attempt)  # type: ignore[arg-type]
 
-    def _order_for(self, node_id: str, roll_call: str) -> Order:
+    def _order_for(self, node_id: str, join_status: str) -> Order:
         plan, status = self.plan, self._roster[node_id].status
         started = status.attempt == plan.attempt
-        order = orders.order_for(plan, self._me.id, self._assignments.get(node_id), started, roll_call)
+        order = orders.order_for(plan, self._me.id, self._assignments.get(node_id), started, join_status)
         vetted = self._rules.preflight and order.kind == "wait"
         return self._vetting.amend(order, plan, status) if vetted else order

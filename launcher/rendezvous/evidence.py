@@ -9,7 +9,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Mapping, Sequence
 
-from dlaunch.launcher.outcome import Failure
+from dlaunch.launcher.failure.outcome import Failure
 
 _CRASHES = (128 + signal.SIGSEGV, 128 + signal.SIGABRT)
 _KILLED = 128 + signal.SIGKILL

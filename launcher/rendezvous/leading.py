@@ -13,8 +13,15 @@ from dlaunch.launcher import codec
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.coordinator import Coordinator, Step
-from dlaunch.launcher.rendezvous.messages import Foreign, Lead, Node, Order, Rules, Status
-from dlaunch.launcher.rendezvous.plan import Plan
+from dlaunch.launcher.rendezvous.messages import (
+    LeaderRecord,
+    Node,
+    Order,
+    RendezvousConfig,
+    Status,
+    VersionMismatch,
+)
+from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
 from dlaunch.store.housekeeping import purge
 from dlaunch.store.mailbox import Mailboxes
@@ -38,13 +45,19 @@ class Leadership:
     """`run` is the only method that waits for messages or time."""
 
     def __init__(
-        self, keys: Store, rules: Rules, me: Node, lead: Lead, lost: str | None, clock: Clock
+        self,
+        keys: Store,
+        rules: RendezvousConfig,
+        me: Node,
+        lead: LeaderRecord,
+        lost: str | None,
+        clock: Clock,
     ) -> None:
         self._keys, self._rules, self._me, self._lead, self._lost = keys, rules, me, lead, lost
         self._boxes = Mailboxes(keys)
         self._inbox = wire.statuses_box(lead)
         self._clock = clock
-        self._next_check = clock.now() + rules.beat
+        self._next_check = clock.now() + rules.heartbeat_interval
         self._leaving = threading.Event()
         self._committed: bytes | None = None
 
@@ -66,10 +79,10 @@ class Leadership:
         """Act on these messages. Returns how long to wait for more, or None once the lead has ended."""
         now = self._clock.now()
         for data in messages:
-            message = wire.unseal(Status, data)
+            message = wire.decode(Status, data)
             if isinstance(message, Status):
                 coordinator.receive(message, now)
-            elif isinstance(message, Foreign):
+            elif isinstance(message, VersionMismatch):
                 coordinator.receive_foreign(message, now)
         if self._is_deposed(now) or not self._carry_out(coordinator, coordinator.step(now)):
             self._post(coordinator.resign())
@@ -85,11 +98,11 @@ class Leadership:
         """With nothing to commit we would never find out, and would keep our nodes from the successor."""
         if now < self._next_check:
             return False
-        self._next_check = now + self._rules.beat
+        self._next_check = now + self._rules.heartbeat_interval
         return not self._holds_lead()
 
     def _holds_lead(self) -> bool:
-        return persist(lambda: self._keys.get(wire.LEAD_KEY, timeout=0), self._leaving) == codec.dumps(
+        return persist(lambda: self._keys.get(wire.LEADER_KEY, timeout=0), self._leaving) == codec.dumps(
             self._lead
         )
 
@@ -100,11 +113,11 @@ class Leadership:
         """The predecessor may still be writing: read its plan until our first commit sticks."""
         while True:
             try:
-                self._committed = persist(lambda: self._keys.get(wire.PLAN_KEY, timeout=0), self._leaving)
+                self._committed = persist(lambda: self._keys.get(wire.STATE_KEY, timeout=0), self._leaving)
             except StoreTimeout:
                 self._committed = None
-            found = wire.unseal(Plan, self._committed)
-            plan = found if isinstance(found, Plan) else None
+            found = wire.decode(JobState, self._committed)
+            plan = found if isinstance(found, JobState) else None
             now = self._clock.now()
             coordinator = Coordinator(self._rules, self._me, self._lead.epoch, os.urandom(4).hex(), plan, now)
             if self._lost:
@@ -114,12 +127,12 @@ class Leadership:
             if self._commit(coordinator.plan):
                 return coordinator
 
-    def _commit(self, plan: Plan) -> bool:
-        sealed = wire.seal(self._me, plan)
+    def _commit(self, plan: JobState) -> bool:
+        sealed = wire.encode(self._me, plan)
         if sealed == self._committed:
             return True
         stored = persist(
-            lambda: self._keys.compare_set(wire.PLAN_KEY, self._committed, sealed), self._leaving
+            lambda: self._keys.compare_set(wire.STATE_KEY, self._committed, sealed), self._leaving
         )
         self._committed = sealed
         return stored == sealed
@@ -135,7 +148,7 @@ class Leadership:
 
     def _post(self, orders: dict[str, Order]) -> None:
         messages = [
-            (wire.orders_box(node_id), wire.seal(self._me, order)) for node_id, order in orders.items()
+            (wire.orders_box(node_id), wire.encode(self._me, order)) for node_id, order in orders.items()
         ]
         persist(lambda: self._boxes.post(messages), self._leaving)
 

@@ -16,11 +16,20 @@ import math
 import signal
 from dataclasses import dataclass
 
-from dlaunch.launcher import wording
-from dlaunch.launcher.outcome import Failure, Outcome, find_cause
-from dlaunch.launcher.rendezvous import complaints
+from dlaunch.launcher import formatting
+from dlaunch.launcher.failure.outcome import Failure, Outcome, find_cause
+from dlaunch.launcher.rendezvous import failures
 from dlaunch.launcher.rendezvous.evidence import is_crash
-from dlaunch.launcher.rendezvous.messages import FENCE, Assignment, Halt, Lead, Node, Order, Rules, Status
+from dlaunch.launcher.rendezvous.messages import (
+    FENCE,
+    Assignment,
+    Halt,
+    LeaderRecord,
+    Node,
+    Order,
+    RendezvousConfig,
+    Status,
+)
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
 _DETAILED_FAILURES = 4
@@ -30,7 +39,7 @@ _FAREWELL = 1.0
 
 @dataclass(frozen=True)
 class Send:
-    lead: Lead
+    lead: LeaderRecord
     status: Status
 
 
@@ -38,10 +47,10 @@ class Send:
 class Elect:
     """Learn who leads, and take over if that is nobody, or still `silent`."""
 
-    silent: Lead | None = None
+    silent: LeaderRecord | None = None
     presume_lost: bool = False
 
-    def lost_leader(self, successor: Lead) -> str | None:
+    def lost_leader(self, successor: LeaderRecord) -> str | None:
         """The node that `successor` may count as lost without waiting for it again."""
         if self.silent and self.presume_lost and successor.epoch == self.silent.epoch + 1:
             return self.silent.leader
@@ -85,10 +94,10 @@ Action = Send | Elect | Start | Halt | Examine | Notice | Waiting | Restarting |
 
 
 class Member:
-    def __init__(self, rules: Rules, node: Node, ports: list[int], now: float) -> None:
+    def __init__(self, rules: RendezvousConfig, node: Node, ports: list[int], now: float) -> None:
         self._rules = rules
         self.status = Status(node, ports=ports)
-        self._lead: Lead | None = None
+        self._lead: LeaderRecord | None = None
         self._answered = False  # by any coordinator
         self._heard = self._began = self._stored = now
         self._next_beat = self._give_up = math.inf
@@ -107,13 +116,13 @@ class Member:
         self.status = dataclasses.replace(self.status, node=node)
         self._actions.append(Elect())
 
-    def elected(self, lead: Lead, now: float) -> None:
+    def elected(self, lead: LeaderRecord, now: float) -> None:
         self.stored(now)
         if self._lead is None or lead.epoch > self._lead.epoch:
             self._lead, self._heard, self._next_beat = lead, now, now
 
     def stored(self, now: float) -> None:
-        if now - self._stored > 2 * self._rules.beat:
+        if now - self._stored > 2 * self._rules.heartbeat_interval:
             self._heard = now  # we were out of touch ourselves, so the leader's silence proves nothing
         self._stored, self._store_trouble = now, "no answer from the store"
 
@@ -123,7 +132,7 @@ class Member:
             self._actions.append(Waiting(text))
 
     def receive(self, order: Order, now: float) -> None:
-        self.elected(Lead(order.epoch, order.leader), now)
+        self.elected(LeaderRecord(order.epoch, order.leader), now)
         if self._lead is None or order.epoch < self._lead.epoch or self._outcome:
             return
         self._heard, self._answered = now, True
@@ -144,8 +153,8 @@ class Member:
             self._actions.append(Examine(order.check))
         if order.kind == "wait" and order.notes:
             self._actions.append(Notice(order.notes))
-        if order.kind == "wait" and order.roll_call:
-            self._actions.append(Waiting(order.roll_call))
+        if order.kind == "wait" and order.join_status:
+            self._actions.append(Waiting(order.join_status))
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
             self._enter_attempt(order)
         elif order.halt and order.attempt == self.status.attempt:
@@ -199,7 +208,7 @@ class Member:
         if self._outcome is None:
             self._check_deadlines(now)
         if self._lead and now >= self._next_beat:
-            self._next_beat = now + self._rules.beat
+            self._next_beat = now + self._rules.heartbeat_interval
             self._actions.append(Send(self._lead, self.status))
         if self._outcome and not self.status.running:
             self._finished = True
@@ -208,24 +217,31 @@ class Member:
         return actions
 
     def deadline(self, now: float) -> float:
-        times = [self._next_beat, self._give_up, now + self._rules.beat, self._heard + self._patience()]
+        times = [
+            self._next_beat,
+            self._give_up,
+            now + self._rules.heartbeat_interval,
+            self._heard + self._patience(),
+        ]
         times += [self._stored + self._rules.node_timeout, self._began + self._rules.join_timeout]
         return min(time for time in times if time > now)
 
     def _patience(self) -> float:
         """A leader that has never answered is probably the trace of a killed job."""
-        return self._rules.node_timeout if self._answered else 2 * self._rules.beat
+        return self._rules.node_timeout if self._answered else 2 * self._rules.heartbeat_interval
 
     def _is_unanswered(self, now: float) -> bool:
         """Our statuses do reach the store, so the silence is the leader's."""
-        beat = self._rules.beat
+        beat = self._rules.heartbeat_interval
         return self._stored > max(self._heard + beat / 2, now - 1.5 * beat)
 
     def _check_deadlines(self, now: float) -> None:
         rules, status = self._rules, self.status
         if status.stop and not status.running:
             # Other nodes' ranks may use the whole grace; wait for them while the coordinator answers.
-            patience = _FAREWELL + 2 * rules.beat if self._answered else _FAREWELL if self._lead else 0
+            patience = (
+                _FAREWELL + 2 * rules.heartbeat_interval if self._answered else _FAREWELL if self._lead else 0
+            )
             self._give_up = self._heard + patience
             if now >= self._give_up:
                 self.give_up(status.stop)
@@ -233,11 +249,11 @@ class Member:
         if self._lead is None:
             if now >= self._began + rules.join_timeout:
                 hint = "Check --store, and that the node which owns that address has started."
-                self.give_up(complaints.join_timeout(rules, self._store_trouble, hint))
+                self.give_up(failures.join_timeout(rules, self._store_trouble, hint))
         elif now >= self._stored + rules.node_timeout:
-            reason = f"{self._store_trouble} (for {wording.duration(rules.node_timeout)})"
+            reason = f"{self._store_trouble} (for {formatting.duration(rules.node_timeout)})"
             hint = "Either this node is cut off, or the store is down."
-            self.give_up(complaints.store_lost(status.node, reason, hint))
+            self.give_up(failures.store_lost(status.node, reason, hint))
         elif now >= self._heard + self._patience() and self._is_unanswered(now):
             self._actions.append(Elect(self._lead, presume_lost=self._answered))
             self._heard = now
@@ -246,7 +262,7 @@ class Member:
 
     def _enter_attempt(self, order: Order) -> None:
         if self.status.running:
-            self.give_up(complaints.dropped(self.status.node.host))
+            self.give_up(failures.dropped(self.status.node.host))
             return
         starting = order.assignment is not None and self.status.stop is None
         self._halt = None

@@ -6,7 +6,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dlaunch.launcher.outcome import Failure, Outcome
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 
 PROTOCOL = 1
 FAILURE_GRACE = 3.0
@@ -16,7 +16,7 @@ _SHORTEST_CHECK_LIMIT = 10.0
 
 
 @dataclass(frozen=True)
-class Rules:
+class RendezvousConfig:
     """The settings that steer the rendezvous."""
 
     min_nodes: int = 1
@@ -36,7 +36,7 @@ class Rules:
         return self.min_nodes < self.max_nodes
 
     @property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """Seconds between a node's statuses; large jobs beat more slowly to spare the coordinator."""
         return min(self.node_timeout / 5, max(1.0, self.max_nodes / 300))
 
@@ -139,14 +139,14 @@ class Order:
     assignment: Assignment | None = None
     halt: Halt | None = None
     outcome: Outcome | None = None
-    roll_call: str = ""
+    join_status: str = ""
     previous: Outcome | None = None  # how the attempt before ended, if it failed
     notes: list[str] = field(default_factory=list)
     check: list[int] = field(default_factory=list)  # a round of the preflight: [epoch, number]
 
 
 @dataclass(frozen=True)
-class Lead:
+class LeaderRecord:
     """Who coordinates. Each takeover raises the epoch; an empty leader means that the post is free."""
 
     epoch: int
@@ -154,7 +154,7 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class Foreign:
+class VersionMismatch:
     """All that can be read of a message in another protocol version."""
 
     protocol: int

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
-from dlaunch.launcher.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous import complaints, wire
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.leading import Leadership, persist
 from dlaunch.launcher.rendezvous.member import Action, Elect, Finish, Member, Send
-from dlaunch.launcher.rendezvous.messages import Foreign, Node, Order, Rules
+from dlaunch.launcher.rendezvous.messages import Node, Order, RendezvousConfig, VersionMismatch
 from dlaunch.store import Store, StoreDenied, StoreError, StoreUnavailable
 from dlaunch.store.mailbox import Mailboxes
 
@@ -30,11 +30,16 @@ class Participant:
     """`act` gets every action that does not concern the store."""
 
     def __init__(
-        self, rules: Rules, node: Node, ports: list[int], opener: Opener, act: Callable[[Action], None]
+        self,
+        rules: RendezvousConfig,
+        node: Node,
+        ports: list[int],
+        opener: Opener,
+        act: Callable[[Action], None],
     ) -> None:
         self._rules, self._node, self._opener, self._act = rules, node, opener, act
         self._loop = asyncio.get_running_loop()
-        self._clock = Clock(rules.beat)
+        self._clock = Clock(rules.heartbeat_interval)
         self._member = Member(rules, node, ports, self._clock.now())
         self._requests: queue.SimpleQueue[Send | Elect | asyncio.Event] = queue.SimpleQueue()
         self._closed = threading.Event()
@@ -96,7 +101,7 @@ class Participant:
         if self.keys is None or isinstance(error, StoreDenied):
             code = EXIT_USAGE if isinstance(error, UsageError) else EXIT_LAUNCHER
             return Failure("startup", str(error), code, host, retry=False)
-        return complaints.store_lost(self._node, str(error))
+        return failures.store_lost(self._node, str(error))
 
     def _call(self, callback: Callable[..., object], *arguments: object) -> None:
         if not self._closed.is_set():
@@ -132,7 +137,7 @@ class Participant:
                 self._elect(keys, request)
                 continue
             try:
-                boxes.post([(wire.statuses_box(request.lead), wire.seal(self._node, request.status))])
+                boxes.post([(wire.statuses_box(request.lead), wire.encode(self._node, request.status))])
             except StoreUnavailable as error:
                 if error.reason == "gone":
                     raise
@@ -150,7 +155,7 @@ class Participant:
         lead = persist(lambda: wire.elect(keys, self._node.id, request.silent), self._closed)
         leading = self._leadership is not None and self._leadership[0] == lead.epoch
         if lead.leader == self._node.id and not leading:
-            lost, clock = request.lost_leader(lead), Clock(self._rules.beat)
+            lost, clock = request.lost_leader(lead), Clock(self._rules.heartbeat_interval)
             leadership = Leadership(keys, self._rules, self._node, lead, lost, clock)
             self._leadership = (lead.epoch, leadership, self._spawn(leadership.run))
         self._post(lambda member, now: member.elected(lead, now))
@@ -160,11 +165,11 @@ class Participant:
         while True:
             cursor, messages = persist(lambda: boxes.receive(box, cursor, _ORDERS_WAIT), self._closed)  # noqa: B023
             for data in messages:
-                self._deliver(wire.unseal(Order, data))
+                self._deliver(wire.decode(Order, data))
 
-    def _deliver(self, message: Order | Foreign | None) -> None:
+    def _deliver(self, message: Order | VersionMismatch | None) -> None:
         if isinstance(message, Order):
             self._post(lambda member, now: member.receive(message, now))
-        elif isinstance(message, Foreign):
-            conflict = complaints.protocol_conflict(self._node.host, message)
+        elif isinstance(message, VersionMismatch):
+            conflict = failures.protocol_conflict(self._node.host, message)
             self._post(lambda member, now: member.end(Outcome(conflict)))

@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dlaunch.launcher import wording
-from dlaunch.launcher.rendezvous.messages import Node, Rules, Status
+from dlaunch.launcher import formatting
+from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig, Status
 
 _NAMES_SHOWN = 8
 
@@ -72,21 +72,21 @@ class Roster:
     def contested(self) -> bool:
         return self._claimants > len(self._claims)
 
-    def roll_call(self, rules: Rules) -> str:
+    def join_status(self, rules: RendezvousConfig) -> str:
         first = [presence.status.node for presence in itertools.islice(self, _NAMES_SHOWN)]
-        here = wording.some(sorted((node.host for node in first), key=natural), len(self))
+        here = formatting.some(sorted((node.host for node in first), key=natural), len(self))
         text = f"{len(self)} of {rules.min_nodes} nodes here ({here})"
         missing = rules.min_nodes - len(self)
         if missing <= 0:
-            return f"{wording.count(len(self), 'node')} here ({here})"
+            return f"{formatting.count(len(self), 'node')} here ({here})"
         if self._claimants < len(self):
             return f"{text}; {missing} missing"
         unclaimed = (rank for rank in range(rules.max_nodes) if rank not in self._claims)
         names = [_describe(rank, rules) for rank in itertools.islice(unclaimed, _NAMES_SHOWN)]
-        return f"{text}; {missing} missing: {wording.some(names, rules.max_nodes - len(self._claims))}"
+        return f"{text}; {missing} missing: {formatting.some(names, rules.max_nodes - len(self._claims))}"
 
 
-def _describe(node_rank: int, rules: Rules) -> str:
+def _describe(node_rank: int, rules: RendezvousConfig) -> str:
     known = node_rank < len(rules.expected_hosts)
     return f"{rules.expected_hosts[node_rank]} (node rank {node_rank})" if known else f"node rank {node_rank}"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dlaunch import DlaunchError
-from dlaunch.collectives.foreign.keeper import blocks
-from dlaunch.collectives.foreign.seat import find_seat
+from dlaunch.collectives.external.seat import find_seat
+from dlaunch.collectives.external.store_daemon import blocks
 from support import needs
 from support.jobs import run, write_script
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from dlaunch.launcher.config import JobConfig
-from dlaunch.launcher.program import Program
-from dlaunch.launcher.variables import node_environment
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.program import Program
+from dlaunch.launcher.config.rank_env import node_environment
 from support import needs
 from support.jobs import run, write_script
 

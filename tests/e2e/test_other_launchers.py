@@ -257,7 +257,7 @@ def test_a_rank_that_exits_alone_is_not_held_and_the_store_outlives_it(slurm, tm
         tmp_path,
         """
         import os, psutil, dlaunch
-        from dlaunch.collectives.foreign import startup
+        from dlaunch.collectives.external import startup
 
         startup.PARTING_SECONDS = 0.1
         comm = dlaunch.init()

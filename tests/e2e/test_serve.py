@@ -90,8 +90,8 @@ def test_help_lists_subcommands_without_importing_them():
     )
     job = run("--help", command=[sys.executable, "-c", f"{code}; c.main()"])
     assert "dlaunch store serve" in job.stdout
-    assert "dlaunch.launcher.options" in job.stdout
-    assert "dlaunch.launcher.serve" not in job.stdout
+    assert "dlaunch.launcher.cli.options" in job.stdout
+    assert "dlaunch.launcher.cli.serve" not in job.stdout
 
 
 @pytest.mark.parametrize("words", [["store.py"], ["./store"], ["run", "store"]])

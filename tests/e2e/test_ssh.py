@@ -71,7 +71,7 @@ def family_of_ranks(job, ranks):
     family = {}
     for *_, host, pid in map(str.split, job.stdout.splitlines()):
         rank = psutil.Process(int(pid))
-        agent = next(p for p in rank.parents() if p.cmdline()[-1].endswith("starters.remote"))
+        agent = next(p for p in rank.parents() if p.cmdline()[-1].endswith("remote.node"))
         family[host] = [agent, *agent.children(recursive=True)]
     return {**family, "launcher": psutil.Process(job.process.pid).children()}
 

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from dlaunch.launcher.errors import UsageError
-from dlaunch.launcher.starters.hostfile import Host, parse_hosts, read_hostfile
+from dlaunch.launcher.remote.hostfile import Host, parse_hosts, read_hostfile
 
 
 @pytest.fixture

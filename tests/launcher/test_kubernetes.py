@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from dlaunch.launcher.errors import UsageError
-from dlaunch.launcher.starters import kubernetes
+from dlaunch.launcher.schedulers import kubernetes
 from support.jobs import ROOT
 
 MANIFEST = ROOT / "scripts/examples/kubernetes-job.yaml"

@@ -1,7 +1,7 @@
 import pytest
 
-from dlaunch.launcher.preload import choose
-from dlaunch.launcher.program import Program
+from dlaunch.launcher.config.preload import choose
+from dlaunch.launcher.config.program import Program
 
 
 def chosen(tmp_path, source):

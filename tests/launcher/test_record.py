@@ -11,15 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from dlaunch.launcher.config import JobConfig, StoreChoice
-from dlaunch.launcher.control import archive, display, record, retention
-from dlaunch.launcher.control.entry import Entry, Process
-from dlaunch.launcher.control.finding import answers_to
-from dlaunch.launcher.control.record import Recorder
-from dlaunch.launcher.diagnosis.views import NodeView, RankView
-from dlaunch.launcher.outcome import Outcome
-from dlaunch.launcher.program import Program
-from dlaunch.launcher.rendezvous.messages import Rules
+from dlaunch.launcher.config.job import JobConfig, StoreChoice
+from dlaunch.launcher.config.program import Program
+from dlaunch.launcher.control import display
+from dlaunch.launcher.control.lookup import answers_to
+from dlaunch.launcher.failure.outcome import Outcome
+from dlaunch.launcher.failure.views import NodeView, RankView
+from dlaunch.launcher.record import archive, retention
+from dlaunch.launcher.record.entry import Entry, Process
+from dlaunch.launcher.record.recorder import NODE_BYTES, RUN_BYTES, Recorder
+from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from support.jobs import eventually, run
 
 ELSEWHERE = Process(1, "1", "far/boot/1", "far/boot/2")
@@ -33,7 +34,9 @@ def root(tmp_path, monkeypatch):
 
 def recorder(url="tcp://node0:1", nodes=1):
     program = Program("script", "train.py", [])
-    config = JobConfig(program, "j", rules=Rules(nodes, nodes), store=StoreChoice(url, "hunter2"))
+    config = JobConfig(
+        program, "j", rendezvous=RendezvousConfig(nodes, nodes), store=StoreChoice(url, "hunter2")
+    )
     return Recorder(config, "n0", "node0")
 
 
@@ -72,7 +75,7 @@ def test_a_record_is_capped_and_keeps_the_newest_of_everything(root, nodes):
     writer.finish(Outcome(), "the verdict")
     eventually(lambda: any(found.last.entry.verdict for found in archive.read_runs(root / "j")))
     entry = archive.read_runs(root / "j")[0].last.entry
-    assert (root / "j/n0.json").stat().st_size <= min(record.NODE_BYTES, record.RUN_BYTES // nodes)
+    assert (root / "j/n0.json").stat().st_size <= min(NODE_BYTES, RUN_BYTES // nodes)
     assert entry.verdict == "the verdict"
     assert entry.notes[-1].text.startswith("note 99")
     assert [lines[-1] for lines in entry.output.values()] == ["the end"] * 8

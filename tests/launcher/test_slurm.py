@@ -6,11 +6,11 @@ import sys
 import click
 import pytest
 
-from dlaunch.collectives.foreign.slurm_hostlist import expand
-from dlaunch.launcher import options
+from dlaunch.collectives.external.slurm_hostlist import expand
+from dlaunch.launcher.cli import options
+from dlaunch.launcher.config.rank_env import NODE_MARK
 from dlaunch.launcher.errors import UsageError
-from dlaunch.launcher.starters import slurm
-from dlaunch.launcher.variables import NODE_MARK
+from dlaunch.launcher.schedulers import slurm
 
 BATCH = {
     "SLURM_JOB_ID": "41",

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dlaunch.store import connect
-from dlaunch.store.server import StoreServer
+from dlaunch.store.tcp.server import StoreServer
 from support.jobs import eventually
 from support.redis import RedisServer
 

@@ -5,9 +5,10 @@ import socket
 
 import pytest
 
-from dlaunch.store import StoreDenied, StoreUnavailable, connect, pool, protocol
+from dlaunch.store import StoreDenied, StoreUnavailable, connect, pool
 from dlaunch.store.housekeeping import addresses
-from dlaunch.store.protocol import Code
+from dlaunch.store.tcp import protocol
+from dlaunch.store.tcp.protocol import Code
 
 
 @pytest.fixture

@@ -9,14 +9,15 @@ import sys
 import psutil
 import pytest
 
-from dlaunch.store import StoreError, StoreTimeout, connect, protocol, server
-from dlaunch.store.protocol import Code
+from dlaunch.store import StoreError, StoreTimeout, connect
+from dlaunch.store.tcp import protocol, server
+from dlaunch.store.tcp.protocol import Code
 from support.jobs import Job, eventually
 
 OVERSIZED = (1 << 40).to_bytes(8, "big") + bytes(9)
 SERVE = """
 import resource, socket, sys
-from dlaunch.store.server import StoreServer
+from dlaunch.store.tcp.server import StoreServer
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
 server = StoreServer(socket.create_server(("127.0.0.1", 0)), "t")
 print(server.port, flush=True)

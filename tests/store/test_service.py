@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlaunch.store import StoreError, limits
-from dlaunch.store.contents import Contents
-from dlaunch.store.protocol import SESSION_SECONDS, Code, ProtocolError
-from dlaunch.store.service import Service
+from dlaunch.store.tcp.keyspace import Contents
+from dlaunch.store.tcp.protocol import SESSION_SECONDS, Code, ProtocolError
+from dlaunch.store.tcp.state_machine import Service
 
 NAMES = st.sampled_from([b"a", b"b", b"c"])
 NUMBERS = st.sampled_from([b"0", b"1", b"2", b"3000"])

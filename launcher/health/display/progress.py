@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from dlaunch.launcher.control.display import console as plain_console
+from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.display.text import one_line
 from dlaunch.launcher.health.findings import Progress
-from dlaunch.launcher.wording import duration
 
 _BAR_WIDTH = 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0

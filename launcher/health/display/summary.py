@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dlaunch.launcher.formatting import count, duration, ranges, some
 from dlaunch.launcher.health.findings import Check, Findings, Status
-from dlaunch.launcher.wording import count, duration, ranges, some
 
 _ORDER = ("ok", "skip", "warn", "fail")
 _ANY_HOST = "HOST"

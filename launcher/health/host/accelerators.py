@@ -10,7 +10,7 @@ from typing import Any
 from dlaunch.collectives.device import nvidia
 from dlaunch.collectives.device.inventory import take_inventory
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -32,7 +32,7 @@ def accelerators(setting: Setting) -> Reading:
         return Reading("fail" if kind or is_lost else "warn", found.summary(kind), _DRIVER_FIX)
     if kind and len(found.devices) < setting.nproc:
         fix = f"use --nproc {len(found.devices)}" if found.devices else "use --device cpu"
-        detail = f"{found.summary(kind)} for {wording.count(setting.nproc, 'rank')}"
+        detail = f"{found.summary(kind)} for {formatting.count(setting.nproc, 'rank')}"
         return Reading("fail", detail, f"check the driver and the mask, or {fix}")
     if found.vendor is None:
         return Reading("skip", found.summary())
@@ -71,7 +71,7 @@ def _errors(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
     if errors is None:
         yield Reading("skip", "ECC errors")
     elif errors:
-        yield Reading("fail", f"has {wording.count(errors, 'uncorrected ECC error')}", reset)
+        yield Reading("fail", f"has {formatting.count(errors, 'uncorrected ECC error')}", reset)
     *_, pending, failed = _ask(nvml, "DeviceGetRemappedRows", gpu.handle) or (False, False)
     if failed:
         yield Reading("fail", "has faulty memory that it cannot remap", f"replace {gpu.uuid}")
@@ -97,9 +97,11 @@ def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
     elif memory.used > max(_HELD_SHARE * memory.total, _HELD_BYTES):
         # In a container the list may be empty, or hold the host's numbers.
         pids = [str(one.pid) for one in _ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()]
-        detail = f"has {wording.size(memory.used)} of {wording.size(memory.total)} held by other processes"
+        detail = (
+            f"has {formatting.size(memory.used)} of {formatting.size(memory.total)} held by other processes"
+        )
         fix = "end them (nvidia-smi lists them), or choose other GPUs with CUDA_VISIBLE_DEVICES"
-        yield Reading("warn", detail + (f" (pid {wording.some(pids)})" if pids else ""), fix)
+        yield Reading("warn", detail + (f" (pid {formatting.some(pids)})" if pids else ""), fix)
 
 
 def _ask(nvml: Any, question: str, *arguments: object) -> Any:

@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from dlaunch.launcher import codec, wording
+from dlaunch.launcher import codec, formatting
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def verify(timeout: float = 60.0) -> Result:
         return Result(rank, host, "error", str(error))
     if wrong:
         return Result(rank, host, "wrong", wrong)
-    ranks, largest = wording.count(comm.size, "rank"), wording.size(4 * _COUNTS[-1])
+    ranks, largest = formatting.count(comm.size, "rank"), formatting.size(4 * _COUNTS[-1])
     detail = f"right sums of up to {largest} on {ranks}, by {comm.backend} in {comm.device.kind} memory"
     detail += ", and over shared memory" * shares
     return Result(rank, host, "ok", detail)

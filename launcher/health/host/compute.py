@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, c_float, sizeof
 
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -74,7 +74,7 @@ def _on_gpu(index: int) -> float:
         cuda.download(addressof(counts), results, sizeof(counts))
     if bytes(counts) != bytes(c_float(_GPU_STEPS)) * _GPU_THREADS:
         wrong = sum(count != _GPU_STEPS for count in counts)
-        raise DeviceError(f"{wording.count(wrong, 'thread')} came to a wrong number")
+        raise DeviceError(f"{formatting.count(wrong, 'thread')} came to a wrong number")
     return 2 * _GPU_THREADS * _GPU_STEPS / seconds / 1e9
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from dlaunch.launcher import codec, wording
+from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.health.findings import Check
 from dlaunch.launcher.health.host.messages import MARK, News, Request
 from dlaunch.launcher.health.host.probes import Probe, Reading, probes_for
@@ -38,7 +38,7 @@ def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
         except ValueError:
             remarks.append(line)
     probes = probes_for(setting, quick=quick)
-    patience = wording.duration(setting.time_limit)
+    patience = formatting.duration(setting.time_limit)
     readings = {
         probe.name: news.get(probe.name) or _absent(probe, news, on_time, patience) for probe in probes
     }

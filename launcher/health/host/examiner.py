@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.child import system
+from dlaunch.launcher.failure.outcome import signal_name
 from dlaunch.launcher.health.host.messages import MARK, News, Request
 from dlaunch.launcher.health.host.probes import Probe, Reading, probes_for
 from dlaunch.launcher.health.host.report import Setting
-from dlaunch.launcher.outcome import signal_name
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from dlaunch.collectives import network
-from dlaunch.launcher import cgroups, wording
+from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -22,7 +22,7 @@ def infiniband(setting: Setting, sysfs: str = "/sys/class") -> Reading:
     active = [port for port, state in ports.items() if state == "ACTIVE"]
     idle = [port for port in ports if port not in active]
     rates = ", ".join(sorted({rate for port in active if (rate := fact(port, "rate"))}))
-    detail = f"{len(active)} of {wording.count(len(ports), 'port')} active" + (rates and f" at {rates}")
+    detail = f"{len(active)} of {formatting.count(len(ports), 'port')} active" + (rates and f" at {rates}")
     # Compared across hosts, this shows a port that trained at a lower rate than its peers.
     versions = {"active RDMA ports": f"{len(active)}" + (rates and f" at {rates}")}
     named = [port for port in idle if _is_asked_for(port)]
@@ -34,7 +34,7 @@ def infiniband(setting: Setting, sysfs: str = "/sys/class") -> Reading:
     ]
     if not suspect:
         return Reading("ok", detail, versions=versions)
-    detail += "; " + wording.some([f"{port} is {ports[port]}" for port in suspect])
+    detail += "; " + formatting.some([f"{port} is {ports[port]}" for port in suspect])
     device, _, number = suspect[0].partition(":")
     fix = f"check its cable and its port on the switch: ibstat {device} {number}"
     if ports[suspect[0]] in ("INIT", "ARMED"):

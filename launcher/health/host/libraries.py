@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from dlaunch.launcher import cgroups, wording
+from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -17,11 +17,11 @@ _MPI_HOMES = ("I_MPI_ROOT", "MPI_HOME", "MPI_ROOT", "MPICH_DIR")
 
 
 def python(setting: Setting) -> Reading:
-    from dlaunch.launcher.node.identity import installed_versions
+    from dlaunch.launcher.agent.identity import installed_versions
 
     packages = {name: version for name, version in installed_versions().items() if name not in _INSTALLERS}
     version = sys.version.split()[0]
-    detail = f"{version} at {sys.executable}, with {wording.count(len(packages), 'package')}"
+    detail = f"{version} at {sys.executable}, with {formatting.count(len(packages), 'package')}"
     return Reading("ok", detail, versions={"Python": version, **packages})
 
 
@@ -56,7 +56,7 @@ def mpi(setting: Setting) -> Reading:
 
 def _is_bundled(path: str) -> bool:
     """The mpich wheel keeps its transports in a folder beside the library."""
-    from dlaunch.launcher.node.identity import installed_versions
+    from dlaunch.launcher.agent.identity import installed_versions
 
     return os.path.isdir(os.path.join(os.path.dirname(path), "mpich")) and "mpich" in installed_versions()
 

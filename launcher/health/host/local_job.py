@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 
-from dlaunch.launcher import cgroups, devices, verdict, wording
-from dlaunch.launcher.config import JobConfig, StoreChoice
+from dlaunch.launcher import cgroups, formatting
+from dlaunch.launcher.config import devices
+from dlaunch.launcher.config.job import JobConfig, StoreChoice
+from dlaunch.launcher.config.preload import Preload
+from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.health.host import all_reduce as program
 from dlaunch.launcher.health.host.examiner import contents
 from dlaunch.launcher.health.host.probes import RERUN_ALL_REDUCE, Reading
 from dlaunch.launcher.health.host.report import Setting
-from dlaunch.launcher.preload import Preload
-from dlaunch.launcher.program import Program
 from dlaunch.launcher.run import run_node
 from dlaunch.store.token import new_token
 
@@ -48,7 +50,7 @@ def all_reduce(setting: Setting) -> Reading:
         if failed := [result for result in results if result.state == state]:
             others = [result.rank for result in failed[1:]]
             return Reading(
-                "fail", failed[0].detail + (f"; {wording.ranks(others)} too" if others else ""), fix
+                "fail", failed[0].detail + (f"; {formatting.ranks(others)} too" if others else ""), fix
             )
     if cause:
         return Reading("fail", verdict.headline(cause), cause.hint or RERUN_ALL_REDUCE)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as LookupTimeout
 
 from dlaunch.collectives import network
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -33,7 +33,7 @@ def name_resolution(setting: Setting) -> Reading:
         addresses, loopback = lookups
     except LookupTimeout:
         detail = (
-            f"looking up {name} takes over {wording.duration(_SLOW_LOOKUP)}, which delays libraries' start"
+            f"looking up {name} takes over {formatting.duration(_SLOW_LOOKUP)}, which delays libraries' start"
         )
         fix = f"mend the servers in /etc/resolv.conf, or: {_listing('127.0.1.1', name)}"
         return Reading("warn", detail, fix)
@@ -41,7 +41,7 @@ def name_resolution(setting: Setting) -> Reading:
         return Reading("warn", "localhost does not resolve", _listing("127.0.0.1", "localhost"))
     if not addresses:
         return Reading("ok", f"{name} does not resolve, which does no harm: ranks are given addresses")
-    return Reading("ok", f"{name} is {wording.some(addresses, limit=2)}")
+    return Reading("ok", f"{name} is {formatting.some(addresses, limit=2)}")
 
 
 def _resolved(name: str) -> list[str]:
@@ -66,7 +66,7 @@ def interfaces(setting: Setting) -> Reading:
     }
     if not any(_parsed(address).is_loopback for addresses in up.values() for address in addresses):
         return Reading("fail", "the loopback interface is down", "sudo ip link set lo up")
-    usable = wording.some(list(up))
+    usable = formatting.some(list(up))
     for variable in sorted(_NAMING, key=lambda variable: _NAMING[variable] != setting.device):
         if (value := os.environ.get(variable)) and not _names_any(variable, value, list(up)):
             return Reading(

@@ -7,8 +7,8 @@ import re
 import resource
 
 from dlaunch.collectives import network
-from dlaunch.launcher import cgroups, wording
-from dlaunch.launcher.diagnosis.memory import memory_limit
+from dlaunch.launcher import cgroups, formatting
+from dlaunch.launcher.failure.memory import memory_limit
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -21,7 +21,7 @@ _RDMA_LOCKED_MEMORY = 1 << 30
 def cpu(setting: Setting) -> Reading:
     usable, quota = cgroups.usable_cpus(), cgroups.cpu_quota()
     allowed, present = cgroups.allowed_cpus(), os.cpu_count() or 1
-    detail = wording.count(usable, "usable core") + (f" of {present}" if usable < present else "")
+    detail = formatting.count(usable, "usable core") + (f" of {present}" if usable < present else "")
     detail += f" (a cgroup's quota is {quota:g})" if quota else ""
     if setting.nproc <= usable:
         return Reading("ok", detail)
@@ -38,15 +38,18 @@ def memory(setting: Setting, proc: str = "/proc") -> Reading:
     free, total = (1024 * _counter(counters, name) for name in ("MemAvailable:", "MemTotal:"))
     if not total:
         return Reading("skip", f"{proc}/meminfo cannot be read")
-    detail = f"{wording.size(free)} free of {wording.size(total)}"
+    detail = f"{formatting.size(free)} free of {formatting.size(total)}"
     fix = "end what holds it (`ps -eo rss,pid,user,cmd --sort=-rss | head`), or lower --nproc"
     limit, folder = memory_limit()
     if limit and (room := max(0, limit - _held(folder))) < free:
-        free, detail = room, f"{wording.size(room)} free under a cgroup's limit of {wording.size(limit)}"
+        free, detail = (
+            room,
+            f"{formatting.size(room)} free under a cgroup's limit of {formatting.size(limit)}",
+        )
         fix = "raise the limit (docker run --memory, sbatch --mem, the pod's limits.memory), or lower --nproc"
     if free >= _MODEST_MEMORY * setting.nproc:
         return Reading("ok", detail)
-    detail += f", too little for {wording.count(setting.nproc, 'rank')}"
+    detail += f", too little for {formatting.count(setting.nproc, 'rank')}"
     return Reading("fail" if free < _LEAST_MEMORY * setting.nproc else "warn", detail, fix)
 
 
@@ -80,11 +83,13 @@ def locked_memory(setting: Setting, sysfs: str = "/sys/class") -> Reading:
     if soft == resource.RLIM_INFINITY:
         return Reading("ok", "unlimited")
     if soft >= _RDMA_LOCKED_MEMORY:
-        return Reading("ok", wording.size(soft))
+        return Reading("ok", formatting.size(soft))
     if "ACTIVE" not in network.rdma_ports(sysfs).values():
-        return Reading("ok", f"{wording.size(soft)}, which is enough without RDMA")
+        return Reading("ok", f"{formatting.size(soft)}, which is enough without RDMA")
     fix = "ulimit -l unlimited" if hard == resource.RLIM_INFINITY else _raising("memlock", "-1")
-    return Reading("warn", f"only {wording.size(soft)}, and RDMA must lock every buffer that it sends", fix)
+    return Reading(
+        "warn", f"only {formatting.size(soft)}, and RDMA must lock every buffer that it sends", fix
+    )
 
 
 def _raising(limit: str, value: str) -> str:

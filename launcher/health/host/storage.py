@@ -6,7 +6,7 @@ import os
 import tempfile
 
 from dlaunch.collectives.engines.shared import room
-from dlaunch.launcher import wording
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.probes import Reading
 from dlaunch.launcher.health.host.report import Setting
 
@@ -31,13 +31,13 @@ def shared_memory(setting: Setting) -> Reading:
     if not total:
         return Reading("ok", f"{_SHM} has no limit")
     needed = _SHM_BASE + setting.nproc * (_SHM_CPU_RANK if setting.device == "cpu" else _SHM_DEVICE_RANK)
-    detail = f"{_SHM} has {wording.size(free)} free of {wording.size(total)}"
+    detail = f"{_SHM} has {formatting.size(free)} free of {formatting.size(total)}"
     if free >= (wanted := max(needed, _MODEST_SHM)):
         return Reading("ok", detail)
     fix = _ENLARGE if total < 2 * wanted else "remove what dead jobs have left there: ls -lhS /dev/shm"
     if free < needed:
-        ranks = wording.count(setting.nproc, "rank")
-        return Reading("fail", f"{detail}; a job of {ranks} needs {wording.size(needed)} to start", fix)
+        ranks = formatting.count(setting.nproc, "rank")
+        return Reading("fail", f"{detail}; a job of {ranks} needs {formatting.size(needed)} to start", fix)
     return Reading("warn", f"{detail}; data loaders that fill it die of SIGBUS", fix)
 
 
@@ -48,7 +48,7 @@ def fast_collectives(setting: Setting) -> Reading:
         return Reading("warn", f"{lack}, {slower}", fix)
     if not room.has_room(ranks):
         return Reading(
-            "warn", f"{_SHM} has under {wording.size(room.needed(ranks))} free, {slower}", _ENLARGE
+            "warn", f"{_SHM} has under {formatting.size(room.needed(ranks))} free, {slower}", _ENLARGE
         )
     return Reading("ok", "the C extension loads, and has room in /dev/shm")
 
@@ -71,7 +71,7 @@ def _folder(path: str, chosen_by: str, *, vital: bool) -> Reading:
     free, total = _room(path)
     if not total:
         return Reading("ok", f"{path} is writable")
-    detail = f"{path} has {wording.size(free)} free"
+    detail = f"{path} has {formatting.size(free)} free"
     if free >= _MODEST_DISK:
         return Reading("ok", detail)
     return Reading("fail" if free < _LEAST_DISK else "warn", detail, f"make room in {path}, or {elsewhere}")

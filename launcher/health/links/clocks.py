@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Sequence
 
+from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Check, Link
-from dlaunch.launcher.wording import duration
 
 _TOLERANCE = 0.5  # seconds; any working time service does far better
 _FIX = "Synchronise the clock of {}: `timedatectl set-ntp true`, or `chronyc makestep`."

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import socket
 
+from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Fault
-from dlaunch.launcher.wording import duration
 
 _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 _OPEN_PORTS = "allow TCP between the job's hosts on all ports, since MPI, Gloo and NCCL pick theirs at random"

@@ -8,11 +8,11 @@ from dataclasses import replace
 from statistics import median
 from typing import Literal
 
+from dlaunch.launcher.formatting import count, some
 from dlaunch.launcher.health.findings import Check, Findings, Link
 from dlaunch.launcher.health.links.clocks import clock_checks
 from dlaunch.launcher.health.links.faults import fix_for
 from dlaunch.launcher.health.links.speed import delay, rate, slow_directions
-from dlaunch.launcher.wording import count, some
 
 _Side = tuple[str, Literal["in", "out"]]
 

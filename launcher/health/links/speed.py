@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from statistics import median_high, median_low
 
+from dlaunch.launcher.formatting import size
 from dlaunch.launcher.health.findings import Link
-from dlaunch.launcher.wording import size
 
 Direction = tuple[str, str]
 _Figure = tuple[float, str, str]  # and the ends of its link

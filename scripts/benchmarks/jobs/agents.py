@@ -22,7 +22,7 @@ def say(*words: object) -> None:
 
 
 def serve_dlaunch() -> None:
-    from dlaunch.store.server import StoreServer
+    from dlaunch.store.tcp.server import StoreServer
 
     server = StoreServer(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN), "")
     server.start()
@@ -42,12 +42,12 @@ def serve_c10d() -> None:
 
 
 async def join_dlaunch(url: str, total: int, numbers: range) -> None:
-    from dlaunch.launcher.outcome import Outcome
+    from dlaunch.launcher.failure.outcome import Outcome
     from dlaunch.launcher.rendezvous import wire
     from dlaunch.launcher.rendezvous.member import Action, Finish, Start
-    from dlaunch.launcher.rendezvous.messages import Node, Rules
+    from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig
     from dlaunch.launcher.rendezvous.participant import Participant
-    from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
+    from dlaunch.launcher.rendezvous.state import MASTER_PORTS
     from dlaunch.store import Store, connect
 
     loop = asyncio.get_running_loop()
@@ -61,7 +61,7 @@ async def join_dlaunch(url: str, total: int, numbers: range) -> None:
             self.rank: asyncio.Future[int] = loop.create_future()
             self.outcome: asyncio.Future[Outcome] = loop.create_future()
             node = Node(f"{number:08x}", f"node{number}", RANKS_PER_NODE, address="127.0.0.1")
-            self.participant = Participant(Rules(total, total), node, ports, open_store, self.act)
+            self.participant = Participant(RendezvousConfig(total, total), node, ports, open_store, self.act)
 
         def act(self, action: Action) -> None:
             if isinstance(action, Start):

@@ -17,7 +17,7 @@ from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.foreign.seat import find_seat
+from dlaunch.collectives.external.seat import find_seat
 from dlaunch.collectives.membership import Membership
 from dlaunch.collectives.progress import inside
 from dlaunch.store import Store

@@ -21,7 +21,7 @@ from dlaunch.collectives import checking
 from dlaunch.collectives.calls import Channel
 from dlaunch.collectives.engines.device_link import end_process
 from dlaunch.collectives.engines.engine import Engine
-from dlaunch.collectives.foreign.startup import PARTING_SECONDS
+from dlaunch.collectives.external.startup import PARTING_SECONDS
 from dlaunch.torch.work import Finished, Queued
 
 Step = Callable[..., None]  # takes the engine, then the call's arguments

@@ -10,8 +10,8 @@ import tempfile
 import click
 import pytest
 
-from dlaunch.launcher import dialects, options
-from dlaunch.launcher.config import Habits
+from dlaunch.launcher.cli import dialects, options
+from dlaunch.launcher.config.job import Habits
 from support import needs
 
 

@@ -8,13 +8,13 @@ import heapq
 import itertools
 import random
 
-from dlaunch.launcher.outcome import Failure, stopped_by
+from dlaunch.launcher.failure.outcome import Failure, stopped_by
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.leading import Leadership
 from dlaunch.launcher.rendezvous.member import Elect, Examine, Finish, Member, Notice, Send, Start, Waiting
-from dlaunch.launcher.rendezvous.messages import Halt, Lead, Node, Order
-from dlaunch.launcher.rendezvous.plan import MASTER_PORTS
+from dlaunch.launcher.rendezvous.messages import Halt, LeaderRecord, Node, Order
+from dlaunch.launcher.rendezvous.state import MASTER_PORTS
 from dlaunch.store import Store
 from dlaunch.store.backend import Missing
 
@@ -43,7 +43,11 @@ class Link:
         if self.job.registers.get(key) == expected:
             self.job.registers[key] = value
             self.job.bytes += len(value) + len(expected or b"")
-            if key == wire.PLAN_KEY.encode() and self.agent.fatal_commit and self.agent.fatal_commit in value:
+            if (
+                key == wire.STATE_KEY.encode()
+                and self.agent.fatal_commit
+                and self.agent.fatal_commit in value
+            ):
                 raise Died
         return self.job.registers.get(key)
 
@@ -72,7 +76,7 @@ class Agent:
         self.job, self.node, self.rules = job, node, rules
         self.link = Link(job, self)
         self.keys = Store(self.link)
-        self.clock = Clock(rules.beat, lambda: job.now)
+        self.clock = Clock(rules.heartbeat_interval, lambda: job.now)
         self.member = Member(rules, node, self.new_ports(), self.clock.now())
         self.alive, self.disturbed, self.signalled = True, False, False
         self.frozen_until = self.cut_until = 0.0
@@ -114,7 +118,7 @@ class Agent:
     def usurp(self):
         """Take the lead from a leader that lives, as an impatient newcomer may."""
         leader = self.job.leader()
-        self.elect(Elect(Lead(leader.led_epoch, leader.node.id)))
+        self.elect(Elect(LeaderRecord(leader.led_epoch, leader.node.id)))
 
     def fail(self, code=7, **details):
         if (place := self.running) and self.job.now >= self.frozen_until:
@@ -146,7 +150,7 @@ class Agent:
         job = self.job
         match action:
             case Send(lead, status) if job.now >= self.cut_until:
-                self.link.post([(wire.statuses_box(lead).encode(), wire.seal(self.node, status))])
+                self.link.post([(wire.statuses_box(lead).encode(), wire.encode(self.node, status))])
                 self.member.stored(self.clock.now())
             case Elect():
                 job.after(0, self.elect, action)
@@ -205,7 +209,7 @@ class Agent:
             self.job.after(self.reachable_at - self.job.now, self.read_orders)
             return
         for data in self.job.boxes.pop(wire.orders_box(self.node.id), []):
-            self.tell(lambda now, data=data: self.member.receive(wire.unseal(Order, data), now))
+            self.tell(lambda now, data=data: self.member.receive(wire.decode(Order, data), now))
 
     def elect(self, request):
         if not self.active:
@@ -222,7 +226,7 @@ class Agent:
 class Leader:
     def __init__(self, agent, lead, lost):
         self.agent, self.job, self.box = agent, agent.job, wire.statuses_box(lead)
-        clock = Clock(agent.rules.beat, lambda: self.job.now)
+        clock = Clock(agent.rules.heartbeat_interval, lambda: self.job.now)
         self.driver = Leadership(agent.keys, agent.rules, agent.node, lead, lost, clock)
         self.coordinator, self.over, self.timer = None, False, 0
         self.job.readers[self.box] = self.turn

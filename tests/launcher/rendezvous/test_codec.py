@@ -1,7 +1,7 @@
 import pytest
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.outcome import Failure, Outcome
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous.messages import Halt, Order
 
 ORDER = {"kind": "wait", "epoch": 1, "leader": "a", "run": "r", "attempt": 0}

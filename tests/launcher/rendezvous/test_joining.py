@@ -7,7 +7,14 @@ import pytest
 
 from dlaunch.launcher.errors import EXIT_TIMEOUT, EXIT_USAGE
 from dlaunch.launcher.rendezvous import wire
-from dlaunch.launcher.rendezvous.messages import PROTOCOL, Foreign, Lead, Order, Rules, Status
+from dlaunch.launcher.rendezvous.messages import (
+    PROTOCOL,
+    LeaderRecord,
+    Order,
+    RendezvousConfig,
+    Status,
+    VersionMismatch,
+)
 
 from .simulation import Job
 
@@ -18,14 +25,14 @@ def seating(job):
 
 
 def test_the_roll_call_says_who_is_here_and_how_many_are_missing():
-    job = Job(Rules(4, 4))
+    job = Job(RendezvousConfig(4, 4))
     agents = [job.join("n10"), job.join("n2")]
     job.run(2)
     assert {agent.waits[-1] for agent in agents} == {"2 of 4 nodes here (n2, n10); 2 missing"}
 
 
 def test_the_roll_call_and_the_deadline_name_the_missing_where_known():
-    job = Job(Rules(3, 3, join_timeout=20, expected_hosts=["a", "b"]))
+    job = Job(RendezvousConfig(3, 3, join_timeout=20, expected_hosts=["a", "b"]))
     agent = job.join("a", rank=0)
     job.finish()
     assert agent.waits[-1] == "1 of 3 nodes here (a); 2 missing: b (node rank 1), node rank 2"
@@ -34,7 +41,7 @@ def test_the_roll_call_and_the_deadline_name_the_missing_where_known():
 
 
 def test_a_node_that_dies_while_waiting_leaves_the_roll_call():
-    job = Job(Rules(3, 3))
+    job = Job(RendezvousConfig(3, 3))
     first, second = job.join(), job.join()
     job.after(2, second.kill)
     job.run(20)
@@ -43,7 +50,7 @@ def test_a_node_that_dies_while_waiting_leaves_the_roll_call():
 
 @pytest.mark.parametrize("name", ["--nnodes", "FLAGS_dynamic_static_unified_comm"])
 def test_a_conflict_ends_every_node_and_names_the_field_and_the_nodes(name):
-    job = Job(Rules(3, 3))
+    job = Job(RendezvousConfig(3, 3))
     job.join("a", settings={name: "x"})
     job.after(0.1, lambda: job.join("b", settings={name: "y"}))
     job.after(1, lambda: job.join("late", settings={name: "x"}))
@@ -53,7 +60,7 @@ def test_a_conflict_ends_every_node_and_names_the_field_and_the_nodes(name):
 
 
 def test_a_rank_claimed_twice_is_a_conflict():
-    job = Job(Rules(2, 2))
+    job = Job(RendezvousConfig(2, 2))
     job.join("a", rank=1)
     job.after(0.1, lambda: job.join("b", rank=1))
     job.finish(5)
@@ -61,7 +68,7 @@ def test_a_rank_claimed_twice_is_a_conflict():
 
 
 def test_a_restarted_node_may_claim_its_rank_again():
-    job = Job(Rules(2, 2))
+    job = Job(RendezvousConfig(2, 2))
     job.join("a", rank=0).cut(3)
     job.after(1, job.join("b", rank=1).kill)
     job.after(2, lambda: job.join("b", rank=1))
@@ -70,27 +77,27 @@ def test_a_restarted_node_may_claim_its_rank_again():
 
 
 def test_another_protocol_version_is_a_conflict_on_both_sides():
-    job = Job(Rules(2, 2))
+    job = Job(RendezvousConfig(2, 2))
     agent = job.join("a")
     job.run(1)
     envelope = {"protocol": PROTOCOL + 1, "sender": "other", "host": "b", "body": "unreadable"}
-    job.deliver(wire.statuses_box(Lead(1, agent.node.id)), json.dumps(envelope).encode())
+    job.deliver(wire.statuses_box(LeaderRecord(1, agent.node.id)), json.dumps(envelope).encode())
     job.finish(5)
     assert f"protocol version: a has {PROTOCOL}, b has {PROTOCOL + 1}" in agent.outcome.cause.message
-    assert wire.unseal(Order, job.boxes[wire.orders_box("other")][0]).outcome == agent.outcome
-    assert wire.unseal(Order, json.dumps(envelope).encode()) == Foreign(PROTOCOL + 1, "other", "b")
+    assert wire.decode(Order, job.boxes[wire.orders_box("other")][0]).outcome == agent.outcome
+    assert wire.decode(Order, json.dumps(envelope).encode()) == VersionMismatch(PROTOCOL + 1, "other", "b")
 
 
 @pytest.mark.parametrize(
     "body", [None, 1, [], {}, {"node": "a"}, {"node": {"id": 1, "host": "", "nproc": 1}}]
 )
 def test_a_malformed_message_is_passed_over(body):
-    assert wire.unseal(Status, json.dumps({"protocol": PROTOCOL, "body": body}).encode()) is None
-    assert wire.unseal(Status, json.dumps(body).encode()) is None
+    assert wire.decode(Status, json.dumps({"protocol": PROTOCOL, "body": body}).encode()) is None
+    assert wire.decode(Status, json.dumps(body).encode()) is None
 
 
 def test_a_misfit_does_not_end_a_job_that_runs():
-    job = Job(Rules(1, 2, last_call=1))
+    job = Job(RendezvousConfig(1, 2, last_call=1))
     first = job.join(settings={"--device": "cpu"})
     job.run(3)
     misfit = job.join(settings={"--device": "gpu"})
@@ -99,7 +106,7 @@ def test_a_misfit_does_not_end_a_job_that_runs():
 
 
 def test_different_versions_are_a_warning():
-    job = Job(Rules(3, 3))
+    job = Job(RendezvousConfig(3, 3))
     for host, version in [("a", "2.1"), ("b", "2.2"), ("c", "2.1")]:
         job.join(host, versions={"torch": version, "Python": "3.12"})
     job.finish()
@@ -110,7 +117,7 @@ def test_different_versions_are_a_warning():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_seats_go_by_claim_then_to_the_stores_host_then_by_name(seed):
-    job = Job(Rules(4, 4), seed)
+    job = Job(RendezvousConfig(4, 4), seed)
     for host, details in {"n10": {}, "n9": {}, "z": {"serves_store": True}, "y": {"rank": 1}}.items():
         job.after(job.random.random(), lambda host=host, details=details: job.join(host, **details))
     job.finish()
@@ -118,7 +125,7 @@ def test_seats_go_by_claim_then_to_the_stores_host_then_by_name(seed):
 
 
 def test_nodes_may_differ_in_their_number_of_ranks():
-    job = Job(Rules(3, 3))
+    job = Job(RendezvousConfig(3, 3))
     agents = [job.join(nproc=nproc) for nproc in (2, 1, 4)]
     job.finish()
     assert [(a.starts[0][1].first_rank, a.starts[0][1].world_size) for a in agents] == [
@@ -129,7 +136,7 @@ def test_nodes_may_differ_in_their_number_of_ranks():
 
 
 def test_a_deposed_leader_sends_its_nodes_to_the_successor():
-    job = Job(Rules(4, 4))
+    job = Job(RendezvousConfig(4, 4))
     leader = job.join()
     job.join()
     job.run(2)
@@ -143,7 +150,9 @@ def test_a_deposed_leader_sends_its_nodes_to_the_successor():
 
 def test_traffic_grows_linearly_with_nodes():
     def traffic(nodes):
-        job = Job(dataclasses.replace(Rules(nodes, nodes), node_timeout=5), work=2)  # one beat at any size
+        job = Job(
+            dataclasses.replace(RendezvousConfig(nodes, nodes), node_timeout=5), work=2
+        )  # one beat at any size
         for _ in range(nodes):
             job.after(job.random.uniform(0, 2), job.join)
         job.finish()

@@ -5,20 +5,20 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.outcome import Failure, find_cause
+from dlaunch.launcher.failure.outcome import Failure, find_cause
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.coordinator import Coordinator
 from dlaunch.launcher.rendezvous.evidence import Evidence
-from dlaunch.launcher.rendezvous.messages import Halt, Node, Rules, Status
+from dlaunch.launcher.rendezvous.messages import Halt, Node, RendezvousConfig, Status
 
 from .simulation import Job
 
-NODE_TIMEOUT = Rules().node_timeout
+NODE_TIMEOUT = RendezvousConfig().node_timeout
 
 
 def running_job(nodes, least=None, most=None, work=60, **rules):
     """Node 0 leads."""
-    job = Job(Rules(least or nodes, most or nodes, last_call=1, **rules), work=work)
+    job = Job(RendezvousConfig(least or nodes, most or nodes, last_call=1, **rules), work=work)
     for _ in range(nodes):
         job.join()
     job.run(5)
@@ -155,7 +155,7 @@ def test_preemption_removes_only_that_node_at_once_and_spends_no_budget(victim):
 
 
 def test_preempting_the_stores_host_ends_the_job_and_names_the_remedy():
-    job = Job(Rules(1, 2))
+    job = Job(RendezvousConfig(1, 2))
     host, other = job.join(serves_store=True), job.join()
     job.after(2, host.stop, signal.SIGTERM)
     job.finish(3)
@@ -233,13 +233,13 @@ def test_a_successor_does_not_wait_for_a_node_that_has_left():
 
 
 def test_a_deposed_leader_cannot_begin_an_attempt():
-    job = Job(Rules(2, 2))
+    job = Job(RendezvousConfig(2, 2))
     old = job.join()
     job.run(0.1)
     new = job.join()
     new.usurp()
     new.leadership.turn()
-    job.deliver(old.leadership.box, wire.seal(new.node, new.member.status))
+    job.deliver(old.leadership.box, wire.encode(new.node, new.member.status))
     assert old.leadership.over
     job.finish()
     assert [place.keys[-3:] for agent in job.agents for _, place in agent.starts] == ["0.2", "0.2"]
@@ -247,7 +247,7 @@ def test_a_deposed_leader_cannot_begin_an_attempt():
 
 def test_a_late_status_does_not_undo_a_newer_one():
     first, second = Node("a", "a", 1), Node("b", "b", 1)
-    coordinator = Coordinator(Rules(2, 2), first, 1, "run", None, 0)
+    coordinator = Coordinator(RendezvousConfig(2, 2), first, 1, "run", None, 0)
     for node, ports, serial in [(first, [4, 5, 6], 2), (first, [1, 2, 3], 1), (second, [7, 8, 9], 0)]:
         coordinator.receive(Status(node, ports=ports, serial=serial), 0)
     assert coordinator.step(0).orders["b"].assignment.master_ports == [4, 5]

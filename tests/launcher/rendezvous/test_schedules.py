@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.rendezvous.messages import Rules
+from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 
 from .simulation import Job
 
@@ -54,7 +54,9 @@ def play(seed, preflight=False):
     chance = random.Random(seed)
     least = chance.randint(1, 3)
     most = least + chance.choice([0, 0, 1, 2])
-    rules = Rules(least, most, chance.randint(0, 3), join_timeout=15, last_call=1, node_timeout=5, grace=3)
+    rules = RendezvousConfig(
+        least, most, chance.randint(0, 3), join_timeout=15, last_call=1, node_timeout=5, grace=3
+    )
     rules = dataclasses.replace(rules, preflight=preflight)
     delay, loss = chance.choice([0.001, 0.05, 0.3]), chance.choice([0, 0, 0.1])
     job = Job(

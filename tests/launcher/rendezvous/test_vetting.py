@@ -4,13 +4,13 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.rendezvous.messages import Rules
+from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 
 from .simulation import Job
 
 
 def gather(nodes, least, most, ill=(), **settings):
-    job = Job(Rules(least, most, preflight=True, **settings), work=100)
+    job = Job(RendezvousConfig(least, most, preflight=True, **settings), work=100)
     agents = [job.join() for _ in range(nodes)]
     for number in ill:
         agents[number].healthy = False

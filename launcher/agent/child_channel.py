@@ -1,0 +1,48 @@
+"""Messages from one child process, on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from dlaunch.launcher.child import channel
+
+Message = dict[str, Any]
+
+
+class ChildChannel:
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.socket, self._on_message, self._on_close = sock, on_message, on_close
+        self._loop = asyncio.get_running_loop()
+        self._buffer = bytearray()
+        self.is_open = True
+        self._loop.add_reader(sock, self.drain)
+
+    def drain(self) -> None:
+        while self.is_open:
+            try:
+                data = self.socket.recv(1 << 16, socket.MSG_DONTWAIT)
+                self._buffer += data
+                messages = channel.unframe(self._buffer)
+            except BlockingIOError:
+                return
+            except (OSError, ValueError):  # a script may write anything to any descriptor
+                data, messages = b"", []
+            for message in messages:
+                self._on_message(message)
+            if not data:
+                self.close()
+                self._on_close()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._loop.remove_reader(self.socket)
+            self.socket.close()

@@ -1,0 +1,58 @@
+"""What a node tells the others about itself, so that differences show before they do harm."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+
+from dlaunch.collectives.flags import UNIFIED_COMM, get_flags
+from dlaunch.launcher import formatting
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.rendezvous.messages import Node
+
+_LIBRARIES = ("dlaunch", "numpy", "torch", "paddlepaddle", "paddlepaddle_gpu", "mpi4py", "mpich", "jax")
+
+
+def describe_node(config: JobConfig, node_id: str) -> Node:
+    rules = config.rendezvous
+    settings = {
+        "--nnodes": f"{rules.min_nodes}:{rules.max_nodes}" if rules.elastic else str(rules.max_nodes),
+        "--max-restarts": str(rules.max_restarts),
+        "--node-timeout": formatting.duration(rules.node_timeout),
+        "--check-collectives": "on" if config.check_collectives else "off",
+        "--preflight": "on" if rules.preflight else "off",
+        "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
+        UNIFIED_COMM: str(get_flags(UNIFIED_COMM)[UNIFIED_COMM]).lower(),
+    }
+    if config.habits.master_port:
+        settings["--master-port"] = str(config.habits.master_port)
+    versions = _versions(config) if rules.max_nodes > 1 else {}
+    return Node(
+        node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings, versions=versions
+    )
+
+
+def _versions(config: JobConfig) -> dict[str, str]:
+    program = config.program
+    checksum = 0
+    for path in program.sources():
+        with open(path, "rb") as file:
+            checksum = zlib.crc32(file.read(), checksum)
+    versions = {"the script": os.path.basename(program.target) + (f" ({checksum:08x})" if checksum else "")}
+    if program.python == sys.executable:
+        installed = installed_versions()
+        versions["Python"] = sys.version.split()[0]
+        versions.update((name, installed[name]) for name in _LIBRARIES if name in installed)
+    return versions
+
+
+def installed_versions() -> dict[str, str]:
+    """From the names of the .dist-info folders: importlib.metadata costs tens of milliseconds."""
+    versions: dict[str, str] = {}
+    for folder in filter(os.path.isdir, sys.path):
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            if entry.endswith(".dist-info"):
+                name, _, version = entry.removesuffix(".dist-info").partition("-")
+                versions.setdefault(name.lower(), version)
+    return versions

@@ -1,0 +1,197 @@
+"""Follows one rank's progress through its collectives, and fetches its stack in whatever state it is."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from dlaunch.launcher.agent.child_channel import ChildChannel, Message
+from dlaunch.launcher.agent.waits import in_thread
+from dlaunch.launcher.child import system
+from dlaunch.launcher.failure import frames, memory
+from dlaunch.launcher.failure.views import Frame, State
+
+# The inspector needs only its turn at the GIL. This much allows for a busy machine.
+_ANSWER_PATIENCE = 1.0
+_DUMP_PAUSE = 0.1
+_DUMP_LIMIT = 1 << 18
+
+
+class RankMonitor:
+    """Talks to the runner in a Python rank."""
+
+    def __init__(self, control: socket.socket, dumps: int, on_report: Callable[[Message], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._inbox = ChildChannel(control, self._on_message)
+        self._dumps, self._on_report = dumps, on_report
+        self._dump = bytearray()
+        self._dump_grew = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._answered.set()
+        self._dumping = asyncio.Lock()
+        self._thread = 0
+        self._asked = self._loop.time()
+        self._look: Message = {}
+        self.pid = 0
+        self.finished = False  # with the script
+        self.stack: list[Frame] = []
+        self.collective = ""
+        self.advanced = self.waiting_since = self._loop.time()
+        self.advances = 0
+        self.full_shared_memory = ""
+        os.set_blocking(dumps, False)
+        self._loop.add_reader(dumps, self._read_dump)
+
+    @property
+    def count(self) -> int:
+        return int(self._look.get("count", 0))
+
+    @property
+    def handling(self) -> Message | None:
+        """The exception that the main thread was in the middle of, at the last look."""
+        return self._look.get("handling") if self._answered.is_set() else None
+
+    @property
+    def silent_for(self) -> float:
+        return 0.0 if self._answered.is_set() else self._loop.time() - self._asked
+
+    def state(self) -> State:
+        if self.finished:
+            return "finishing"
+        if frames.at_debugger(self.stack):
+            return "debugger"
+        if self.collective:
+            return "waiting"
+        if not self._thread:
+            return "starting"
+        return "unresponsive" if self.silent_for >= _ANSWER_PATIENCE else "running"
+
+    def drain(self) -> None:
+        self._inbox.drain()
+        self._read_dump()
+
+    def close(self) -> None:
+        self._inbox.close()
+        self._close_dumps()
+
+    # Asking the inspector
+
+    def probe(self) -> None:
+        if self._answered.is_set() and self._inbox.is_open:
+            self._answered.clear()
+            self._asked = self._loop.time()
+            with contextlib.suppress(OSError):
+                self._inbox.socket.send(b"?", socket.MSG_DONTWAIT)
+
+    async def look(self, patience: float = _ANSWER_PATIENCE) -> bool:
+        """False if the rank does not answer."""
+        self.probe()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._answered.wait(), max(0.001, patience - self.silent_for))
+        return self._answered.is_set()
+
+    def _on_message(self, message: Message) -> None:
+        if message["event"] == "inspector":
+            self._thread = message["thread"]
+        elif message["event"] == "look":
+            self._answered.set()
+            counted, self._look = self.count, message
+            self._note(frames.build(message["stack"]), message["moved"], counted != self.count)
+        else:
+            self.finished, self.collective = True, ""
+            self._on_report(message)
+
+    def _note(self, stack: list[Frame], moved: bool, counted: bool) -> None:
+        look, now = self._look, self._loop.time()
+        named = look.get("collective", "")
+        seen = frames.collective_in(
+            stack, mpi=look.get("mpi", False), torch=self.count > 0, on_device=look.get("on_device", False)
+        )
+        collective = "" if self.finished else named or seen
+        # Where nothing counts collectives, a main thread that was in one and has run since has left it.
+        left_one = bool(self.collective) and moved and not (named and named == self.collective)
+        if counted or left_one or frames.at_debugger(self.stack):
+            self.advanced, self.advances = now, self.advances + 1
+        if counted or left_one or not self.collective:
+            self.waiting_since = now
+        self.stack, self.collective = stack, collective
+
+    # When it cannot answer
+
+    async def force_stack(self, *, unless_stopped: bool = False) -> None:
+        async with self._dumping:
+            stopped = system.is_stopped(self.pid)
+            if stopped and unless_stopped:
+                return
+            from_outside = stopped or not system.DUMP_SIGNALS
+            stack = await in_thread(lambda: frames.from_py_spy(self.pid)) if from_outside else []
+            if not stack and self._thread and not self.finished:
+                stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
+            if not self._answered.is_set():
+                self._look = {**self._look, "collective": ""}
+                self._note(stack, moved=stack != self.stack, counted=False)
+
+    async def _dump_running(self) -> str:
+        self._dump.clear()
+        return await self._await_dump() if system.ask_for_dump(self.pid, self._thread) else ""
+
+    async def _dump_stopped(self) -> str:
+        """Wake it for just as long as the dump takes. Its main thread runs nothing but the handler."""
+        self._dump.clear()
+        if not system.ask_for_dump(self.pid, self.pid, hold=True):
+            return ""
+        self._send(signal.SIGCONT)
+        try:
+            return await self._await_dump()
+        finally:
+            self._send(signal.SIGSTOP)
+            for _ in range(100):
+                if system.is_stopped(self.pid):
+                    break
+                await asyncio.sleep(0.01)
+            system.ask_for_dump(self.pid, self.pid)
+
+    async def _await_dump(self) -> str:
+        """A dump has no end mark, but is written in one go."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            while True:
+                self._dump_grew.clear()
+                await asyncio.wait_for(
+                    self._dump_grew.wait(), _DUMP_PAUSE if self._dump else _ANSWER_PATIENCE
+                )
+        return self._dump.decode(errors="replace")
+
+    def crash_stack(self) -> list[Frame]:
+        _, crashed, dump = self._dump.decode(errors="replace").rpartition("Fatal Python error")
+        return frames.from_dump(dump, crashed=True) if crashed else []
+
+    def _read_dump(self) -> None:
+        while self._dumps >= 0:
+            try:
+                data = os.read(self._dumps, 1 << 16)
+            except BlockingIOError:
+                return
+            if not data:
+                self._close_dumps()
+                return
+            knew = b"error: Bus error" in self._dump
+            self._dump[:] = (self._dump + data)[-_DUMP_LIMIT:]
+            self._dump_grew.set()
+            if not knew and b"error: Bus error" in self._dump:
+                self.full_shared_memory = memory.full_shared_memory()
+                self._loop.call_later(_DUMP_PAUSE, self._send, signal.SIGBUS)
+
+    def _send(self, signum: int) -> None:
+        if self.pid and self._dumps >= 0:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signum)
+
+    def _close_dumps(self) -> None:
+        if self._dumps >= 0:
+            self._loop.remove_reader(self._dumps)
+            os.close(self._dumps)
+            self._dumps = -1

@@ -1,0 +1,100 @@
+"""Watches an attempt for stalls.
+
+Every node follows its own ranks. One that sees a rank wait too long asks all nodes, so a job that runs
+well sends nothing for this.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+from dlaunch.launcher.agent import rank_status
+from dlaunch.launcher.agent.attempt import Attempt
+from dlaunch.launcher.agent.waits import in_thread
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.failure import stalls, verdict
+from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.rendezvous import queries
+from dlaunch.launcher.rendezvous.queries import Query
+from dlaunch.store import Store, StoreError
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.1, 3.0
+
+
+class StallMonitor:
+    def __init__(
+        self, config: JobConfig, keys: Store, attempt: Attempt, on_timeout: Callable[[Failure], None]
+    ) -> None:
+        self._keys, self._attempt, self._on_timeout = keys, attempt, on_timeout
+        self._control_key = config.store.control_key
+        self._warn, self._timeout = config.stall_warn, config.stall_timeout
+        self._threshold = min(self._warn, self._timeout or self._warn)
+        self._period = min(max(self._threshold / 8, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        self._loop = asyncio.get_running_loop()
+        self._forced: dict[int, float] = {}
+
+    async def run(self) -> None:
+        attempt = self._attempt
+        while True:
+            before = self._loop.time()
+            await asyncio.sleep(self._period)
+            if self._loop.time() - before > self._period + _LONGEST_PERIOD:  # the job was suspended
+                attempt.began = self._loop.time()
+            attempt.oom.refresh()
+            await self._probe()
+            if stalls.stalled_for(rank_status.known_views(attempt)) >= self._threshold:
+                with contextlib.suppress(StoreError):  # the rendezvous judges the store
+                    if failure := await in_thread(self._investigate):
+                        self._on_timeout(
+                            dataclasses.replace(failure, log=attempt.log_path(failure.rank or 0))
+                        )
+                        return
+
+    async def _probe(self) -> None:
+        """A rank that waits with the GIL held cannot say so: its stack is taken, but seldom."""
+        silent, now = [], self._loop.time()
+        for rank in self._attempt.ranks:
+            if rank.observer and rank.is_running:
+                rank.observer.probe()
+                patience = max(1.0, self._threshold / 2)
+                if min(rank.observer.silent_for, now - self._forced.get(rank.number, -patience)) >= patience:
+                    self._forced[rank.number] = now
+                    silent.append(rank.observer.force_stack(unless_stopped=True))
+        await asyncio.gather(*silent)
+
+    def _investigate(self) -> Failure | None:
+        keys = self._keys.prefixed(f"{self._attempt.place.keys}/stalls")
+        # Many nodes suspect the same stall. The first in each stretch of time asks for all.
+        stretch = int((self._loop.time() - self._attempt.began) / max(self._period, self._threshold / 10))
+        plan = queries.read_state(self._keys) if keys.add(f"asked/{stretch}", 1) == 1 else None
+        if plan is None or plan.attempt != self._attempt.place.attempt:
+            return None
+        node_ids = [seat.id for seat in plan.slots]
+        ranks = self._ask(node_ids, Query("progress"))
+        stalled = stalls.stalled_for(ranks)
+        fatal = self._timeout is not None and stalled >= self._timeout
+        episode = f"reported/{sum(rank.collectives for rank in ranks)}"
+        if not fatal and (stalled < self._warn or keys.add(episode, 0)):
+            return None
+        ranks = self._ask(node_ids, Query("stacks"))
+        if stalls.stalled_for(ranks) < stalled:
+            return None
+        failure = stalls.explain(ranks)
+        if fatal:
+            return failure
+        if keys.add(episode, 1) == 1:
+            queries.tell(
+                self._keys, node_ids, Query("notice", verdict.describe_stall(failure, self._timeout))
+            )
+        return None
+
+    def _ask(self, node_ids: list[str], query: Query) -> list[RankView]:
+        """Nothing, unless every node answers: a silent one is for the node timeout."""
+        ours = dict.fromkeys(node_ids, self._control_key)  # on an open store, the others withhold stacks
+        answers = queries.ask(self._keys, node_ids, query, control_keys=ours).values()
+        current = [view for view in answers if view.attempt == self._attempt.place.attempt]
+        return [rank for view in current for rank in view.ranks] if len(current) == len(node_ids) else []

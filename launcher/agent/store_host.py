@@ -1,0 +1,147 @@
+"""Reaches the job's store, after starting it if its address is this machine's."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import ipaddress
+import socket
+import time
+
+from dlaunch.launcher.config.job import SHARED_JOB_ID, StoreChoice
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.messages import Node
+from dlaunch.store import Store, StoreTimeout, StoreUnavailable, connect
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.housekeeping import addresses
+from dlaunch.store.sockets import listen
+from dlaunch.store.tcp.server import StoreServer
+
+# Short, so that the wait can say what is wrong; the rendezvous tries again.
+_CONNECT_TRY = 1.0
+# Every node has been sent the outcome by now, and needs only to read it.
+_LINGER = 2.0
+# The port may be held by an earlier job that is ending, or by a node of this one that is starting.
+_BUSY_PATIENCE = 3.0
+
+
+class StoreAccess:
+    def __init__(self, choice: StoreChoice, job_id: str) -> None:
+        self._token, self._job_id = choice.token, job_id
+        self._server: StoreServer | None = None
+        self._is_private = choice.url is None
+        self._if_busy, self._busy_since = choice.if_busy, 0.0
+        self.url = choice.url or ""
+
+    def open(self, node: Node) -> tuple[Store, Node]:
+        if self._server is None:
+            self._serve_if_ours()
+        try:
+            store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
+        except StoreUnavailable:
+            self._check_port()
+            raise
+        try:
+            served_for = self._job_id if self._server else _served_for(store)
+            self._check_job_id(served_for)
+            ours, theirs = addresses(store)
+        except BaseException:
+            store.close()
+            raise
+        node = dataclasses.replace(
+            node,
+            address=ours,
+            store_address=theirs,
+            serves_store=self._server is not None,
+            store_is_embedded=served_for is not None,
+        )
+        return wire.job_keys(store, self._job_id), node
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close(linger=0 if self._is_private else _LINGER)
+
+    def _serve_if_ours(self) -> None:
+        listener = listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
+        if listener:
+            self._server = StoreServer(
+                listener, self._token, initial={wire.SERVED_FOR_KEY: self._job_id.encode()}
+            )
+            self._server.start()
+            self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
+
+    def _check_port(self) -> None:
+        """The address is ours, yet we can neither serve there nor reach a store."""
+        address = StoreAddress.parse(self.url)
+        if not self._if_busy or self._server or not own_address(address.host):
+            return
+        self._busy_since = self._busy_since or time.monotonic()
+        if time.monotonic() - self._busy_since >= _BUSY_PATIENCE:
+            raise UsageError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
+
+    def _check_job_id(self, served_for: str | None) -> None:
+        if self._job_id != SHARED_JOB_ID:
+            return
+        if served_for is None:
+            raise UsageError(
+                f"other jobs may use the store {StoreAddress.parse(self.url)}, so name this one: "
+                "give every node the same --job-id"
+            )
+        if served_for != SHARED_JOB_ID:
+            raise UsageError(
+                f"this store is served by job {served_for}; to join it, add --job-id {served_for}"
+            )
+
+
+def _served_for(store: Store) -> str | None:
+    """The job whose node serves this store."""
+    try:
+        return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
+    except StoreTimeout:
+        return None
+
+
+def _claim(address: StoreAddress) -> socket.socket | None:
+    """Only the machine that has an address can bind it. Names prove nothing: they have aliases."""
+    if address.scheme != "tcp":
+        return None
+    if (own := own_address(address.host)) is None:
+        return None
+    try:
+        return listen(own if _means_one_address(address.host) else "", address.port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:  # a store is there already, or connecting will say what is
+            return None
+        raise UsageError(
+            f"cannot serve the store at {address}: {error.strerror}; choose another port"
+        ) from None
+
+
+def own_address(host: str) -> str | None:
+    """The address of this machine that `host` stands for, if any."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    return next((str(where[0]) for *_, where in found if _is_ours(str(where[0]))), None)
+
+
+def _means_one_address(host: str) -> bool:
+    """Other nodes may resolve a name differently: a host's own often gives 127.0.1.1."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True
+
+
+def _is_ours(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+            # With ip_nonlocal_bind any address can be bound, but only ours can be a source. Nothing is sent.
+            probe.connect((address, 9))
+    except OSError:
+        return False
+    return True

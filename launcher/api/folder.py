@@ -1,0 +1,48 @@
+"""The private folder of one call, and what is left in it for whom."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlaunch.launcher.failure.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Request:
+    nproc: int | None
+    job_id: str
+    env: dict[str, str]
+    packages: dict[str, str]  # those that the function uses, with the file that the caller loaded
+    mark: str  # in front of the agent's own words
+    path: list[str]  # the caller's sys.path
+    argv: list[str]
+
+
+@dataclass(frozen=True)
+class Ending:
+    nproc: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class CallFolder:
+    path: Path
+
+    @property
+    def request(self) -> Path:
+        return self.path / "request.json"
+
+    @property
+    def call(self) -> Path:
+        return self.path / "call.pickle"
+
+    @property
+    def ending(self) -> Path:
+        return self.path / "ending.json"
+
+    def result(self, rank: int) -> Path:
+        return self.path / f"result-{rank}.pickle"
+
+    def error(self, rank: int) -> Path:
+        return self.path / f"error-{rank}.pickle"

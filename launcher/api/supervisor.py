@@ -1,0 +1,114 @@
+"""The process that runs a call's job. It lasts until the caller lets go of its standard input, or dies."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import select
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import click
+
+from dlaunch.launcher import codec, run
+from dlaunch.launcher.api.folder import CallFolder, Ending, Request
+from dlaunch.launcher.cli import options
+from dlaunch.launcher.config import configure
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.preload import Preload
+from dlaunch.launcher.errors import UsageError
+from dlaunch.store.errors import DlaunchError
+
+_SCRIPT = Path(__file__).with_name("launched.py")
+# The options that a call takes from their variables. The others describe the user's jobs on a cluster.
+_SETTINGS = (
+    *("device", "preload", "grace", "stall_warn", "stall_timeout"),
+    *("check_collectives", "no_prefix", "log_dir", "verbose"),
+)
+_GRACE = "3s"
+_PRELOADED = {"numpy": ["numpy"], "torch": ["torch"], "dlaunch": ["dlaunch", "dlaunch.collectives.world"]}
+_ORPHAN_CHECK = 0.5
+
+
+def main(path: str, caller: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, run.HELD_SIGNALS)
+    for signum in (signal.SIGTERM, signal.SIGCHLD):  # the caller may ignore them
+        signal.signal(signum, signal.SIG_DFL)
+    folder, lifeline = CallFolder(Path(path)), os.dup(0)
+    _to_null(0)
+
+    def stop_with_caller() -> None:
+        _hear(lifeline, int(caller))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        if _hear(lifeline, int(caller)):  # the call is ready
+            watcher = threading.Thread(target=stop_with_caller, daemon=True)
+            watcher.start()
+            _run_job(folder)
+            _to_null(1, 2)  # the caller's cue to read the results
+            watcher.join()
+    finally:
+        shutil.rmtree(folder.path, ignore_errors=True)
+    os._exit(0)  # the caller is waiting, and there is nothing left to flush
+
+
+def _hear(lifeline: int, caller: int) -> bool:
+    """Wait for a byte from the caller. False if it has let go, or died."""
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    # A process that the caller forked keeps the socket open beyond the caller's death.
+    while os.getppid() == caller:
+        if poller.poll(_ORPHAN_CHECK * 1000):
+            return bool(os.read(lifeline, 1))
+    return False
+
+
+def _run_job(folder: CallFolder) -> None:
+    try:
+        config = _configure(folder)
+        ending = Ending(config.nproc, run.run_node(config))
+    except (DlaunchError, OSError) as error:
+        ending = Ending(0, run.failed_start(error))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    folder.ending.write_bytes(codec.dumps(ending))
+
+
+def _configure(folder: CallFolder) -> JobConfig:
+    request = codec.loads(Request, folder.request.read_bytes())
+    os.environ.update({name: value for name, value in request.env.items() if name.startswith("DLAUNCH_")})
+    command = click.Command("launch", params=options.run_options())
+    for parameter in command.params:
+        if parameter.name not in _SETTINGS:
+            parameter.envvar = None
+    words = [f"--nproc={request.nproc or 'auto'}", f"--job-id={request.job_id}"]
+    words += [f"--env={name}={value}" for name, value in request.env.items()]
+    words += [str(_SCRIPT), str(folder.request)]
+    try:
+        values = command.make_context("launch", words, default_map={"grace": _GRACE}).params
+    except click.BadParameter as error:
+        raise UsageError(f"{error.param and error.param.envvar}={error.message}") from None
+    config = dataclasses.replace(configure.configure(values), relay_mark=request.mark)
+    if values["preload"] == "auto" and config.nproc > 1:
+        return dataclasses.replace(config, preload=_choose_preload(request))
+    return config
+
+
+def _choose_preload(request: Request) -> Preload:
+    """The fork server imports before the caller's `sys.path` is in place, so it must find the same files."""
+    modules = []
+    for package, parts in _PRELOADED.items():
+        spec = importlib.util.find_spec(package) if package in request.packages else None
+        if spec and spec.origin == request.packages[package] and "PYTHONPATH" not in request.env:
+            modules += parts
+    return Preload(modules, reason="the function uses nothing else that is known to be safe")
+
+
+def _to_null(*fds: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in fds:
+        os.dup2(null, fd)
+    os.close(null)

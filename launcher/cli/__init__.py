@@ -1,0 +1,115 @@
+"""The `dlaunch` command: picks the subcommand, and imports its code only then."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import sys
+from typing import Any, NoReturn
+
+import click
+
+import dlaunch
+from dlaunch.launcher.cli import dialects, options, redact
+
+# Each name's module, which offers `command() -> click.Command`.
+_SUBCOMMANDS = {
+    "health-check": "dlaunch.launcher.cli.health_check",
+    "status": "dlaunch.launcher.cli.status",
+    "stacks": "dlaunch.launcher.cli.stacks",
+    "stop": "dlaunch.launcher.cli.stop",
+    "store": "dlaunch.launcher.cli.serve",
+}
+_COMPLETE = "_DLAUNCH_COMPLETE"
+
+_ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
+
+\b
+  dlaunch --nproc 8 train.py --lr 0.1
+  dlaunch --nproc 8 --nnodes 4 --store tcp://node0:29400 train.py
+
+Options stop at the script. Each has a variable too: --log-dir is DLAUNCH_LOG_DIR.
+"""
+
+
+def _run(**values: Any) -> NoReturn:
+    if (script := values["command"][:1]) and redact.masked(script[0]) != script[0]:
+        raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
+    from dlaunch.launcher.run import run
+
+    sys.exit(run(values))
+
+
+def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
+        click.echo(f"dlaunch {dlaunch.__version__}")
+        context.exit()
+
+
+def _run_command() -> click.Command:
+    width = max(map(len, options.SUMMARIES))
+    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in options.SUMMARIES.items())
+    version = click.Option(
+        ["--version"],
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_show_version,
+        help="Show the version and exit.",
+    )
+    return click.Command(
+        "dlaunch",
+        {"allow_interspersed_args": False},
+        _run,
+        [*options.run_options(), version],
+        f"{_ABOUT}\n\b\nCommands:{listing}",
+        no_args_is_help=True,
+    )
+
+
+def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
+    """The command, its name and its arguments. A script called `store` is given as `./store`."""
+    first = arguments[0] if arguments else ""
+    if first in _SUBCOMMANDS:
+        return importlib.import_module(_SUBCOMMANDS[first]).command(), f"dlaunch {first}", arguments[1:]
+    arguments = arguments[1:] if first == "run" else arguments
+    return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
+
+
+def _with_suggestion(error: click.NoSuchOption, arguments: list[str]) -> click.UsageError:
+    """Names the one closest option. click lists every passable one, and reads `-verbose` as `-v -e ...`."""
+    from difflib import get_close_matches
+
+    typed = error.option_name
+    if not typed.startswith("--"):
+        runs = (word for word in arguments if word[:1] == "-" and word[1:2] != "-" and typed[1:] in word)
+        typed = next(runs, typed).partition("=")[0]
+    parameters = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    names = [name[2:] for parameter in parameters for name in parameter.opts if name.startswith("--")]
+    bare = typed.lstrip("-")
+    meant = [name for name in names if len(bare) > 2 and name.startswith(bare)]
+    offer = " or ".join(f"--{name}" for name in meant or get_close_matches(bare, names, 1))
+    return click.UsageError(f"No such option: {typed}" + (offer and f". Did you mean {offer}?"), error.ctx)
+
+
+def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("dlaunch: Windows is not supported; run it under WSL")
+    command, name, arguments = _choose(sys.argv[1:])
+    redact.leave_command_line(command, arguments)
+    settings: dict[str, Any] = {"help_option_names": options.HELP, "max_content_width": 110}
+    try:
+        if os.environ.get(_COMPLETE):
+            from dlaunch.launcher.cli import completion
+
+            click.echo(completion.answer(_COMPLETE, _choose))
+            return
+        sys.exit(command.main(arguments, name, standalone_mode=False, **settings))
+    except click.ClickException as error:  # click quotes what it could not use, which may be a stray URL
+        shown = _with_suggestion(error, arguments) if isinstance(error, click.NoSuchOption) else error
+        shown.show(text := io.StringIO())
+        click.echo(redact.masked(text.getvalue()), nl=False, err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(128 + 2)  # as a shell reports Ctrl-C

@@ -1,0 +1,78 @@
+"""mpiexec's -n, and what to use instead of its other flags, whether MPICH's or Open MPI's."""
+
+from __future__ import annotations
+
+import click
+
+from dlaunch.launcher import formatting
+from dlaunch.launcher.cli.dialects.translation import ForeignArg, Translation
+from dlaunch.launcher.errors import UsageError
+
+_ADVICE = {
+    "H host hosts": "use --hosts A,B:4",
+    "f hostfile machinefile": "use --hostfile FILE",
+    "N ppn npernode perhost": "use --nproc N, the ranks on each node",
+    "x env genv": "use --env NAME=VALUE",
+    "envall genvall envlist genvlist": "the ranks inherit the environment; --env NAME=VALUE adds to it",
+    "wd wdir": "start dlaunch in that folder",
+    "l prepend-rank tag-output": "leave it out: with several ranks, lines carry their rank anyway",
+    "outfile-pattern errfile-pattern output-filename": "use --log-dir DIR",
+    "oversubscribe allow-run-as-root use-hwthread-cpus": "leave it out: dlaunch has no such limit to lift",
+    "bind-to map-by rank-by report-bindings": "leave it out: dlaunch binds no rank; --nproc N places them",
+    "mca gmca": "it tunes Open MPI, while dlaunch's ranks run on MPICH; leave it out",
+    "iface": "leave it out: each node uses the interface by which it reaches the store",
+    "launcher bootstrap": "leave it out: dlaunch uses srun under Slurm, and ssh for --hosts",
+}
+_INSTEAD = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+
+
+def refuse(word: str) -> None:
+    """Raises if the word is one of mpiexec's flags, which take one dash or two."""
+    if advice := _INSTEAD.get(word.lstrip("-")):
+        raise click.UsageError(f"mpiexec's {word} is not supported: {advice}")
+
+
+def translate(job: Translation, given: ForeignArg) -> None:
+    """It counts the ranks of the whole job, where --nproc counts those of a node."""
+    total, slots = given.number(1), _slots(job, given)
+    unknown, left = slots.count(None), total - sum(filter(None, slots))
+    if not unknown and left:
+        raise click.UsageError(f"{given} contradicts the hosts' {total - left} slots; leave one of them out")
+    if unknown and (left < unknown or left % unknown):
+        raise click.UsageError(
+            f"{given} cannot be shared evenly by {formatting.count(len(slots), 'node')}; "
+            "use --nproc N, the ranks on each node"
+        )
+    if unknown:
+        job.set("nproc", given, left // unknown)
+
+
+def _slots(job: Translation, given: ForeignArg) -> list[int | None]:
+    """For each node, the ranks that a list of hosts gives it."""
+    values = job.values
+    fewest, most = values["nnodes"] or (0, 0)
+    if fewest < most:
+        raise click.UsageError(f"{given} fixes the job's size, but --nnodes lets it vary; use --nproc N")
+    if job.lists_hosts:
+        from dlaunch.launcher.remote.hostfile import parse_hosts, read_hostfile
+
+        try:
+            hosts = (
+                read_hostfile(values["hostfile"]) if values["hosts"] is None else parse_hosts(values["hosts"])
+            )
+        except UsageError as error:
+            raise click.UsageError(str(error)) from None
+        return [host.slots for host in hosts[: most or None]]
+    return [None] * (most or _slurm_nodes(job))
+
+
+def _slurm_nodes(job: Translation) -> int:
+    if not job.env.get("SLURM_JOB_ID") or job.is_inside_a_job:
+        return 1
+    from dlaunch.launcher.schedulers.slurm_allocation import read_allocation
+
+    try:
+        allocation = read_allocation()
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
+    return len(allocation.hosts) if allocation else 1

@@ -1,0 +1,162 @@
+"""`--dry-run`: each rank's command, device and variables. Nothing is started, contacted or written.
+
+The variables come from the code that a real job uses. It runs for two rendezvous that differ in all that
+is still open, and a value on which they disagree is marked.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dlaunch.collectives.environment import PREFIX
+from dlaunch.launcher import formatting, run
+from dlaunch.launcher.cli import redact
+from dlaunch.launcher.cli.options import lists_hosts
+from dlaunch.launcher.config import configure, rank_env
+from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
+from dlaunch.launcher.remote import ssh
+from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.launcher.schedulers.slurm_step import PlannedStep
+from dlaunch.store.token import default_token_file
+
+_LATER = "<later>"
+_SECRET = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)($|_)", re.I)
+_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class _Node:
+    host: str
+    nproc: int | None  # None: one for each of that host's accelerators
+    is_here: bool = False
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    lines = [f"Dry run. {_LATER} is decided when the job starts: at the rendezvous, or on that host."]
+    lines += _describe(dict(values))
+    return "\n".join(lines)
+
+
+def _describe(values: dict[str, Any]) -> Iterator[str]:
+    named = bool(values["job_id"])
+    nodes: list[_Node] = []
+    if lists_hosts(values):
+        hosts, values["nnodes"] = ssh.plan(values)
+        nodes = [_Node(host.name, host.slots or values["nproc"]) for host in hosts]
+    else:
+        try:
+            values = run.adapt_to_scheduler(values)
+            named = bool(values["job_id"])
+        except PlannedStep as step:
+            yield f"Each node's dlaunch is started by: {shlex.join(step.words)}"
+            nodes = [_Node(host, nproc) for host, nproc in step.nproc_by_host.items()]
+            values["nnodes"] = values["nnodes"] or (len(nodes), len(nodes))
+    config = _configure(values, elsewhere=bool(nodes))
+    named = named or (not nodes and config.job_id == SHARED_JOB_ID)
+    if values["store"]:
+        yield f"The nodes meet at {redact.masked(values['store'])}."
+    if not nodes and config.rendezvous.max_nodes > 1:
+        yield "Only this node is shown. Its numbers hold if the others run as many ranks."
+    nodes = nodes or [_Node(os.uname().nodename, config.nproc, is_here=True)]
+    for index in range(len(nodes)):
+        yield ""
+        yield from _describe_node(config, nodes, index, values["device"], named)
+
+
+def _configure(values: Mapping[str, Any], *, elsewhere: bool) -> JobConfig:
+    if not os.path.lexists(default_token_file()):  # a real job would make it
+        os.environ["DLAUNCH_TOKEN"] = os.environ.get("DLAUNCH_TOKEN", "").strip() or "unused"
+    values = {**values, "log_dir": None}
+    if elsewhere:  # this machine's devices are beside the point, and the first node will serve the store
+        values |= {"device": "cpu", "store": values["store"] or "tcp://localhost:1"}
+    return configure.configure(values)
+
+
+def _describe_node(
+    config: JobConfig, nodes: list[_Node], index: int, device: str, named: bool
+) -> Iterator[str]:
+    node = nodes[index]
+    device = config.device if node.is_here else device
+    guesses = [_guess(config, nodes, index, device, named, second=second) for second in (False, True)]
+    ranks = [_agreed(*pair) for pair in zip(*guesses, strict=False)]
+    shared = {name: value for name, value in ranks[0].items() if all(rank[name] == value for rank in ranks)}
+    size = (
+        formatting.count(node.nproc, "rank")
+        if node.nproc
+        else "a rank for each accelerator, else 1; the first is"
+    )
+    spare = " (a spare)" if index >= config.rendezvous.max_nodes else ""
+    preload = f", preloading {', '.join(config.preload.packages)}" if config.preload.modules else ""
+    yield f"{node.host}{spare}: {size}{preload if node.is_here else ''}"
+    if config.device_notice:
+        yield f"  {config.device_notice}"
+    program = config.program
+    words = [program.python, *program.words] if program.is_python else program.words
+    command = shlex.join(map(redact.masked, words))
+    for local_rank, env in enumerate(ranks):
+        where = {"cpu": "cpu", "auto": f"device {_LATER}"}.get(device, f"{device}:{local_rank}")
+        yield f"  rank {env['RANK']} on {where}: {command}"
+        yield from _listing(
+            {name: value for name, value in env.items() if len(ranks) < 2 or name not in shared}
+        )
+    if len(ranks) > 1:
+        yield "  each of them:"
+        yield from _listing(shared)
+
+
+def _guess(
+    config: JobConfig, nodes: list[_Node], index: int, device: str, named: bool, *, second: bool
+) -> list[dict[str, str]]:
+    """The variables of each rank of one node, after the first or the second of the two rendezvous."""
+    node, rules, other = nodes[index], config.rendezvous, int(second)
+    count = rules.max_nodes if second else rules.min_nodes
+    sizes = [each.nproc or 1 + other for each in nodes]
+    nproc = sizes[index]
+    node_rank = config.node_rank if node.is_here else index
+    if node_rank is None or node_rank >= rules.max_nodes or rules.elastic:
+        node_rank = other * (count - 1)
+    sizes = (sizes * count)[:count]
+    if device == "auto":
+        device = "gpu" if second else "cpu"
+    library = (
+        config.device_library if node.is_here else {"gpu": "nccl", "xpu": "bkcl" * other}.get(device, "")
+    )
+    job_id = config.job_id if named else str(other)
+    config = dataclasses.replace(config, nproc=nproc, device=device, device_library=library, job_id=job_id)
+    address = "127.0.0.1" if node.is_here and not config.store.url else f"192.0.2.{other}"
+    layout, first_rank = [[1, size] for size in sizes], sum(sizes[:node_rank])
+    place = Assignment(0, "", 0, node_rank, first_rank, layout, address, address, [1 + other] * 2)
+    facts = rank_env.AttemptFacts("", "", "", [1 + other] * nproc, str(other), {})
+    common = rank_env.node_environment(config, "", os.environ)
+    common = {name: value for name, value in common.items() if name in config.env or value != os.getenv(name)}
+    if second and not node.is_here and "OMP_NUM_THREADS" not in config.env and "OMP_NUM_THREADS" in common:
+        common["OMP_NUM_THREADS"] = _LATER
+    if config.habits.launcher == "torchrun":
+        common["TORCHELASTIC_ERROR_FILE"] = _LATER
+    own = (rank_env.rank_environment(config, place, facts, local_rank) for local_rank in range(nproc))
+    return [common | env for env in own]
+
+
+def _agreed(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
+    """dlaunch's internal variables are left out: they hold the store's secret."""
+    names = sorted(name for name in first | second if not name.startswith(PREFIX))
+    return {name: first[name] if first.get(name) == second.get(name) else _LATER for name in names}
+
+
+def _listing(env: Mapping[str, str]) -> Iterator[str]:
+    line = ""
+    for name, value in env.items():
+        shown = "***" if _SECRET.search(name) else value if value == _LATER else shlex.quote(value)
+        word = f"{name}={redact.masked(shown)}"
+        if line and len(line) + len(word) >= _WIDTH:
+            yield line
+            line = ""
+        line = f"{line or '   '} {word}"
+    if line:
+        yield line

@@ -1,0 +1,162 @@
+"""What the ranks run: a script, a module or a program."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from typing import Literal
+
+from dlaunch.launcher.cli.options import SUMMARIES
+from dlaunch.launcher.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Literal["script", "module", "program"]
+    target: str
+    arguments: list[str]
+    python: str = sys.executable
+
+    @property
+    def is_python(self) -> bool:
+        return self.kind != "program"
+
+    @property
+    def words(self) -> list[str]:
+        """The command, after the interpreter if there is one."""
+        return [*(["-m"] if self.kind == "module" else []), self.target, *self.arguments]
+
+    @property
+    def folder(self) -> str:
+        """What Python puts first on `sys.path`."""
+        return os.path.dirname(os.path.realpath(self.target)) if self.kind == "script" else os.getcwd()
+
+    def sources(self) -> list[str]:
+        """The files that run, in order, as far as can be told without importing."""
+        if self.kind != "module":
+            return [self.target] if self.kind == "script" else []
+        files, path = [], [self.folder, *sys.path]
+        for name in [*self.target.split("."), "__main__"]:
+            if (spec := PathFinder.find_spec(name, path)) is None:
+                break
+            files += [spec.origin] if spec.origin else []
+            if spec.submodule_search_locations is None:
+                break
+            path = list(spec.submodule_search_locations)
+        return files
+
+
+def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: str | None) -> Program:
+    if not command:
+        raise UsageError("name a script to run, as in: dlaunch --nproc 8 train.py")
+    if module and no_python:
+        raise UsageError("-m runs a Python module and --no-python a program; give only one of them")
+    first, *arguments = command
+    interpreter = _find_program(python, "--python") if python else sys.executable
+    if module:
+        return _module(first, arguments, interpreter)
+    if not no_python and _is_script(first):
+        return _script(first, arguments, interpreter)
+    if not no_python and os.path.exists(first) and _is_python_bundle(first):
+        return Program("program", interpreter, list(command))
+    if python:
+        raise UsageError(
+            f"--python chooses the interpreter of a script or module, but {first} is a program; "
+            "give that environment's own program by its path, or its module with -m"
+        )
+    path = _find_program(first, "the program")
+    # `python train.py` is a script like any other, and so gets the same diagnosis.
+    if not no_python and re.fullmatch(r"python[\d.]*", os.path.basename(first)):
+        rest = arguments[1:] if arguments[:1] == ["-u"] else arguments
+        if rest[:1] == ["-m"] and rest[1:]:
+            return _module(rest[1], rest[2:], path)
+        if rest and rest[0].endswith(".py"):
+            return _script(rest[0], rest[1:], path)
+    return Program("program", path, arguments)
+
+
+def _is_python_bundle(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, "__main__.py")) or path.endswith((".pyz", ".zip", ".pyc"))
+
+
+def _is_script(word: str) -> bool:
+    if word.endswith(".py"):
+        return True
+    if not os.path.isfile(word) or _is_python_bundle(word):
+        return False
+    try:
+        with open(word, "rb") as file:
+            first_line = file.readline(256)
+    except OSError:
+        return False
+    if first_line.startswith(b"#!"):
+        return b"python" in first_line
+    return not os.access(word, os.X_OK) and not word.endswith(".sh")
+
+
+def _script(path: str, arguments: list[str], python: str) -> Program:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        meant = _meant_script(path) if isinstance(error, FileNotFoundError) else ""
+        raise UsageError(
+            f"cannot open the script {path}: {error.strerror} (in {os.getcwd()}){meant}"
+        ) from None
+    if not os.path.isfile(path):
+        raise UsageError(f"the script {path} is not a regular file")
+    return Program("script", path, arguments, python)
+
+
+def _module(name: str, arguments: list[str], python: str) -> Program:
+    program = Program("module", name, arguments, python)
+    top = name.partition(".")[0]
+    if not all(name.split(".")) or os.sep in name or name.endswith(".py"):
+        raise UsageError(
+            f"-m takes a module's name, such as package.train, not {name!r}; run a file without -m"
+        )
+    ours = python == sys.executable
+    if ours and not PathFinder.find_spec(top, [program.folder]) and not importlib.util.find_spec(top):
+        raise UsageError(f"no module named {top} in {program.folder} or in the environment of {python}")
+    return program
+
+
+def _find_program(name: str, what: str) -> str:
+    beside_python = os.path.dirname(sys.executable)
+    found = shutil.which(name) or shutil.which(name, path=os.pathsep.join([os.curdir, beside_python]))
+    if found:
+        return os.path.abspath(found)
+    if os.path.isfile(name):
+        raise UsageError(f"{what} {name} is not executable; run: chmod +x {name}")
+    meant = "" if what == "--python" else _meant_subcommand(name) or _meant_script(name)
+    raise UsageError(f"cannot find {what} {name}, on PATH or in {os.getcwd()}{meant}")
+
+
+def _meant_subcommand(word: str) -> str:
+    if word in SUMMARIES:
+        return f"; a subcommand goes before the options: dlaunch {word} ..."
+    known = {name: name for name in SUMMARIES}
+    known |= {"health": "health-check", "help": "--help", "version": "--version"}
+    meant = _closest(word, known)
+    return meant and f"; did you mean `dlaunch {known[meant]}`?"
+
+
+def _meant_script(path: str) -> str:
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        stems = [entry[:-3] for entry in os.listdir(folder or os.curdir) if entry.endswith(".py")]
+        if (meant := _closest(name.removesuffix(".py"), stems)) and f"{meant}.py" != name:
+            return f"; did you mean {os.path.join(folder, meant)}.py?"
+    return ""
+
+
+def _closest(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word, known, 1, cutoff=0.65)), "")

@@ -1,0 +1,145 @@
+"""The ranks' environment: what the frameworks, MPI and dlaunch itself expect of a launcher."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from dlaunch.collectives.environment import CHECK_COLLECTIVES, PREFIX, JobEnvironment
+from dlaunch.launcher import cgroups
+from dlaunch.launcher.child import jax_cluster
+from dlaunch.launcher.child.channel import PMI_FD
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.store.address import join_host_port
+
+# In every process of one node, so that they can be found even when their parents are gone.
+NODE_MARK = PREFIX + "NODE"
+# Open MPI ignores PMI-1, and would make each rank a world of one. Asking it for a component that
+# does not exist makes its MPI_Init fail instead, and print this name.
+OPEN_MPI_REFUSAL = "dlaunch_cannot_start_open_mpi"
+# The kernel's limit on one environment string, less room for the name.
+LONGEST_VALUE = 128 * 1024 - 64
+
+IDENTITY = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK"),
+    *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE"),
+    *("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"),
+    *("PADDLE_MASTER", "PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE"),
+    *("PADDLE_RANK_IN_NODE", "PADDLE_NNODES", "FLAGS_selected_gpus", "FLAGS_selected_xpus"),
+    *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
+    *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
+)
+# By the devices' library. Intel's devices are a plug-in's business in Paddle.
+_PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "bkcl": "bkcl"}
+_OTHER_LAUNCHERS = (PREFIX, "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
+# In /dev, of accelerators that Accelerate drives and we do not list: AMD, Gaudi and TPU, Ascend, Trainium,
+# Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.
+_OTHER_ACCELERATORS = ("kfd", "accel", "davinci", "neuron", "cambricon", "mtgpu", "tcaicard", "dxg")
+
+
+def is_identity(name: str) -> bool:
+    """Does this variable tell a process which rank of which job it is?"""
+    return name in IDENTITY or (name.startswith(_OTHER_LAUNCHERS) and not name.startswith("PMIX_MCA_"))
+
+
+def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What all ranks of all attempts share. It is in place before anything is preloaded."""
+    env = {name: value for name, value in inherited.items() if not is_identity(name)}
+    if config.nproc > 1 or config.rendezvous.max_nodes > 1:
+        env["OMPI_MCA_pml"] = OPEN_MPI_REFUSAL
+        if _only_the_cpu_is_meant(config, inherited):
+            env.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate makes each rank a world of one
+    elif env.get("OMPI_MCA_pml") == OPEN_MPI_REFUSAL:
+        del env["OMPI_MCA_pml"]
+    env.update(config.env)
+    # OpenBLAS, MKL, torch and Paddle all fall back on this one, so a more specific setting still wins.
+    if not env.get("OMP_NUM_THREADS"):
+        env["OMP_NUM_THREADS"] = str(max(1, cgroups.usable_cpus() // config.nproc))
+    env.setdefault("PYTHONUNBUFFERED", "1")
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if backend := _PADDLE_BACKENDS.get(config.device_library):
+        env.setdefault("PADDLE_DISTRI_BACKEND", backend)
+    if config.device_library == "oneccl":
+        # Intel's wheels put libfabric's providers on no path. It looks only once, and Intel's MPI starts it.
+        providers = os.path.join(os.path.dirname(os.path.dirname(config.program.python)), "lib", "libfabric")
+        if os.path.isdir(providers):
+            env.setdefault("FI_PROVIDER_PATH", providers)
+    if config.check_collectives:
+        env[CHECK_COLLECTIVES] = "1"
+    env[NODE_MARK] = node_id
+    return env
+
+
+def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:
+    """With a notice there are devices, though too few for us. The script may well share them."""
+    if config.device != "cpu" or config.device_notice or "PJRT_DEVICE" in {**inherited, **config.env}:
+        return False
+    return not any(name.startswith(_OTHER_ACCELERATORS) for name in os.listdir("/dev"))
+
+
+@dataclass(frozen=True)
+class AttemptFacts:
+    """What is known of an attempt on this node, beyond its assignment."""
+
+    store_url: str
+    key_prefix: str
+    shm_prefix: str
+    ports: list[int]  # one for each local rank
+    endpoints: str  # of all ranks; empty when too long for the environment
+    interfaces: dict[str, str]
+
+
+def rank_environment(
+    config: JobConfig, place: Assignment, facts: AttemptFacts, local_rank: int
+) -> dict[str, str]:
+    rank, size = place.first_rank + local_rank, place.world_size
+    endpoint = join_host_port(place.address, facts.ports[local_rank])
+    torch_port, paddle_port = place.master_ports
+    job = JobEnvironment(
+        rank=rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=config.nproc,
+        endpoint=endpoint,
+        store_url=facts.store_url,
+        token=config.store.token,
+        key_prefix=facts.key_prefix,
+        shm_prefix=facts.shm_prefix,
+        device=config.device,
+    )
+    env = {
+        **job.variables(),
+        **facts.interfaces,
+        **dict.fromkeys(("ROLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PMI_RANK"), rank),
+        **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PMI_SIZE"), size),
+        **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE", "MPI_LOCALRANKID"), local_rank),
+        **dict.fromkeys(("PADDLE_LOCAL_SIZE", "MPI_LOCALNRANKS"), config.nproc),
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), place.node_rank),
+        **dict.fromkeys(("GROUP_WORLD_SIZE", "PADDLE_NNODES"), place.nnodes),
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": place.master_address,
+        "MASTER_PORT": torch_port,
+        "TORCHELASTIC_RUN_ID": config.job_id,
+        "TORCHELASTIC_RESTART_COUNT": place.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": config.rendezvous.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        # One port for the two, since no job is coordinated by both.
+        **dict.fromkeys(
+            ("PADDLE_MASTER", "JAX_COORDINATOR_ADDRESS"), join_host_port(place.master_address, paddle_port)
+        ),
+        "PADDLE_CURRENT_ENDPOINT": endpoint,
+        "PMI_FD": PMI_FD,
+    }
+    if config.device != "cpu":
+        env[f"FLAGS_selected_{config.device}s"] = local_rank
+    if facts.endpoints:
+        env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
+    texts = {name: str(value) for name, value in env.items()} | config.habits.rank_variables
+    if size > 1 and not config.program.is_python and find_spec("jax"):
+        texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
+    return texts

@@ -1,0 +1,126 @@
+"""Which job the user means: one from their own records, or the one at a store that they name."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlaunch.launcher.control.errors import NoSuchJob
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.record import archive, retention
+from dlaunch.launcher.record.archive import Run
+from dlaunch.launcher.record.entry import Secret
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.errors import DlaunchError, StoreError
+from dlaunch.store.token import find_token
+
+_RECENT = 10
+
+
+@dataclass(frozen=True)
+class Target:
+    job_id: str  # empty: whichever job serves the named store
+    now: float  # by the records' clock
+    run: Run | None = None
+    others: list[Run] = field(default_factory=list)  # that answer to the same id, newest first
+    named_store: Secret | None = None
+
+    def reread(self) -> Target:
+        """The same run, as its record stands now."""
+        if self.run is None:
+            return self
+        stem = self.run.last.stem
+        folder = os.path.dirname(stem)
+        same = (run for run in archive.read_runs(folder) if any(node.stem == stem for node in run.nodes))
+        return dataclasses.replace(self, run=next(same, self.run), now=archive.clock(os.path.dirname(folder)))
+
+
+class Undecided(DlaunchError):
+    """Several jobs are running, or none is. `runs` are those, or else the most recent."""
+
+    def __init__(self, runs: Sequence[Run], now: float, *, running: bool) -> None:
+        super().__init__("several jobs are running" if running else "no job of yours is running")
+        self.runs, self.now, self.running = runs, now, running
+
+
+def find(values: Mapping[str, Any]) -> Target:
+    job_id, named = values["job_id"] or "", _named_store(values)
+    runs, now, where = _own_runs(job_id)
+    if named:
+        runs = [run for run in runs if _is_at(run, named.url)]
+    running = _running(runs, now)
+    if len(running) > 1:
+        running = [run for run in running if run.job_id == job_id] or running
+    if len(running) > 1:
+        raise Undecided(running, now, running=True)
+    if running or (job_id and runs):
+        run = (running or runs)[0]
+        others = [other for other in runs if other is not run and (job_id or other.job_id == run.job_id)]
+        if named and running and not _names_a_secret(values):
+            named = None  # the job may have a token of its own, which its record holds
+        return Target(run.job_id, now, run, others, named)
+    if named:
+        return Target(job_id, now, named_store=named)
+    if job_id:
+        raise NoSuchJob(
+            f"there is no record of job {job_id} {where}. `dlaunch status` lists your jobs; "
+            "for one that was started with another home folder, add --store URL"
+        )
+    raise Undecided(runs[:_RECENT], now, running=False)
+
+
+def answers_to(name: str, job_id: str) -> bool:
+    """Each launch within a Slurm job has that job's id, with or without a suffix."""
+    return name == job_id or (job_id.isdecimal() and name.startswith(f"{job_id}."))
+
+
+def _own_runs(job_id: str) -> tuple[list[Run], float, str]:
+    """Newest first; with the records' time, and where we looked."""
+    try:
+        root = archive.location()
+        where = f"in {root}"
+        if not os.path.lexists(root):
+            return [], 0.0, where
+        archive.check_owner(root)
+    except OSError as error:
+        return [], 0.0, f"({error.filename}: {error.strerror})"
+    names = [name for name in archive.job_ids(root) if not job_id or answers_to(name, job_id)]
+    runs = [run for name in names for run in archive.read_runs(os.path.join(root, name))]
+    now = archive.clock(root)
+    for run in runs:
+        retention.clear_secrets(run, now)
+    return sorted(runs, key=lambda run: run.began, reverse=True), now, where
+
+
+def _running(runs: Sequence[Run], now: float) -> list[Run]:
+    # Two runs cannot hold one id at one store, so the earlier is over however fresh its record.
+    latest = {(run.job_id, run.last.entry.meeting_place or run.last.stem): run for run in reversed(runs)}
+    possible = [run for run in reversed(latest.values()) if any(node.seems_alive(now) for node in run.nodes)]
+    return [run for run in possible if run.seems_alive(now)] or possible
+
+
+def _is_at(run: Run, url: str) -> bool:
+    entry = run.last.entry
+    is_ours = not entry.store_is_local or entry.process.shares_our_loopback()
+    return is_ours and entry.store == str(StoreAddress.parse(url))
+
+
+def _names_a_secret(values: Mapping[str, Any]) -> bool:
+    given = (values["token_file"], values["no_auth"], os.environ.get("DLAUNCH_TOKEN"), "@" in values["store"])
+    return any(given)
+
+
+def _named_store(values: Mapping[str, Any]) -> Secret | None:
+    if not (url := values["store"]):
+        return None
+    if values["no_auth"] and values["token_file"]:
+        raise UsageError("--no-auth and --token-file contradict each other; give only one")
+    try:
+        if values["no_auth"] or StoreAddress.parse(url).scheme != "tcp":
+            return Secret(url, "")
+        return Secret(url, find_token(values["token_file"], create=False) or "")
+    except StoreError as error:
+        raise UsageError(str(error)) from None

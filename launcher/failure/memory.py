@@ -1,0 +1,74 @@
+"""Evidence that a process died for lack of memory."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+
+from dlaunch.launcher import cgroups, formatting
+
+# A large process takes this long, at most, from the kernel's kill to its exit.
+_RECENT = 30.0
+_UNLIMITED = 1 << 60
+
+
+class OomWatch:
+    """The kernel counts its out-of-memory kills for each control group."""
+
+    def __init__(self) -> None:
+        self._folders = list(cgroups.folders("memory"))
+        self._kills = self._count()
+        self._last_kill = -_RECENT
+
+    def refresh(self) -> None:
+        kills, self._kills = self._kills, self._count()
+        if self._kills > kills:
+            self._last_kill = time.monotonic()
+
+    def evidence(self) -> str:
+        """Empty unless the kernel has just killed a process of our group."""
+        self.refresh()
+        if time.monotonic() - self._last_kill >= _RECENT:
+            return ""
+        limit, folder = memory_limit()
+        peak = _number(folder or self._folders[0], "memory.peak", "memory.max_usage_in_bytes")
+        used = f"peak {formatting.size(peak)}" if peak else "peak unknown"
+        if limit:
+            return f"{used} against a limit of {formatting.size(limit)}"
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return f"{used} on a machine with {formatting.size(total)}"
+
+    def _count(self) -> int:
+        for folder in self._folders:
+            text = cgroups.read(folder, "memory.events") or cgroups.read(folder, "memory.oom_control")
+            if match := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):
+                return int(match[1])
+        return 0
+
+
+def memory_limit() -> tuple[int | None, str]:
+    """The tightest limit on our control group, and the folder that sets it."""
+    limits = [
+        (_number(folder, "memory.max", "memory.limit_in_bytes"), folder)
+        for folder in cgroups.folders("memory")
+    ]
+    return min(((limit, folder) for limit, folder in limits if 0 < limit < _UNLIMITED), default=(None, ""))
+
+
+def _number(folder: str, *names: str) -> int:
+    return next((int(text) for name in names if (text := cgroups.read(folder, name)).isdigit()), 0)
+
+
+def full_shared_memory() -> str:
+    """What to do about /dev/shm, if it is full."""
+    try:
+        status = os.statvfs("/dev/shm")
+    except OSError:
+        return ""
+    if not status.f_blocks or status.f_bavail * 100 > status.f_blocks:
+        return ""
+    return (
+        f"/dev/shm is full (it holds {formatting.size(status.f_blocks * status.f_frsize)}). Enlarge it: "
+        "`docker run --shm-size`, an emptyDir with `medium: Memory`, or `mount -o remount,size=...`."
+    )

@@ -1,0 +1,84 @@
+"""Judges from all ranks' views whether the job has stalled, and on whom. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dlaunch.launcher import formatting
+from dlaunch.launcher.errors import EXIT_TIMEOUT
+from dlaunch.launcher.failure import frames
+from dlaunch.launcher.failure.outcome import Failure, signal_name
+from dlaunch.launcher.failure.views import RankView
+
+_GROUPS_SHOWN = 4
+_FRAMES_SHOWN = 4
+# The likeliest to be holding the others up comes first.
+_SUSPICION = ("stopped", "unresponsive", "debugger", "starting", "running", "finishing", "exited", "waiting")
+
+
+def stalled_for(ranks: Sequence[RankView]) -> float:
+    """How long some rank has waited in a collective while no rank's has advanced."""
+    if not ranks or any(rank.state == "debugger" for rank in ranks):
+        return 0.0
+    return min(max(rank.waited for rank in ranks), min(rank.idle for rank in ranks))
+
+
+def groups(ranks: Sequence[RankView]) -> list[list[RankView]]:
+    """Ranks in the same state at the same place, the oddest group first."""
+    alike: dict[object, list[RankView]] = {}
+    for rank in sorted(ranks, key=lambda rank: rank.rank):
+        where = tuple((frame.file, frame.line) for frame in rank.stack)
+        alike.setdefault((rank.state, rank.status, rank.collective, where), []).append(rank)
+    return sorted(
+        alike.values(), key=lambda group: (_SUSPICION.index(group[0].state), len(group), group[0].collectives)
+    )
+
+
+def grouped_stacks(ranks: Sequence[RankView], limit: int | None = None) -> list[str]:
+    lines = []
+    for group in groups(ranks):
+        lines.append(f"{_names(group)}: {_doing(group[0])}")
+        lines += [f"  {line}" for line in frames.render(group[0].stack, limit)]
+    return lines
+
+
+def explain(ranks: Sequence[RankView]) -> Failure:
+    odd, *others = groups(ranks)
+    first = odd[0]
+    waiters = [rank for group in others for rank in group if rank.collective]
+    where = (
+        f", at {frame.file}:{frame.line} in {frame.function}" if (frame := frames.place(first.stack)) else ""
+    )
+    message = f"no collective has advanced for {formatting.duration(stalled_for(ranks))}: "
+    message += f"{_names(odd)} {'is' if len(odd) == 1 else 'are'} {_doing(first)}{where}"
+    if waiters:
+        verb = "waits" if len(waiters) == 1 else "wait"
+        collectives = formatting.some(sorted({rank.collective for rank in waiters}), limit=3)
+        message += f"; {formatting.ranks(rank.rank for rank in waiters)} {verb} in {collectives}"
+    shown = [odd, *sorted(others, key=len, reverse=True)[: _GROUPS_SHOWN - 1]]
+    lines = grouped_stacks([rank for group in shown for rank in group], _FRAMES_SHOWN)
+    if unshown := len(ranks) - sum(map(len, shown)):
+        lines.append(f"{formatting.count(unshown, 'more rank')} elsewhere")
+    return Failure("stall", message, EXIT_TIMEOUT, first.host, first.rank, detail="\n".join(lines))
+
+
+def _names(group: Sequence[RankView]) -> str:
+    hosts = list(dict.fromkeys(rank.host for rank in group))
+    return f"{formatting.ranks(rank.rank for rank in group)} on {formatting.some(hosts, limit=3)}"
+
+
+def _doing(rank: RankView) -> str:
+    if rank.state == "exited":
+        status = rank.status or 0
+        return (
+            f"gone (exited with status {status})"
+            if status >= 0
+            else f"gone (killed by {signal_name(-status)})"
+        )
+    return {
+        "waiting": f"waiting in {rank.collective}",
+        "debugger": "at a debugger's prompt",
+        "unresponsive": "holding the GIL",
+        "stopped": "stopped by a signal (SIGSTOP)",
+        "finishing": "exiting, past the end of the script",
+    }.get(rank.state, rank.state)

@@ -1,0 +1,1 @@
+"""What each run leaves in the home folder, for `dlaunch status`."""

@@ -1,0 +1,113 @@
+"""One node's part of a run's record, as it lies on disk.
+
+Every later release must read these files. Add fields with defaults; never rename or remove one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import ipaddress
+import os
+from dataclasses import dataclass, field
+
+from dlaunch.launcher import codec
+from dlaunch.launcher.child import system
+from dlaunch.launcher.failure.views import NodeView
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Process:
+    """An agent. A pid or a loopback address means something only in the namespace that it came from."""
+
+    pid: int
+    started: str  # as the system tells it: pids are used again
+    pid_space: str
+    network: str
+
+    @classmethod
+    def current(cls) -> Process:
+        return cls(
+            os.getpid(), system.start_time(os.getpid()), system.namespace("pid"), system.namespace("net")
+        )
+
+    def shares_our_loopback(self) -> bool:
+        return bool(self.network) and self.network == system.namespace("net")
+
+    def is_alive(self) -> bool | None:
+        """None when that cannot be seen from here."""
+        if not self.started or not self.pid_space or self.pid_space != system.namespace("pid"):
+            return None
+        return system.start_time(self.pid) == self.started
+
+
+@dataclass(frozen=True)
+class Note:
+    elapsed: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    job_id: str
+    program: str
+    process: Process
+    view: NodeView
+    period: float  # a live agent writes at least this often
+    elapsed: float = 0.0  # from the agent's start to this write
+    store: str = ""  # without its password
+    output: dict[str, list[str]] = field(default_factory=dict)  # the last lines, by rank
+    notes: list[Note] = field(default_factory=list)
+    exit_code: int | None = None  # None until the job has ended
+    verdict: str = ""
+    version: int = FORMAT
+
+    @property
+    def store_is_local(self) -> bool:
+        """Whether its address means another store on every other host."""
+        host = self.store.partition("://")[2].rpartition(":")[0].strip("[]")
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return host.lower().partition(".")[0] in ("localhost", "ip6-localhost")
+        return address.is_loopback or address.is_unspecified
+
+    @property
+    def meeting_place(self) -> str:
+        return f"{self.store} {self.process.network}" if self.store_is_local else self.store
+
+    def encode(self, limit: int) -> bytes:
+        """Over `limit` bytes, the oldest output and notes go first and the verdict last."""
+        entry, share = self, limit
+        while len(data := codec.dumps(entry)) > limit and share > 64:
+            share //= 2
+            entry = dataclasses.replace(
+                self,
+                output={rank: _last(lines, share // len(self.output)) for rank, lines in self.output.items()},
+                notes=_newest(self.notes, share),
+                verdict=self.verdict[: share * 4],
+            )
+        return data
+
+
+@dataclass(frozen=True)
+class Secret:
+    url: str = field(repr=False)
+    token: str = field(repr=False)
+    version: int = FORMAT
+    control_key: str = field(default="", repr=False)
+
+
+def _last(lines: list[str], size: int) -> list[str]:
+    return "\n".join(lines)[-size:].split("\n") if size and lines else []
+
+
+def _newest(notes: list[Note], size: int) -> list[Note]:
+    kept: list[Note] = []
+    for note in reversed(notes):
+        if kept and len(note.text) > size:
+            break
+        kept.insert(0, Note(note.elapsed, note.text[:size]))
+        size -= len(kept[0].text)
+    return kept

@@ -1,0 +1,169 @@
+"""Lists of hosts, as people write them for Open MPI, MPICH, DeepSpeed, PBS and pdsh."""
+
+from __future__ import annotations
+
+import codecs
+import ipaddress
+import itertools
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dlaunch.launcher.config.job import MAX_NODES
+from dlaunch.launcher.errors import UsageError
+
+LOCALHOST = "localhost"
+_FILE_BYTES = 16 << 20
+_FORMS = "write HOST, HOST:4 or HOST slots=4"
+_SETTINGS = {
+    **dict.fromkeys(("slots", "cpu", "count"), "slots"),
+    **dict.fromkeys(("max_slots", "max-slots", "slots_max", "slots-max"), "max_slots"),
+}
+_OUTSIDE_BRACKETS = r"(?![^\[]*\])"
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    slots: int | None = None
+    user: str = ""
+
+    @property
+    def login(self) -> str:
+        return f"{self.user}@{self.name}" if self.user else self.name
+
+
+def parse_hosts(text: str) -> list[Host]:
+    try:
+        hosts = [host for line in text.splitlines() for host in _parse_line(line)]
+    except ValueError as error:
+        raise UsageError(f"--hosts: {error}") from None
+    return _merge(hosts, "--hosts")
+
+
+def read_hostfile(path: str) -> list[Host]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    if len(data) > _FILE_BYTES:
+        raise UsageError(f"{path} is too large for a hostfile")
+    hosts: list[Host] = []
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), 1):
+        try:
+            hosts += _parse_line(line.partition("#")[0])
+        except ValueError as error:
+            raise UsageError(f"{path}, line {number}: {line.strip()[:80]!r}: {error}") from None
+    return _merge(hosts, f"the hostfile {path}")
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0), "utf-8")
+    # Names are ASCII, so a comment may be in any encoding. Joined files have marks in the middle.
+    return re.sub("[\ufeff\u200b\x1a]", "", data.decode(encoding, errors="replace"))
+
+
+def _parse_line(line: str) -> Iterator[Host]:
+    for entry in re.split("," + _OUTSIDE_BRACKETS, line):
+        if words := re.sub(r"\s*=\s*", "=", entry).split():
+            yield from _parse_entry(words[0], words[1:])
+
+
+def _parse_entry(address: str, settings: list[str]) -> list[Host]:
+    user, at, address = address.rpartition("@")
+    if at and not re.fullmatch(r"\w[\w.@$\\-]*", user, re.ASCII):
+        raise ValueError(f"{user!r} is not a user's name")
+    bracketed = re.fullmatch(r"\[(.*)\](?::(.*))?", address)
+    count: str | None = None
+    if _is_ipv6(address):
+        names = [address]
+    elif bracketed and _is_ipv6(bracketed[1]):
+        names, count = [bracketed[1]], bracketed[2]
+    else:
+        pattern, colon, rest = address.partition(":")
+        names, count = _expand(pattern), rest if colon else None
+    slots = _slots(settings if count is None else [f"slots={count}", *settings])
+    return [Host(name, slots, user) for name in names]
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return re.fullmatch(r"[\w:.%-]+", text, re.ASCII) is not None
+
+
+def _slots(settings: list[str]) -> int | None:
+    found: dict[str, int] = {}
+    for setting in settings:
+        key, _, value = setting.partition("=")
+        if (name := _SETTINGS.get(key.lower())) is None:
+            raise ValueError(
+                f"cannot use {setting!r}; {_FORMS}, with a comma or a new line before the next host"
+            )
+        if not re.fullmatch(r"[0-9]{1,9}", value):
+            raise ValueError(f"{value!r} is not a number of slots; {_FORMS}")
+        if found.setdefault(name, int(value)) != int(value):
+            raise ValueError(f"{name} is given twice")
+    slots = found.get("slots", found.get("max_slots"))
+    if slots is not None and slots > found.get("max_slots", slots):
+        raise ValueError("slots is above max_slots")
+    return slots
+
+
+def _expand(pattern: str) -> list[str]:
+    """n[01-03,07] as n01, n02, n03, n07."""
+    parts = re.split(r"\[([^\[\]]*)\]", pattern)
+    choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+    if math.prod(map(len, choices)) > MAX_NODES:
+        raise ValueError(f"{pattern} names more than {MAX_NODES} hosts")
+    names = ["".join(choice) for choice in itertools.product(*choices)]
+    # A bare number would be taken for an IPv4 address, and a leading dash for an option of ssh.
+    if not re.fullmatch(r"\w[\w.-]*", names[0], re.ASCII) or names[0].isdigit():
+        raise ValueError(f"{pattern!r} is not a host's name; {_FORMS}")
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+        if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
+            raise ValueError(f"[{ranges}] is not a rising range, such as [01-04,07]")
+        if len(numbers) + last - first >= MAX_NODES:
+            raise ValueError(f"[{ranges}] names more than {MAX_NODES} hosts")
+        numbers += [str(number).zfill(len(match[1])) for number in range(first, last + 1)]
+    return numbers
+
+
+def _merge(entries: list[Host], source: str) -> list[Host]:
+    """A repeated host adds up its slots. Only localhost makes a node each time, for rehearsals."""
+    keys = [
+        index if host.name.lower() == LOCALHOST else (host.user, host.name.lower())
+        for index, host in enumerate(entries)
+    ]
+    times = Counter(keys)
+    line_per_slot = any(
+        times[key] > 1 and host.slots is None for key, host in zip(keys, entries, strict=True)
+    )
+    merged: dict[object, Host] = {}
+    for key, host in zip(keys, entries, strict=True):
+        if host.slots is None and line_per_slot:
+            host = replace(host, slots=1)
+        if earlier := merged.get(key):
+            host = replace(earlier, slots=(earlier.slots or 0) + (host.slots or 0))
+        merged[key] = host
+    hosts = [host for host in merged.values() if host.slots != 0]
+    if not hosts:
+        raise UsageError(f"{source} names no host{' with slots' if entries else ''}; {_FORMS}")
+    if len(hosts) > MAX_NODES:
+        raise UsageError(f"{source} names more than {MAX_NODES} hosts")
+    return hosts

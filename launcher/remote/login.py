@@ -1,0 +1,111 @@
+"""Getting onto a host: whether ssh is needed, its command, what travels, and why it failed."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import ipaddress
+import math
+import os
+import re
+import shlex
+import socket
+import sys
+from collections.abc import Mapping
+
+import psutil
+
+from dlaunch.launcher.config import rank_env
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
+
+NODE_COMMAND = [sys.executable, "-m", "dlaunch.launcher.remote.node"]
+_CONNECT_TIMEOUT = 15
+_ALIVE_COUNT = 3
+
+_HOST_SPECIFIC = re.compile(
+    r"""HOST|HOSTNAME|HOME|USER|LOGNAME|SHELL|MAIL|PWD|OLDPWD|SHLVL|_|TMP|TEMP|TMPDIR
+    |DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|KRB5CCNAME|TMUX|TMUX_PANE|STY|JOB_COMPLETION_INDEX
+    |(SSH|DBUS|XDG_SESSION|XDG_RUNTIME|SLURM|SLURMD|PBS|LSB|KUBERNETES)_.*
+    |.*_VISIBLE_(DEVICES|MODULES)|ZE_AFFINITY_MASK|ONEAPI_DEVICE_SELECTOR|GPU_DEVICE_ORDINAL
+    |.*_(IFNAME|IFACE)|UCX_NET_DEVICES|NCCL_IB_HCA|NCCL_HOSTID|MPIR_CVAR_CH3_INTERFACE_HOSTNAME""",
+    re.VERBOSE,
+)
+
+_FIXES = (
+    ("host key verification failed", "Run `ssh {login}` once, and check and accept its host key."),
+    ("permission denied (", "dlaunch cannot type a password; install a key: ssh-copy-id {login}"),
+    ("could not resolve hostname", "Check the name, or give the host's address."),
+    ("connection refused", "Start sshd there, or set its Port in ~/.ssh/config."),
+    ("timed out|no route to host|unreachable", "Check that the host is up and that this one reaches it."),
+    ("no module named", "Install this version of dlaunch there: {python} -m pip install dlaunch"),
+)
+
+
+def ssh_command(node_timeout: float) -> list[str]:
+    """ssh takes the first value of an option, so those in DLAUNCH_SSH win over ours."""
+    try:
+        command = shlex.split(os.environ.get("DLAUNCH_SSH", "")) or ["ssh"]
+    except ValueError as error:
+        raise UsageError(f"cannot read DLAUNCH_SSH as a command: {error}") from None
+    options = {
+        "BatchMode": "yes",
+        "ConnectTimeout": _CONNECT_TIMEOUT,
+        "ServerAliveInterval": math.ceil(node_timeout / _ALIVE_COUNT),
+        "ServerAliveCountMax": _ALIVE_COUNT,
+        "RemoteCommand": "none",
+    }
+    words = [os.path.expanduser(word) for word in command]
+    return [*words, "-T", *(f"-o{name}={value}" for name, value in options.items())]
+
+
+def is_this_machine(host: Host) -> bool:
+    if host.user and host.user != _own_user():
+        return False
+    if host.name.lower() in (LOCALHOST, os.uname().nodename.lower()):
+        return True
+    own = {where.address for addresses in psutil.net_if_addrs().values() for where in addresses}
+    return any(address in own or is_loopback(address) for address in resolve(host.name))
+
+
+def _own_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return ""
+
+
+def resolve(name: str) -> list[str]:
+    try:
+        return [str(where[0]) for *_, where in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def travelling(env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in env.items()
+        if name and not _HOST_SPECIFIC.fullmatch(name) and not rank_env.is_identity(name)
+    }
+
+
+def working_folder() -> str:
+    """As the user knows it: a link such as /home may lead to a different mount on each host."""
+    with contextlib.suppress(KeyError, OSError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], os.curdir):
+            return os.environ["PWD"]
+    return os.getcwd()
+
+
+def fix_for(host: Host, status: int, words: str) -> str:
+    if status in (126, 127):
+        return f"Every host needs dlaunch's interpreter at the same path: {sys.executable}"
+    for signs, fix in _FIXES:
+        if any(sign in words.lower() for sign in signs.split("|")):
+            return fix.format(login=host.login, python=sys.executable)
+    return f"This must work without a question: ssh {host.login} {shlex.quote(sys.executable)} -m dlaunch -h"

@@ -1,0 +1,105 @@
+"""The failures and warnings that the rendezvous itself reports."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from dlaunch.launcher import formatting
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_TIMEOUT, EXIT_USAGE
+from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.rendezvous.messages import PROTOCOL, Node, RendezvousConfig, VersionMismatch
+from dlaunch.launcher.rendezvous.state import JobState
+
+OUTLIVING_STORE = (
+    "To survive the loss of any node, keep the store elsewhere: Redis, or `dlaunch store serve`."
+)
+_UNFIT_SHOWN = 4
+_DEVICE_HINT = (
+    "Each node counts its own devices, and takes the CPU if it has too few. "
+    "With --device gpu or xpu it says what it lacks; --device cpu runs anywhere."
+)
+
+
+def _conflict(message: str, host: str, hint: str) -> Failure:
+    return Failure("startup", message, EXIT_USAGE, host, hint=hint, retry=False)
+
+
+def settings_conflict(plan: JobState, node: Node) -> Failure | None:
+    for name, ours in plan.settings.items():
+        if (theirs := node.settings.get(name)) != ours:
+            message = f"nodes disagree on {name}: {plan.host} has {ours}, {node.host} has {theirs}"
+            hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
+            return _conflict(message, node.host, hint)
+    return None
+
+
+def rank_conflict(first: Node, second: Node) -> Failure:
+    message = f"--node-rank {first.claimed_rank} is claimed by both {first.host} and {second.host}"
+    return _conflict(message, second.host, "Give each node its own --node-rank, or leave it out on all.")
+
+
+def protocol_conflict(host: str, other: VersionMismatch) -> Failure:
+    message = (
+        f"nodes disagree on the protocol version: {host} has {PROTOCOL}, {other.host} has {other.protocol}"
+    )
+    return _conflict(message, other.host, "Install the same version of dlaunch on every node.")
+
+
+def version_warnings(nodes: Sequence[Node]) -> list[str]:
+    warnings = []
+    for name in sorted({name for node in nodes for name in node.versions}):
+        hosts: dict[str, list[str]] = {}
+        for node in nodes:
+            hosts.setdefault(node.versions.get(name, "none"), []).append(node.host)
+        if len(hosts) > 1:
+            groups = [f"{version} on {formatting.some(names, limit=3)}" for version, names in hosts.items()]
+            warnings.append(f"warning: {name} differs between nodes: {'; '.join(groups[:4])}")
+    return warnings
+
+
+def join_timeout(rules: RendezvousConfig, state: str, hint: str = "") -> Failure:
+    message = f"gave up waiting after {formatting.duration(rules.join_timeout)}: {state}"
+    hint = hint or "Start the missing nodes with the same --store and --job-id, or raise --join-timeout."
+    return Failure("startup", message, EXIT_TIMEOUT, hint=hint, retry=False)
+
+
+def stays_out(unfit: Failure) -> str:
+    lines = [f"warning: {unfit.message}", *unfit.detail.splitlines(), unfit.hint]
+    return "\n  ".join(filter(None, [*lines, "The job goes on without that node."]))
+
+
+def too_few_fit(unfit: Sequence[Failure], passed: int, rules: RendezvousConfig) -> Failure:
+    first, *others = unfit
+    lines = [*first.detail.splitlines(), *(other.message for other in others[:_UNFIT_SHOWN])]
+    if rest := [str(other.host) for other in others[_UNFIT_SHOWN:]]:
+        lines.append(f"also failed: {formatting.some(rest)}")
+    if passed or others:
+        lines.append(f"{formatting.count(passed, 'node')} passed, and the job needs {rules.min_nodes}")
+    hints = dict.fromkeys(failure.hint for failure in unfit[: _UNFIT_SHOWN + 1])
+    return dataclasses.replace(first, detail="\n".join(lines), hint="\n  ".join(filter(None, hints)))
+
+
+def node_lost(host: str, rules: RendezvousConfig) -> Failure:
+    message = f"node {host} was lost: nothing heard from it for {formatting.duration(rules.node_timeout)}"
+    hint = (
+        "Its launcher died, or its machine or link is down. --nnodes MIN:MAX with --max-restarts carries on."
+    )
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint=hint)
+
+
+def node_left(host: str) -> Failure:
+    message = f"node {host} was lost: it was out of touch for too long, and stopped its ranks"
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Check its link to the store.")
+
+
+def dropped(host: str) -> Failure:
+    message = f"the job went on without {host}, which had been silent for too long"
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Start it again to rejoin.", retry=False)
+
+
+def store_lost(node: Node, reason: str, hint: str = "") -> Failure:
+    host, hint = node.host, f"{hint} {OUTLIVING_STORE if node.store_is_embedded else ''}".strip()
+    return Failure(
+        "store-lost", f"{host} lost the store: {reason}", EXIT_LAUNCHER, host, hint=hint, retry=False
+    )

@@ -1,0 +1,1 @@
+"""Slurm and Kubernetes: what their variables add to a launch request."""

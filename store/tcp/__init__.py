@@ -1,0 +1,1 @@
+"""The store that dlaunch serves itself: its protocol, server and client."""

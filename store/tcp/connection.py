@@ -1,0 +1,172 @@
+"""One connection to a TCP store: dialling, the handshake, and a request at a time."""
+
+from __future__ import annotations
+
+import errno
+import hmac
+import math
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+from dlaunch.store import sockets
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.errors import StoreDenied, StoreUnavailable
+from dlaunch.store.link import Link, Silence, await_event, await_room
+from dlaunch.store.tcp import protocol
+from dlaunch.store.tcp.protocol import Code, ProtocolError
+
+_SAME_TOKEN = "give every node the same one with --token-file or DLAUNCH_TOKEN"
+# A large frame may pass its deadline for as long as some of it moves this often.
+_PROGRESS_SECONDS = 3.0
+_FIRST_READ_BYTES = 448  # Python allocates this much without malloc
+
+
+class Credentials:
+    """What a client's connections share: its token, and which server they have reached."""
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+        self.instance: bytes | None = None
+
+
+class Connection(Link):
+    """Its session outlasts its sockets."""
+
+    def __init__(self, address: StoreAddress, credentials: Credentials, closed: threading.Event) -> None:
+        super().__init__(address, closed)
+        self._credentials = credentials
+        self._token = credentials.token
+        self._session = os.urandom(protocol.NONCE_BYTES)
+        self._parser = protocol.Parser()
+        self._poll = select.poll()
+
+    def open(self, patience: float) -> None:
+        instance = self._credentials.instance
+        connection = self.dial(patience, refusal_is_final=instance is not None)
+        self._parser = protocol.Parser()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._credentials.instance = self._introduce(instance, time.monotonic() + patience)
+
+    def exchange(
+        self, code: int, fields: Sequence[bytes], wait: float, patience: float
+    ) -> tuple[int, list[bytes]]:
+        """The server may hold the request for `wait` seconds, and its reply is overdue after `patience`."""
+        if code in protocol.WAITING:
+            fields = (b"%d" % math.ceil(wait * 1000), *fields)
+        connection = self.socket or self._open_socket()
+        pieces = protocol.encode(code, self.sequence, fields)
+        # Nearly every request and reply is small, and moves at once. `_send` and `_receive` do the rest.
+        try:
+            sent = connection.send(pieces[0], sockets.SEND_FLAGS)
+        except BlockingIOError:
+            sent = 0
+        if sent < len(pieces[0]) or len(pieces) > 1:
+            self._send([pieces[0][sent:], *pieces[1:]], time.monotonic() + patience)
+        if patience > sockets.LONGEST_POLL:
+            await_event(self._poll, time.monotonic() + patience)
+        elif not self._poll.poll(1000 * patience):
+            raise Silence(errno.ETIMEDOUT, "no answer")
+        frame = self._parser.sole_frame(connection.recv(_FIRST_READ_BYTES))
+        code, sequence, reply = frame or self._receive(time.monotonic() + patience - wait)
+        if sequence != self.sequence:
+            raise ProtocolError("a reply to another request")
+        return code, reply
+
+    def _introduce(self, instance: bytes | None, deadline: float) -> bytes:
+        try:
+            return self._handshake(instance, deadline)
+        except ProtocolError as error:
+            if instance is not None:
+                raise self._replaced() from None
+            raise StoreDenied(
+                f"what listens at {self._address} is not a dlaunch store ({error}); use another port"
+            ) from None
+        except Silence:
+            raise StoreUnavailable(
+                f"{self._address} accepts connections but does not answer: "
+                "the store is frozen or overloaded, or this is not a dlaunch store",
+                "unreachable",
+            ) from None
+        except OSError as error:
+            raise StoreUnavailable(
+                f"{self._address} hung up during the greeting ({error.strerror}): "
+                "the store is stopping, or this is not a dlaunch store"
+            ) from None
+
+    def _replaced(self) -> StoreUnavailable:
+        return StoreUnavailable(
+            f"the store at {self._address} is gone: another server has its port now", "gone"
+        )
+
+    def _handshake(self, expected: bytes | None, deadline: float) -> bytes:
+        store = f"the store at {self._address}"
+        self._send([protocol.greeting()], deadline)
+        while (version := self._parser.version()) is None:
+            self._parser.feed(self._read(deadline))
+        if version != protocol.VERSION:
+            raise StoreDenied(
+                f"{store} speaks protocol version {version}, and this dlaunch version {protocol.VERSION}; "
+                "install the same dlaunch on every node"
+            )
+        code, _, fields = self._parser.frame() or self._receive(deadline)
+        if code != Code.CHALLENGE or len(fields) != 3:
+            raise ProtocolError("it sent no challenge")
+        instance, their_nonce, has_token = fields
+        if expected not in (None, instance):
+            raise self._replaced()
+        if has_token == b"1" and not self._token:
+            raise StoreDenied(f"{store} asks for a token, and none was given; {_SAME_TOKEN}")
+        if has_token != b"1" and self._token:
+            raise StoreDenied(
+                f"{store} runs without a token, so it cannot prove that it is yours; "
+                'if that is intended, pass --no-auth, or token="" to connect()'
+            )
+        nonce = os.urandom(protocol.NONCE_BYTES)
+        context = (instance, their_nonce, nonce, self._session)
+        proof = protocol.proof(self._token, b"client", *context)
+        self._send(protocol.encode(Code.PROOF, 0, (nonce, self._session, proof)), deadline)
+        code, _, fields = self._receive(deadline)
+        if code == Code.DENIED:
+            raise StoreDenied(f"{store} refused the token; {_SAME_TOKEN}")
+        if not hmac.compare_digest(b"".join(fields), protocol.proof(self._token, b"server", *context)):
+            raise StoreDenied(f"{store} could not prove that it has the token; check the address")
+        self._parser.limit = protocol.REPLY_FRAME_BYTES
+        return instance
+
+    def _open_socket(self) -> socket.socket:
+        if self.socket is None:
+            raise OSError(errno.ENOTCONN, "not connected")
+        return self.socket
+
+    def _send(self, pieces: list[bytes], deadline: float) -> None:
+        connection = self._open_socket()
+        rest: bytes | memoryview
+        for rest in pieces:
+            while True:
+                try:
+                    sent = connection.send(rest, sockets.SEND_FLAGS)
+                except BlockingIOError:
+                    sent = 0
+                if sent == len(rest):
+                    break
+                rest = memoryview(rest)[sent:]
+                deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
+                await_room(connection, deadline)
+
+    def _receive(self, deadline: float) -> protocol.Frame:
+        while not (frame := self._parser.sole_frame(self._read(deadline))):
+            if self._parser.pending() > sockets.READ_BYTES:
+                deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
+        return frame
+
+    def _read(self, deadline: float) -> bytes:
+        await_event(self._poll, deadline)
+        data = self._open_socket().recv(sockets.READ_BYTES)
+        if not data:
+            raise OSError(errno.ECONNRESET, "closed by the other end")
+        return data
