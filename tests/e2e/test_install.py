@@ -60,7 +60,9 @@ def wheel(checkout, tmp_path_factory):
 def test_the_wheel_built_from_the_sdist_holds_every_source_file_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == source_files() | {EXTENSION}, "is a package missing from pyproject.toml?"
+    assert packed == source_files() | {EXTENSION}, (
+        "is a kind of file missing from package-data in pyproject.toml?"
+    )
 
 
 def test_the_documented_install_without_mpich_names_every_other_dependency():
