@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -79,13 +78,10 @@ class Membership:
         if self._job:
             store = self._opened.enter_context(connect(self._job.store_url, token=self._job.token))
             return store.prefixed(self._job.key_prefix)
-        from dlaunch.store.tcp.server import StoreServer
+        from dlaunch.store.serve import serve
 
         token = secrets.token_hex(16)
-        server = self._opened.enter_context(
-            closing(StoreServer(socket.create_server(("127.0.0.1", 0)), token))
-        )
-        server.start()
+        server = self._opened.enter_context(closing(serve(token)))
         return self._opened.enter_context(connect(f"tcp://127.0.0.1:{server.port}", token=token))
 
     @cached_property

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 
-from dlaunch.store.sockets import listen
+from dlaunch.store.net import listen
 
 
 class Ports:

@@ -14,8 +14,9 @@ from dlaunch.collectives.external.seat import Seat
 from dlaunch.collectives.external.slurm_hostlist import expand
 from dlaunch.collectives.external.slurm_port import store_port
 from dlaunch.collectives.external.startup import start_launchers_mpi
-from dlaunch.store import StoreError, connect, sockets
+from dlaunch.store import StoreError, connect, net
 from dlaunch.store.address import join_host_port, split_host_port
+from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import StoreServer
 
 LOOPBACK = "127.0.0.1"
@@ -139,14 +140,13 @@ class _Door:
 
     def publish(self, invitation: bytes) -> None:
         try:
-            listener = sockets.listen(LOOPBACK if self.host == LOOPBACK else "", self._port)
+            listener = net.listen(LOOPBACK if self.host == LOOPBACK else "", self._port)
         except OSError as error:
             raise CommunicationError(
                 f"cannot listen on port {self._port}, where the ranks meet: {error}. "
                 "Start the job again, which chooses another"
             ) from None
-        self._server = StoreServer(listener, self._token, initial={_KEY: invitation})
-        self._server.start()
+        self._server = serve(self._token, listener, initial={_KEY: invitation})
 
     def fetch(self) -> bytes:
         try:

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field
 import dlaunch
 from dlaunch.collectives import network
 from dlaunch.collectives.errors import CommunicationError
-from dlaunch.store import sockets
+from dlaunch.store import net
 
 _MOST_ADDRESSES = 32
 # Isolated, so that no file beside the user's script can stand in for a module.
@@ -48,7 +48,7 @@ def start_keeper(size: int, only_host: str) -> Invitation:
     """It listens at `only_host`, or everywhere if that is empty."""
     lifeline, _held_until_exit = os.pipe()
     try:
-        with sockets.listen(only_host, 0) as store, sockets.listen(only_host, 0) as pmi:
+        with net.listen(only_host, 0) as store, net.listen(only_host, 0) as pmi:
             invitation = Invitation(
                 [only_host] if only_host else _own_names(),
                 store.getsockname()[1],

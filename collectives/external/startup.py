@@ -17,7 +17,7 @@ from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.external.invitation import Invitation
 from dlaunch.collectives.external.seat import SRUN, Seat
 from dlaunch.collectives.mpi_loading import is_bundled, load_mpi, load_unstarted
-from dlaunch.collectives.pmi import FINALIZE_ACK, segment_prefixes
+from dlaunch.collectives.pmi.protocol import FINALIZE_ACK, segment_prefixes
 from dlaunch.store import Store, StoreError, StoreTimeout
 from dlaunch.store.housekeeping import addresses
 

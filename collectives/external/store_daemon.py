@@ -11,91 +11,86 @@ import contextlib
 import hmac
 import json
 import os
-import resource
 import socket
 import sys
-from itertools import groupby
+from typing import Any
 
-from dlaunch.collectives.pmi import BARRIER_OUT, LINE_LIMIT, Block, Responder
-from dlaunch.store import limits
-from dlaunch.store.tcp.server import HANDSHAKE_SECONDS, StoreServer
+from dlaunch.collectives.pmi.protocol import blocks
+from dlaunch.collectives.pmi.server import PmiHooks, PmiServer
+from dlaunch.store import limits, net
+from dlaunch.store.serve import serve
+from dlaunch.store.tcp.server import HANDSHAKE_SECONDS
 
-
-class PmiHub:
-    """All ranks connect here. Each begins with one line: the password, its rank and its node's number."""
-
-    def __init__(self, kvsname: str, size: int, password: str) -> None:
-        self._size, self._password = size, password.encode()
-        self._responder = Responder(kvsname, size, self._enter_barrier, self._abort)
-        self._ranks: dict[int, asyncio.StreamWriter] = {}
-        self._nodes: dict[int, int] = {}
-        self._all_here = asyncio.Event()
-        self._waiting: set[int] = set()
-
-    async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
-            password, *numbers = (await asyncio.wait_for(reader.readline(), HANDSHAKE_SECONDS)).split()
-            if hmac.compare_digest(password, self._password):
-                rank, self._nodes[rank] = map(int, numbers)
-                self._ranks[rank] = writer
-                try:
-                    await self._serve(rank, reader, writer)
-                finally:
-                    writer.close()
-                    self._settle_barrier()
-
-    async def _serve(self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._nodes) == self._size:
-            self._responder.map_processes(blocks([self._nodes[rank] for rank in range(self._size)]))
-            self._all_here.set()
-        await self._all_here.wait()
-        while line := await reader.readline():
-            writer.write(self._responder.reply(rank, line.rstrip(b"\n")))
-
-    def _enter_barrier(self, rank: int) -> None:
-        self._waiting.add(rank)
-        self._settle_barrier()
-
-    def _settle_barrier(self) -> None:
-        if len(self._waiting) == self._size:
-            while self._waiting:
-                self._ranks[self._waiting.pop()].write(BARRIER_OUT)
-        elif any(writer.is_closing() for writer in self._ranks.values()):
-            while self._waiting:  # it can never end, and hanging up makes MPI fail instead of wait
-                self._ranks[self._waiting.pop()].close()
-
-    def _abort(self, rank: int, _status: int) -> None:
-        self._ranks[rank].close()  # the rank then exits, and its launcher ends the others
+_LONGEST_GREETING = 256
 
 
-def blocks(nodes: list[int]) -> list[Block]:
-    """Each rank's node, in PMI's short form."""
-    found: list[Block] = []
-    for node, ranks in groupby(nodes):
-        nproc = len(list(ranks))
-        if found and (found[-1][0] + found[-1][1], found[-1][2]) == (node, nproc):
-            found[-1] = found[-1][0], found[-1][1] + 1, nproc
-        else:
-            found.append((node, 1, nproc))
-    return found
+async def _serve_pmi(listener: socket.socket, kvsname: str, size: int, password: bytes) -> None:
+    """Each rank begins with one line: the password, its rank and its node's number."""
+    loop = asyncio.get_running_loop()
+    joined: dict[int, tuple[int, socket.socket]] = {}
+    greeting: set[asyncio.Task[None]] = set()
+
+    async def admit(sock: socket.socket) -> None:
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            given, rank, node = (await asyncio.wait_for(_read_line(sock), HANDSHAKE_SECONDS)).split()
+            if hmac.compare_digest(given, password):
+                joined[int(rank)] = int(node), sock
+                if len(joined) == size:
+                    _answer(kvsname, joined)
+                return
+        sock.close()
+
+    listener.setblocking(False)
+    while True:
+        with contextlib.suppress(ConnectionError):
+            task = loop.create_task(admit((await loop.sock_accept(listener))[0]))
+            greeting.add(task)
+            task.add_done_callback(greeting.discard)
 
 
-async def _serve(store: StoreServer, hub: PmiHub, pmi_listener: socket.socket, lifeline: int) -> None:
-    store.start()
-    await asyncio.start_server(hub.attend, sock=pmi_listener, limit=LINE_LIMIT, backlog=socket.SOMAXCONN)
-    await asyncio.to_thread(os.read, lifeline, 1)
-    await asyncio.to_thread(store.close, limits.WAIT_SECONDS)
-    os._exit(0)
+async def _read_line(sock: socket.socket) -> bytes:
+    """A byte at a time, since what follows is for the PMI server."""
+    line = b""
+    while not line.endswith(b"\n"):
+        if len(line) > _LONGEST_GREETING or not (byte := await asyncio.get_running_loop().sock_recv(sock, 1)):
+            raise ValueError("no greeting")
+        line += byte
+    return line
+
+
+def _answer(kvsname: str, joined: dict[int, tuple[int, socket.socket]]) -> None:
+    """Hanging up makes MPI fail instead of wait. The rank then exits, and its launcher ends the others."""
+
+    def fail_barrier() -> None:
+        while server.waiting:
+            server.hang_up(server.waiting.popitem()[0])
+
+    def abort(rank: int, _code: int) -> None:
+        server.hang_up(rank)
+
+    size, hooks = len(joined), PmiHooks(lambda _: server.release({}), abort, fail_barrier)
+    server: PmiServer = PmiServer(kvsname, size, size, blocks(joined[rank][0] for rank in range(size)), hooks)
+    for rank, (_, sock) in joined.items():
+        server.attach(rank, sock)
+
+
+async def _serve(setup: dict[str, Any]) -> None:
+    store = serve(setup["token"], socket.socket(fileno=setup["store"]))
+
+    async def outlive_the_ranks() -> None:
+        await asyncio.to_thread(os.read, setup["lifeline"], 1)
+        await asyncio.to_thread(store.close, limits.WAIT_SECONDS)
+        os._exit(0)
+
+    listener = socket.socket(fileno=setup["pmi"])
+    pmi = _serve_pmi(listener, setup["kvsname"], setup["size"], setup["password"].encode())
+    await asyncio.gather(pmi, outlive_the_ranks())
 
 
 def main() -> None:
-    orders = json.load(sys.stdin)
-    with contextlib.suppress(ValueError, OSError):  # each rank takes several descriptors
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    setup = json.load(sys.stdin)
+    net.raise_file_limit()  # each rank takes several descriptors
     if os.fork():  # not the rank's child, which the script might wait for
         os._exit(0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    store = StoreServer(socket.socket(fileno=orders["store"]), orders["token"])
-    hub = PmiHub(orders["kvsname"], orders["size"], orders["password"])
-    asyncio.run(_serve(store, hub, socket.socket(fileno=orders["pmi"]), orders["lifeline"]))
+    asyncio.run(_serve(setup))

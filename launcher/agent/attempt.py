@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 
 from dlaunch.collectives import ports
-from dlaunch.collectives.pmi import segment_prefixes
+from dlaunch.collectives.pmi.protocol import segment_prefixes
 from dlaunch.launcher.agent.child_channel import Message
 from dlaunch.launcher.agent.error_files import ErrorFiles
 from dlaunch.launcher.agent.pmi import PmiServer

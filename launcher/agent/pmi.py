@@ -8,7 +8,7 @@ import json
 import socket
 from collections.abc import Callable
 
-from dlaunch.collectives.pmi import BARRIER_OUT, LINE_LIMIT, Block, Responder
+from dlaunch.collectives.pmi.protocol import BARRIER_OUT, LINE_LIMIT, Block, Responder
 from dlaunch.launcher.agent.waits import in_thread
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.store import Store, StoreTimeout, StoreUnavailable
@@ -32,8 +32,9 @@ class PmiServer:
         self, keys: Store, kvsname: str, place: Assignment, nproc: int, on_abort: Callable[[int, int], None]
     ) -> None:
         self._keys, self._place, self._nproc = keys, place, nproc
-        self._responder = Responder(kvsname, place.world_size, self._enter_barrier, on_abort)
-        self._responder.map_processes(_blocks(place.layout))
+        self._responder = Responder(
+            kvsname, place.world_size, _blocks(place.layout), self._enter_barrier, on_abort
+        )
         self._loop = asyncio.get_running_loop()
         self._sockets: dict[int, socket.socket] = {}
         self._barriers = 0

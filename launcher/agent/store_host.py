@@ -15,7 +15,7 @@ from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.store import Store, StoreTimeout, StoreUnavailable, connect
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.housekeeping import addresses
-from dlaunch.store.sockets import listen
+from dlaunch.store.net import listen, own_address
 from dlaunch.store.tcp.server import StoreServer
 
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
@@ -118,30 +118,10 @@ def _claim(address: StoreAddress) -> socket.socket | None:
         ) from None
 
 
-def own_address(host: str) -> str | None:
-    """The address of this machine that `host` stands for, if any."""
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return None
-    return next((str(where[0]) for *_, where in found if _is_ours(str(where[0]))), None)
-
-
 def _means_one_address(host: str) -> bool:
     """Other nodes may resolve a name differently: a host's own often gives 127.0.1.1."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
         return host == "localhost"
-    return True
-
-
-def _is_ours(address: str) -> bool:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.bind((address, 0))
-            # With ip_nonlocal_bind any address can be bound, but only ours can be a source. Nothing is sent.
-            probe.connect((address, 9))
-    except OSError:
-        return False
     return True

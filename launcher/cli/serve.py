@@ -6,7 +6,6 @@ import contextlib
 import errno
 import ipaddress
 import re
-import resource
 import signal
 import socket
 import sys
@@ -15,11 +14,10 @@ import click
 
 from dlaunch.launcher.cli.options import Parsed, option
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
-from dlaunch.store import limits
+from dlaunch.store import limits, net
 from dlaunch.store.address import DEFAULT_PORT, join_host_port, split_host_port
 from dlaunch.store.errors import DlaunchError, StoreError
-from dlaunch.store.sockets import listen
-from dlaunch.store.tcp.server import StoreServer
+from dlaunch.store.serve import serve
 from dlaunch.store.token import find_token
 
 _ABOUT = """Serve the TCP store until TERM or INT. The first line of output is its URL.
@@ -28,7 +26,6 @@ Jobs use it with --store URL, the same token, and a --job-id of their own.
 """
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 _EVERY_ADDRESS = "::"
-_MOST_FILES = 1 << 20
 _SHIFTS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 
 
@@ -53,8 +50,8 @@ def command() -> click.Command:
             help="Refuse to hold more than this.",
         ),
     ]
-    serve = click.Command("serve", callback=_serve, params=parameters, help=_ABOUT)
-    return click.Group("store", [serve], help="The store through which nodes meet.")
+    subcommand = click.Command("serve", callback=_serve, params=parameters, help=_ABOUT)
+    return click.Group("store", [subcommand], help="The store through which nodes meet.")
 
 
 def _parse_listen(text: str) -> tuple[str, int]:
@@ -82,13 +79,14 @@ def _serve(listen: tuple[str, int], token_file: str | None, no_auth: bool, memor
     except DlaunchError as error:
         print(f"dlaunch: {error}", file=sys.stderr)
         sys.exit(EXIT_LAUNCHER if isinstance(error, _CannotListen) else EXIT_USAGE)
-    _raise_file_limit()
-    server = StoreServer(listener, token, memory_limit=memory_limit)
-    for number in _STOPS:
-        signal.signal(number, lambda *_: sys.exit(0))  # the server closes its sockets on the way out
-    print(f"tcp://{join_host_port(host, server.port)}", flush=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
-    server.serve_forever()
+    net.raise_file_limit()  # each agent holds a few connections, and the usual limit is 1,024
+    with contextlib.closing(serve(token, listener, memory_limit=memory_limit)) as server:
+        for number in _STOPS:
+            signal.signal(number, lambda *_: sys.exit(0))
+        print(f"tcp://{join_host_port(host, server.port)}", flush=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+        server.wait()
+    sys.exit(EXIT_LAUNCHER)  # its thread has printed why
 
 
 class _CannotListen(DlaunchError):
@@ -97,10 +95,8 @@ class _CannotListen(DlaunchError):
 
 def _open(host: str, port: int) -> tuple[socket.socket, str]:
     """The listener, and the host to name in its URL."""
-    try:
-        address = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
-    except (OSError, UnicodeError):
-        raise UsageError(f"--listen: cannot resolve {host!r}; use an address of this machine") from None
+    if not (address := next(iter(net.resolve(host)), "")):
+        raise UsageError(f"--listen: cannot resolve {host!r}; use an address of this machine")
     found = ipaddress.ip_address(address)
     if "%" in host:
         address = host
@@ -109,7 +105,7 @@ def _open(host: str, port: int) -> tuple[socket.socket, str]:
     elif found.is_loopback and host == socket.gethostname():  # which to other hosts means another address
         address = _EVERY_ADDRESS
     try:
-        listener = listen("" if address == _EVERY_ADDRESS else address, port)
+        listener = net.listen("" if address == _EVERY_ADDRESS else address, port)
     except OSError as error:
         cause = {
             errno.EADDRINUSE: "the port is taken; choose another, or 0 for any free one",
@@ -133,11 +129,3 @@ def _own_name(family: socket.AddressFamily) -> str:
         entry.address for entries in interfaces for entry in entries if entry.family == socket.AF_INET
     )
     return next((address for address in addresses if not address.startswith("127.")), "127.0.0.1")
-
-
-def _raise_file_limit() -> None:
-    """Each agent holds a few connections, and the usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

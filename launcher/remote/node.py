@@ -21,7 +21,7 @@ from dlaunch.launcher.remote import login
 from dlaunch.launcher.remote.protocol import VERSION, Command, Event, Go, Request
 from dlaunch.store.address import join_host_port
 from dlaunch.store.errors import DlaunchError
-from dlaunch.store.sockets import listen
+from dlaunch.store.net import listen
 from dlaunch.store.tcp.server import StoreServer
 
 # Every node has been sent the outcome by then, and needs only to read it.

@@ -84,10 +84,9 @@ class StoreServer:
         self._thread = threading.Thread(target=self._serve, name="dlaunch-store", daemon=True)
         self._thread.start()
 
-    def serve_forever(self) -> None:
-        """Serve in this thread, until another thread or a signal handler calls `close`."""
-        self._thread = threading.current_thread()
-        self._serve()
+    def wait(self) -> None:
+        """Until it has stopped serving."""
+        self._closed.wait()
 
     def close(self, linger: float = 0) -> None:
         """Stop serving, once every client has disconnected or `linger` seconds have passed."""

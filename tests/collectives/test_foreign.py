@@ -7,7 +7,7 @@ import pytest
 
 from dlaunch import DlaunchError
 from dlaunch.collectives.external.seat import find_seat
-from dlaunch.collectives.external.store_daemon import blocks
+from dlaunch.collectives.pmi.protocol import blocks
 from support import needs
 from support.jobs import run, write_script
 

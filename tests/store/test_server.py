@@ -21,7 +21,8 @@ from dlaunch.store.tcp.server import StoreServer
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
 server = StoreServer(socket.create_server(("127.0.0.1", 0)), "t")
 print(server.port, flush=True)
-server.serve_forever()
+server.start()
+server.wait()
 """
 
 

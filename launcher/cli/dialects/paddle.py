@@ -121,7 +121,7 @@ def _take_place(job: Translation, ips: ForeignArg, host: ForeignArg | None) -> l
         if host:
             job.unneeded(host, "this node's place is known without it")
         return hosts
-    from dlaunch.launcher.agent.store_host import own_address
+    from dlaunch.store.net import own_address
 
     named = host.value if host else job.env.get("POD_IP")
     if host or named in hosts:

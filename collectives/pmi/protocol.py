@@ -1,8 +1,9 @@
-"""PMI-1, the protocol by which MPICH's family of MPIs asks a launcher for its peers. No I/O here."""
+"""Requests and their answers. No I/O."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 
 LINE_LIMIT = 1 << 16
 BARRIER_OUT = b"cmd=barrier_out rc=0\n"
@@ -22,6 +23,18 @@ def segment_prefixes(kvsname: str) -> list[str]:
     return [f"mpich_shm_{digest:x}_", f"mpich_vci_{digest:x}_"]
 
 
+def blocks(nodes: Iterable[int]) -> list[Block]:
+    """Each rank's node, in PMI's short form."""
+    found: list[Block] = []
+    for node, ranks in groupby(nodes):
+        nproc = len(list(ranks))
+        if found and (found[-1][0] + found[-1][1], found[-1][2]) == (node, nproc):
+            found[-1] = found[-1][0], found[-1][1] + 1, nproc
+        else:
+            found.append((node, 1, nproc))
+    return found
+
+
 class Responder:
     """Answers one job's requests. Whoever gets `on_barrier` sends BARRIER_OUT once all ranks are in."""
 
@@ -29,16 +42,15 @@ class Responder:
         self,
         kvsname: str,
         size: int,
+        layout: list[Block],
         on_barrier: Callable[[int], None],
         on_abort: Callable[[int, int], None],
     ) -> None:
         self._kvsname, self._size, self._on_barrier, self._on_abort = kvsname, size, on_barrier, on_abort
         self.values: dict[str, str] = {}
         self.unpublished: dict[str, str] = {}
-
-    def map_processes(self, blocks: list[Block]) -> None:
-        """Say which ranks share a node. Without this, MPICH compares host names."""
-        mapping = "(vector," + ",".join(f"({first},{nodes},{nproc})" for first, nodes, nproc in blocks) + ")"
+        # Which ranks share a node. Without this, MPICH compares host names.
+        mapping = "(vector," + ",".join(f"({first},{nodes},{nproc})" for first, nodes, nproc in layout) + ")"
         if len(mapping) <= _MAPPING_LIMIT:
             self.values["PMI_process_mapping"] = mapping
 
