@@ -43,6 +43,12 @@ def _reader(kind: Any) -> _Reader:
     if origin is list:
         item = _reader(arguments[0])
         return lambda value: [item(entry) for entry in _checked(value, list)]
+    if origin is tuple and arguments[-1] is ...:
+        item = _reader(arguments[0])
+        return lambda value: tuple(map(item, _checked(value, list)))
+    if origin is tuple:
+        items = [_reader(argument) for argument in arguments]
+        return lambda value: tuple(read(v) for read, v in zip(items, _checked(value, list), strict=True))
     if origin is dict:
         item = _reader(arguments[1])
         return lambda value: {key: item(entry) for key, entry in value.items()}

@@ -81,7 +81,7 @@ class Attempt:
                 await asyncio.gather(*(self._start_rank(local_rank, self.pmi, facts) for local_rank in batch))
 
     def _master_port_failure(self) -> Failure | None:
-        port = self._config.habits.master_port
+        port = self._config.master_port
         if not port or self.place.node_rank != 0 or not (problem := ports.obstacle(port)):
             return None
         message = (
@@ -94,7 +94,7 @@ class Attempt:
         rank = Rank(number, self.log_path(number))
         self.ranks.append(rank)
         env = rank_env.rank_environment(self._config, self.place, facts, local_rank)
-        if self._config.habits.launcher == "torchrun":
+        if self._config.error_files:
             env |= self._error_files.variables(number, rank.log)
         fds = self._connect(rank, pmi.attach(local_rank))
         started = self._spawner.spawn(env, fds, functools.partial(self._on_exit, rank))

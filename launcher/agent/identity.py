@@ -6,7 +6,7 @@ import os
 import sys
 import zlib
 
-from dlaunch.collectives.flags import UNIFIED_COMM, get_flags
+from dlaunch.collectives.flags import UNIFIED_COMM
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.rendezvous.messages import Node
@@ -23,10 +23,10 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--check-collectives": "on" if config.check_collectives else "off",
         "--preflight": "on" if rules.preflight else "off",
         "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
-        UNIFIED_COMM: str(get_flags(UNIFIED_COMM)[UNIFIED_COMM]).lower(),
+        UNIFIED_COMM: str(config.unified_comm).lower(),
     }
-    if config.habits.master_port:
-        settings["--master-port"] = str(config.habits.master_port)
+    if config.master_port:
+        settings["--master-port"] = str(config.master_port)
     versions = _versions(config) if rules.max_nodes > 1 else {}
     return Node(
         node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings, versions=versions

@@ -13,12 +13,14 @@ from pathlib import Path
 
 import click
 
-from dlaunch.launcher import codec, run
+from dlaunch.launcher import codec, launch
 from dlaunch.launcher.api.folder import CallFolder, Ending, Request
+from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import Preload
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.store.errors import DlaunchError
 
@@ -34,7 +36,7 @@ _ORPHAN_CHECK = 0.5
 
 
 def main(path: str, caller: str) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, run.HELD_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS)
     for signum in (signal.SIGTERM, signal.SIGCHLD):  # the caller may ignore them
         signal.signal(signum, signal.SIG_DFL)
     folder, lifeline = CallFolder(Path(path)), os.dup(0)
@@ -70,9 +72,9 @@ def _hear(lifeline: int, caller: int) -> bool:
 def _run_job(folder: CallFolder) -> None:
     try:
         config = _configure(folder)
-        ending = Ending(config.nproc, run.run_node(config))
+        ending = Ending(config.nproc, launch.run_node(config))
     except (DlaunchError, OSError) as error:
-        ending = Ending(0, run.failed_start(error))
+        ending = Ending(0, launch.failed_start(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder.ending.write_bytes(codec.dumps(ending))
 
@@ -91,7 +93,9 @@ def _configure(folder: CallFolder) -> JobConfig:
         values = command.make_context("launch", words, default_map={"grace": _GRACE}).params
     except click.BadParameter as error:
         raise UsageError(f"{error.param and error.param.envvar}={error.message}") from None
-    config = dataclasses.replace(configure.configure(values), relay_mark=request.mark)
+    config = dataclasses.replace(
+        configure.configure(LaunchRequest.from_options(values)), relay_mark=request.mark
+    )
     if values["preload"] == "auto" and config.nproc > 1:
         return dataclasses.replace(config, preload=_choose_preload(request))
     return config

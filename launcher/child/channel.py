@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
 
 TYPE_CHECKING = False  # importing `typing` would slow every rank's start
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 PMI_FD = 200
 CONTROL_FD = 201
 STACK_FD = 202
+
+# People and schedulers aim these at the job. Its helpers must outlast them.
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 _HEADER = 4
 _MAX_FDS = 8

@@ -11,7 +11,7 @@ import warnings
 
 from . import channel, imports, linux, runner
 from .imports import Unsafe
-from .parent import JOB_SIGNALS, Parent
+from .parent import Parent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _serve(parent: Parent) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, channel.JOB_SIGNALS)
     setup, program = json.loads(arguments[0]), arguments[1:]
     folder = runner.prepare(program)
     gc.disable()  # nothing that an import makes is garbage, and collecting is a tenth of its time

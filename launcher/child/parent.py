@@ -14,9 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .channel import Message
 
-# People and schedulers aim these at the job. Its helpers must outlast them.
-JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-
 
 class Parent:
     def __init__(self, fd: int) -> None:
@@ -25,7 +22,7 @@ class Parent:
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        handlers = {signum: signal.getsignal(signum) for signum in (*JOB_SIGNALS, signal.SIGCHLD)}
+        handlers = {signum: signal.getsignal(signum) for signum in (*channel.JOB_SIGNALS, signal.SIGCHLD)}
         self._handlers = {
             signum: handler
             for signum, handler in handlers.items()

@@ -12,9 +12,10 @@ import click
 
 import dlaunch
 from dlaunch.launcher.cli import dialects, options, redact
+from dlaunch.launcher.config import SUBCOMMANDS
 
 # Each name's module, which offers `command() -> click.Command`.
-_SUBCOMMANDS = {
+_MODULES = {
     "health-check": "dlaunch.launcher.cli.health_check",
     "status": "dlaunch.launcher.cli.status",
     "stacks": "dlaunch.launcher.cli.stacks",
@@ -36,9 +37,11 @@ Options stop at the script. Each has a variable too: --log-dir is DLAUNCH_LOG_DI
 def _run(**values: Any) -> NoReturn:
     if (script := values["command"][:1]) and redact.masked(script[0]) != script[0]:
         raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
-    from dlaunch.launcher.run import run
+    from dlaunch.launcher.cli import run
+    from dlaunch.launcher.config.request import LaunchRequest
 
-    sys.exit(run(values))
+    request = LaunchRequest.from_options(values)
+    sys.exit(run.show_plan(request) if values["dry_run"] else run.run(request, values["report"]))
 
 
 def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
@@ -48,8 +51,8 @@ def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> No
 
 
 def _run_command() -> click.Command:
-    width = max(map(len, options.SUMMARIES))
-    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in options.SUMMARIES.items())
+    width = max(map(len, SUBCOMMANDS))
+    listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in SUBCOMMANDS.items())
     version = click.Option(
         ["--version"],
         is_flag=True,
@@ -71,8 +74,8 @@ def _run_command() -> click.Command:
 def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     """The command, its name and its arguments. A script called `store` is given as `./store`."""
     first = arguments[0] if arguments else ""
-    if first in _SUBCOMMANDS:
-        return importlib.import_module(_SUBCOMMANDS[first]).command(), f"dlaunch {first}", arguments[1:]
+    if first in _MODULES:
+        return importlib.import_module(_MODULES[first]).command(), f"dlaunch {first}", arguments[1:]
     arguments = arguments[1:] if first == "run" else arguments
     return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
 

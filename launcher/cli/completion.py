@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem, ShellComplete, get_completion_class
 
 from dlaunch.launcher.cli import options
+from dlaunch.launcher.config import SUBCOMMANDS
 
 Chooser = Callable[[list[str]], tuple[click.Command, str, list[str]]]
 
@@ -39,9 +40,7 @@ def _script_is_named(completer: ShellComplete, arguments: list[str]) -> bool:
 
 def _first_words(begun: str) -> list[CompletionItem]:
     """Asked for files, bash drops all other offers. So beside subcommands, files are listed here."""
-    items = [
-        CompletionItem(name, help=text) for name, text in options.SUMMARIES.items() if name.startswith(begun)
-    ]
+    items = [CompletionItem(name, help=text) for name, text in SUBCOMMANDS.items() if name.startswith(begun)]
     names = sorted(os.listdir()) if items and os.access(os.curdir, os.R_OK) else []
     return items + [CompletionItem(name) for name in names if name.startswith(begun) and name[0] != "."]
 

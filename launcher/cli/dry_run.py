@@ -6,23 +6,20 @@ is still open, and a value on which they disagree is marked.
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from dlaunch.collectives.environment import PREFIX
-from dlaunch.launcher import formatting, run
+from dlaunch.launcher import formatting, schedulers
 from dlaunch.launcher.cli import redact
-from dlaunch.launcher.cli.options import lists_hosts
 from dlaunch.launcher.config import configure, rank_env
 from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.remote import ssh
 from dlaunch.launcher.rendezvous.messages import Assignment
-from dlaunch.launcher.schedulers.slurm_step import PlannedStep
 from dlaunch.store.token import default_token_file
 
 _LATER = "<later>"
@@ -37,45 +34,44 @@ class _Node:
     is_here: bool = False
 
 
-def describe(values: Mapping[str, Any]) -> str:
+def describe(request: LaunchRequest) -> str:
     lines = [f"Dry run. {_LATER} is decided when the job starts: at the rendezvous, or on that host."]
-    lines += _describe(dict(values))
+    lines += _describe(request)
     return "\n".join(lines)
 
 
-def _describe(values: dict[str, Any]) -> Iterator[str]:
-    named = bool(values["job_id"])
+def _describe(request: LaunchRequest) -> Iterator[str]:
     nodes: list[_Node] = []
-    if lists_hosts(values):
-        hosts, values["nnodes"] = ssh.plan(values)
-        nodes = [_Node(host.name, host.slots or values["nproc"]) for host in hosts]
+    resolved = schedulers.resolve(request)
+    if isinstance(resolved, schedulers.SrunStep):
+        yield f"Each node's dlaunch is started by: {shlex.join(resolved.words)}"
+        nodes = [_Node(host, nproc) for host, nproc in resolved.nproc_by_host.items()]
+        request = replace(request, nnodes=request.nnodes or (len(nodes), len(nodes)))
+    elif request.lists_hosts:
+        hosts, nnodes = ssh.plan(request)
+        nodes = [_Node(host.name, host.slots or request.nproc) for host in hosts]
+        request = replace(request, nnodes=nnodes)
     else:
-        try:
-            values = run.adapt_to_scheduler(values)
-            named = bool(values["job_id"])
-        except PlannedStep as step:
-            yield f"Each node's dlaunch is started by: {shlex.join(step.words)}"
-            nodes = [_Node(host, nproc) for host, nproc in step.nproc_by_host.items()]
-            values["nnodes"] = values["nnodes"] or (len(nodes), len(nodes))
-    config = _configure(values, elsewhere=bool(nodes))
-    named = named or (not nodes and config.job_id == SHARED_JOB_ID)
-    if values["store"]:
-        yield f"The nodes meet at {redact.masked(values['store'])}."
+        request = resolved
+    config = _configure(request, elsewhere=bool(nodes))
+    named = bool(request.job_id) or (not nodes and config.job_id == SHARED_JOB_ID)
+    if request.store:
+        yield f"The nodes meet at {redact.masked(request.store)}."
     if not nodes and config.rendezvous.max_nodes > 1:
         yield "Only this node is shown. Its numbers hold if the others run as many ranks."
     nodes = nodes or [_Node(os.uname().nodename, config.nproc, is_here=True)]
     for index in range(len(nodes)):
         yield ""
-        yield from _describe_node(config, nodes, index, values["device"], named)
+        yield from _describe_node(config, nodes, index, request.device, named)
 
 
-def _configure(values: Mapping[str, Any], *, elsewhere: bool) -> JobConfig:
+def _configure(request: LaunchRequest, *, elsewhere: bool) -> JobConfig:
     if not os.path.lexists(default_token_file()):  # a real job would make it
         os.environ["DLAUNCH_TOKEN"] = os.environ.get("DLAUNCH_TOKEN", "").strip() or "unused"
-    values = {**values, "log_dir": None}
+    request = replace(request, log_dir=None)
     if elsewhere:  # this machine's devices are beside the point, and the first node will serve the store
-        values |= {"device": "cpu", "store": values["store"] or "tcp://localhost:1"}
-    return configure.configure(values)
+        request = replace(request, device="cpu", store=request.store or "tcp://localhost:1")
+    return configure.configure(request)
 
 
 def _describe_node(
@@ -114,12 +110,12 @@ def _guess(
     config: JobConfig, nodes: list[_Node], index: int, device: str, named: bool, *, second: bool
 ) -> list[dict[str, str]]:
     """The variables of each rank of one node, after the first or the second of the two rendezvous."""
-    node, rules, other = nodes[index], config.rendezvous, int(second)
-    count = rules.max_nodes if second else rules.min_nodes
+    node, rendezvous, other = nodes[index], config.rendezvous, int(second)
+    count = rendezvous.max_nodes if second else rendezvous.min_nodes
     sizes = [each.nproc or 1 + other for each in nodes]
     nproc = sizes[index]
     node_rank = config.node_rank if node.is_here else index
-    if node_rank is None or node_rank >= rules.max_nodes or rules.elastic:
+    if node_rank is None or node_rank >= rendezvous.max_nodes or rendezvous.elastic:
         node_rank = other * (count - 1)
     sizes = (sizes * count)[:count]
     if device == "auto":
@@ -128,18 +124,18 @@ def _guess(
         config.device_library if node.is_here else {"gpu": "nccl", "xpu": "bkcl" * other}.get(device, "")
     )
     job_id = config.job_id if named else str(other)
-    config = dataclasses.replace(config, nproc=nproc, device=device, device_library=library, job_id=job_id)
+    config = replace(config, nproc=nproc, device=device, device_library=library, job_id=job_id)
     address = "127.0.0.1" if node.is_here and not config.store.url else f"192.0.2.{other}"
     layout, first_rank = [[1, size] for size in sizes], sum(sizes[:node_rank])
-    place = Assignment(0, "", 0, node_rank, first_rank, layout, address, address, [1 + other] * 2)
+    assignment = Assignment(0, "", 0, node_rank, first_rank, layout, address, address, [1 + other] * 2)
     facts = rank_env.AttemptFacts("", "", "", [1 + other] * nproc, str(other), {})
     common = rank_env.node_environment(config, "", os.environ)
     common = {name: value for name, value in common.items() if name in config.env or value != os.getenv(name)}
     if second and not node.is_here and "OMP_NUM_THREADS" not in config.env and "OMP_NUM_THREADS" in common:
         common["OMP_NUM_THREADS"] = _LATER
-    if config.habits.launcher == "torchrun":
+    if config.error_files:
         common["TORCHELASTIC_ERROR_FILE"] = _LATER
-    own = (rank_env.rank_environment(config, place, facts, local_rank) for local_rank in range(nproc))
+    own = (rank_env.rank_environment(config, assignment, facts, local_rank) for local_rank in range(nproc))
     return [common | env for env in own]
 
 

@@ -51,16 +51,16 @@ def command() -> click.Command:
 
 
 def _health_check(**given: Any) -> NoReturn:
-    from dlaunch.launcher import run
+    from dlaunch.launcher import launch
     from dlaunch.launcher.health import job
     from dlaunch.launcher.health.display import page
 
     began = time.monotonic()
-    run.fill_standard_descriptors()
+    launch.fill_standard_descriptors()
     try:
         if given["html"]:
             page.require_writable(given["html"])
-        findings, speaks = _find({**_launch_defaults(), **given})
+        findings, speaks = _find(given)
         findings = dataclasses.replace(findings, seconds=time.monotonic() - began)
         if speaks:
             _show(findings, given["json"])
@@ -72,14 +72,6 @@ def _health_check(**given: Any) -> NoReturn:
     except job.Stopped as stopped:
         sys.exit(stopped.exit_code)
     sys.exit(int(findings.status == "fail" or (given["strict"] and findings.status == "warn")))
-
-
-def _launch_defaults() -> dict[str, Any]:
-    """Without the DLAUNCH_ variables: restarts, log files and the like are meant for the user's own jobs."""
-    parameters = options.run_options()
-    for parameter in parameters:
-        parameter.envvar = None
-    return click.Command("run", params=parameters).make_context("run", []).params
 
 
 def _find(values: Mapping[str, Any]) -> tuple[Findings, bool]:
@@ -103,22 +95,23 @@ def _find(values: Mapping[str, Any]) -> tuple[Findings, bool]:
 def _check_hosts(values: Mapping[str, Any]) -> tuple[Findings, bool]:
     from rich.console import Console
 
-    from dlaunch.launcher import run
+    from dlaunch.launcher.child.channel import JOB_SIGNALS
+    from dlaunch.launcher.config.request import LaunchRequest
     from dlaunch.launcher.health import job
     from dlaunch.launcher.health.display.progress import ProgressDisplay
 
-    launch = job.as_job(values)
+    launch = job.as_job(LaunchRequest.from_options(values), values["time_limit"])
     # Before there are threads to take them: the agent is to hear of an early Ctrl-C too.
-    signal.pthread_sigmask(signal.SIG_BLOCK, run.HELD_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     # srun gathers the output of all its tasks.
-    if "SLURM_STEP_ID" in os.environ and "expected_hosts" in launch and launch["node_rank"]:
-        return job.check(launch, lambda _: None), False
+    if "SLURM_STEP_ID" in os.environ and launch.expected_hosts and launch.node_rank:
+        return job.check(launch, values["time_limit"], lambda _: None), False
     # A descriptor of its own, since the job's output is diverted meanwhile.
     with (
         open(os.dup(2), "w", errors="replace") as stderr,
         ProgressDisplay(Console(file=stderr, highlight=False, soft_wrap=True)) as progress,
     ):
-        return job.check(launch, progress.update), True
+        return job.check(launch, values["time_limit"], progress.update), True
 
 
 def _show(findings: Findings, as_json: bool) -> None:

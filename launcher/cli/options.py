@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 HELP = ["-h", "--help"]
-# Each subcommand's line in `dlaunch --help`.
-SUMMARIES = {
-    "run": "Start a job. This is the default, so the word may be left out.",
-    "health-check": "Name the bad node, link or setting, with the fix.",
-    "status": "Show a job's ranks, or how it ended.",
-    "stacks": "Print where a running job's ranks are now.",
-    "stop": "End a running job gracefully.",
-    "store": "`dlaunch store serve` runs the TCP store by itself.",
-}
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST = 366 * 86400.0
@@ -70,6 +61,10 @@ def _parse_job_id(text: str) -> str:
     return text
 
 
+def _parse_verbosity(text: str) -> int:
+    return int(text if text.isdecimal() else click.BOOL.convert(text or "0", None, None))
+
+
 DURATION = Parsed("duration", parse_duration)
 POSITIVE_DURATION = Parsed("duration", _parse_positive_duration)
 
@@ -117,10 +112,6 @@ def cluster_options() -> list[click.Parameter]:
         ),
         *store_options(),
     ]
-
-
-def lists_hosts(values: Mapping[str, Any]) -> bool:
-    return values["hosts"] is not None or values["hostfile"] is not None
 
 
 def run_options() -> list[click.Parameter]:
@@ -176,6 +167,12 @@ def run_options() -> list[click.Parameter]:
         option(
             "--dry-run", is_flag=True, help="Print each rank's command, device and variables; start nothing."
         ),
-        option("-v", "--verbose", is_flag=True, help="Say more of what dlaunch decides."),
+        option(
+            "-v",
+            "--verbose",
+            count=True,
+            type=Parsed("level", _parse_verbosity),
+            help="Say more of what dlaunch decides.",
+        ),
         click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]..."),
     ]

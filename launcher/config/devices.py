@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dlaunch.collectives.device.inventory import Inventory, cpu_is_forced, take_inventory
 from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import UsageError
+
+# Of Kunlunxin's three masks, the one that its runtime reads.
+_USUAL_MASKS = {"bkcl": "XPU_VISIBLE_DEVICES"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,26 @@ def place(nproc: int | None, device: str, env: Mapping[str, str]) -> Placement:
     fix = f"--nproc {len(found.devices)} gives each rank a device; " if found.devices else ""
     notice = f"running on the CPU: {_shortage(nproc, found)}. {fix}--device cpu silences this."
     return Placement(nproc, notice=notice)
+
+
+def mask_for(devices: Sequence[int], kind: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The mask that shows the ranks these devices and no others. Empty on a host without accelerators."""
+    found = take_inventory(env, kind or None)
+    if kind and not found.vendor:
+        found = take_inventory(env)
+    if not found.vendor:
+        return {}
+    usual = _USUAL_MASKS.get(found.vendor.library, found.vendor.masks[0])
+    name, mask = found.vendor.mask(env) or (usual, ",".join(map(str, range(len(found.devices)))))
+    entries = [entry.strip() for entry in mask.split(",")][: len(found.devices)]
+    # The numbers are the host's, as in the mask. A mask of UUIDs leaves only their places to go by.
+    choices = {int(entry) if entry.isdecimal() else place: entry for place, entry in enumerate(entries)}
+    if missing := [number for number in devices if number not in choices]:
+        raise UsageError(
+            f"there is no device {missing[0]} here: {found.summary()}; "
+            f"choose from {','.join(map(str, choices))}"
+        )
+    return {name: ",".join(choices[number] for number in devices)}
 
 
 def _shortage(nproc: int, found: Inventory, kind: str | None = None) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from typing import Literal
 
-from dlaunch.launcher.cli.options import SUMMARIES
+from dlaunch.launcher.config import SUBCOMMANDS
 from dlaunch.launcher.errors import UsageError
 
 
@@ -139,9 +139,9 @@ def _find_program(name: str, what: str) -> str:
 
 
 def _meant_subcommand(word: str) -> str:
-    if word in SUMMARIES:
+    if word in SUBCOMMANDS:
         return f"; a subcommand goes before the options: dlaunch {word} ..."
-    known = {name: name for name in SUMMARIES}
+    known = {name: name for name in SUBCOMMANDS}
     known |= {"health": "health-check", "help": "--help", "version": "--version"}
     meant = _closest(word, known)
     return meant and f"; did you mean `dlaunch {known[meant]}`?"

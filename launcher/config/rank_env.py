@@ -95,11 +95,11 @@ class AttemptFacts:
 
 
 def rank_environment(
-    config: JobConfig, place: Assignment, facts: AttemptFacts, local_rank: int
+    config: JobConfig, assignment: Assignment, facts: AttemptFacts, local_rank: int
 ) -> dict[str, str]:
-    rank, size = place.first_rank + local_rank, place.world_size
-    endpoint = join_host_port(place.address, facts.ports[local_rank])
-    torch_port, paddle_port = place.master_ports
+    rank, size = assignment.first_rank + local_rank, assignment.world_size
+    endpoint = join_host_port(assignment.address, facts.ports[local_rank])
+    torch_port, paddle_port = assignment.master_ports
     job = JobEnvironment(
         rank=rank,
         size=size,
@@ -119,18 +119,19 @@ def rank_environment(
         **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PMI_SIZE"), size),
         **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE", "MPI_LOCALRANKID"), local_rank),
         **dict.fromkeys(("PADDLE_LOCAL_SIZE", "MPI_LOCALNRANKS"), config.nproc),
-        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), place.node_rank),
-        **dict.fromkeys(("GROUP_WORLD_SIZE", "PADDLE_NNODES"), place.nnodes),
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": place.master_address,
-        "MASTER_PORT": torch_port,
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), assignment.node_rank),
+        **dict.fromkeys(("GROUP_WORLD_SIZE", "PADDLE_NNODES"), assignment.nnodes),
+        "ROLE_NAME": config.role or "default",
+        "MASTER_ADDR": config.master_address or assignment.master_address,
+        "MASTER_PORT": config.master_port or torch_port,
         "TORCHELASTIC_RUN_ID": config.job_id,
-        "TORCHELASTIC_RESTART_COUNT": place.restarts,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
         "TORCHELASTIC_MAX_RESTARTS": config.rendezvous.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         # One port for the two, since no job is coordinated by both.
         **dict.fromkeys(
-            ("PADDLE_MASTER", "JAX_COORDINATOR_ADDRESS"), join_host_port(place.master_address, paddle_port)
+            ("PADDLE_MASTER", "JAX_COORDINATOR_ADDRESS"),
+            join_host_port(assignment.master_address, paddle_port),
         ),
         "PADDLE_CURRENT_ENDPOINT": endpoint,
         "PMI_FD": PMI_FD,
@@ -139,7 +140,7 @@ def rank_environment(
         env[f"FLAGS_selected_{config.device}s"] = local_rank
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
-    texts = {name: str(value) for name, value in env.items()} | config.habits.rank_variables
+    texts = {name: str(value) for name, value in env.items()}
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
     return texts

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from dlaunch.launcher import codec, formatting, run
-from dlaunch.launcher.cli.options import lists_hosts
+from dlaunch.launcher import codec, formatting, launch, schedulers
+from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.job import MAX_NODES
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import EXIT_USAGE, UsageError
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.health import casualties
@@ -34,29 +35,30 @@ class Stopped(Exception):
         self.exit_code = exit_code
 
 
-def as_job(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the job that checks what `values` would launch. Under Slurm this may become srun."""
-    job = {**values, "tolerant": True, "one_rank": True, "module": True, "no_prefix": True}
-    job |= {"preload": "none", "grace": _GRACE}
-    if not lists_hosts(job):
-        job = run.adapt_to_scheduler(job)
-    elif job["nnodes"]:  # the spares are checked too
-        job["nnodes"] = (job["nnodes"][0], MAX_NODES)
+def as_job(request: LaunchRequest, time_limit: float) -> LaunchRequest:
+    """The job that checks what `request` would launch. Under Slurm this may become srun."""
+    job = schedulers.resolve(request)
+    if isinstance(job, schedulers.SrunStep):
+        # The others end without a frozen agent, which only srun can then remove.
+        dataclasses.replace(job, words=(*job.words, f"--wait={math.ceil(request.join_timeout)}")).execute()
+    if job.lists_hosts and job.nnodes:  # the spares are checked too
+        job = dataclasses.replace(job, nnodes=(job.nnodes[0], MAX_NODES))
     # Never the id of a real job, which the check would join.
-    job["job_id"] = f"{job['job_id']}.health-check" if job["job_id"] else "health-check"
-    if lists_hosts(job) and not values["job_id"]:
-        job["job_id"] += f".{os.urandom(3).hex()}"
-    job["command"] = [_PROBER, codec.dumps(_brief(job)).decode()]
-    return job
+    job_id = f"{job.job_id}.health-check" if job.job_id else "health-check"
+    if job.lists_hosts and not request.job_id:
+        job_id += f".{os.urandom(3).hex()}"
+    command = (_PROBER, codec.dumps(_brief(job, time_limit)).decode())
+    job = dataclasses.replace(job, job_id=job_id, command=command, module=True, no_prefix=True)
+    return dataclasses.replace(job, tolerant=True, one_rank=True, preload="none", grace=_GRACE)
 
 
-def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Findings:
+def check(job: LaunchRequest, time_limit: float, on_progress: Callable[[Progress], None]) -> Findings:
     """The caller holds back the signals that stop a job, as `run` does."""
-    if not (lists_hosts(job) or job["store"] or job["python"] or (job["nnodes"] or (1, 1))[1] > 1):
+    if not (job.lists_hosts or job.store or job.python or (job.nnodes or (1, 1))[1] > 1):
         configure.configure(job)  # refuses what a job would
-        return _check_here(job, on_progress)
-    joins = 2 if lists_hosts(job) else 1  # the logins have a join timeout of their own
-    longest = joins * job["join_timeout"] + job["time_limit"] + _OVERTIME * job["node_timeout"]
+        return _check_here(job, time_limit, on_progress)
+    joins = 2 if job.lists_hosts else 1  # the logins have a join timeout of their own
+    longest = joins * job.join_timeout + time_limit + _OVERTIME * job.node_timeout
     overdue, audience = threading.Event(), Audience(on_progress)
 
     def give_up() -> None:
@@ -73,12 +75,7 @@ def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Fi
     here, cause = os.uname().nodename, outcome.cause
     if cause and cause.exit_code == EXIT_USAGE and not outcome.attempts:
         raise UsageError(f"{cause.message}. {cause.hint}" if cause.hint else cause.message)
-    if (
-        cause
-        and cause.kind == "stopped"
-        and not overdue.is_set()
-        and (lists_hosts(job) or cause.host == here)
-    ):
+    if cause and cause.kind == "stopped" and not overdue.is_set() and (job.lists_hosts or cause.host == here):
         raise Stopped(cause.exit_code)
     if audience.findings and not cause:
         return casualties.with_casualties(audience.findings, outcome, by_rank=True)
@@ -87,34 +84,34 @@ def check(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Fi
         detail = f"the check was still running after {formatting.duration(longest)}"
         reason = Check("time-limit", here, "fail", detail, casualties.FROZEN)
     findings = audience.findings or Findings([], [])
-    if not (audience.findings or lists_hosts(job) or overdue.is_set() or job["python"]):
-        findings = _check_here(job, on_progress)
+    if not (audience.findings or job.lists_hosts or overdue.is_set() or job.python):
+        findings = _check_here(job, time_limit, on_progress)
     return _with(casualties.with_casualties(findings, outcome, by_rank=bool(audience.findings)), reason)
 
 
-def _run(job: Mapping[str, Any]) -> Outcome:
+def _run(job: LaunchRequest) -> Outcome:
     try:
-        if lists_hosts(job):
+        if job.lists_hosts:
             from dlaunch.launcher.remote import ssh
 
             return ssh.start(job)
-        return run.run_node(configure.configure(job))
+        return launch.run_node(configure.configure(job))
     except OSError as error:
-        return run.failed_start(error)
+        return launch.failed_start(error)
 
 
-def _brief(job: Mapping[str, Any]) -> Brief:
-    listed = lists_hosts(job)
-    return Brief(job["device"], job["time_limit"], job["node_timeout"], not (listed or job["store"]), listed)
+def _brief(job: LaunchRequest, time_limit: float) -> Brief:
+    listed = job.lists_hosts
+    return Brief(job.device, time_limit, job.node_timeout, not (listed or job.store), listed)
 
 
-def _check_here(job: Mapping[str, Any], on_progress: Callable[[Progress], None]) -> Findings:
+def _check_here(job: LaunchRequest, time_limit: float, on_progress: Callable[[Progress], None]) -> Findings:
     """This machine alone, with no store."""
     here = os.uname().nodename
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, run.HELD_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     on_progress(Progress(f"examining {here}", 0, 1))
-    env = {**os.environ, **configure.parse_env(job["env"])}
-    setting, checks = _brief(job).setting(here, job["nproc"], env)
+    env = {**os.environ, **configure.parse_env(job.env)}
+    setting, checks = _brief(job, time_limit).setting(here, job.nproc, env)
     checks += examine(here, setting, quick=False).checks
     return Findings([here], checks, bad_nodes=[here] if any(c.status == "fail" for c in checks) else [])
 

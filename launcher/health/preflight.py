@@ -13,7 +13,7 @@ from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.agent.narrator import Narrator
 from dlaunch.launcher.agent.spawner import Spawner, SpawnError
 from dlaunch.launcher.agent.waits import unless_set
-from dlaunch.launcher.child.parent import JOB_SIGNALS
+from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure, signal_name

@@ -7,7 +7,7 @@ import signal
 from dataclasses import dataclass
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.child.parent import JOB_SIGNALS
+from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.health.findings import Check
 
 # A variable, because it holds the store's token and anyone can read a command line.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import string
 from dataclasses import dataclass
+from string import Template
 
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.output.console import STDERR, STDOUT
 from dlaunch.launcher.rendezvous.messages import Assignment
-
-_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 @dataclass(frozen=True)
@@ -22,36 +20,44 @@ class Route:
     excerpts: tuple[bytes, ...] = ()
 
 
-def route(config: JobConfig, place: Assignment, local_rank: int, stream: int) -> Route:
-    habits, rank, size = config.habits, place.first_rank + local_rank, place.world_size
-    log = log_path(config, place, rank, stream)
-    if habits.launcher != "torchrun":
-        prefix = f"[{rank:>{len(str(size - 1))}}] " if size > 1 and config.prefix else ""
-        return Route(prefix.encode(), log)
-    # In torchrun's notation the descriptors' numbers are the bits.
-    teed, redirected = (
-        choice.get(str(local_rank), choice.get("", 0)) & stream for choice in (habits.tee, habits.redirects)
+def route(config: JobConfig, assignment: Assignment, local_rank: int, stream: int) -> Route:
+    output, rank, size = config.output, assignment.first_rank + local_rank, assignment.world_size
+    log = log_path(config, assignment, rank, stream)
+    # The descriptors' numbers are the bits.
+    prefixed, hidden = (
+        streams.get(str(local_rank), streams.get("", 0)) & stream
+        for streams in (output.prefixed, output.hidden)
     )
-    wanted = not habits.shown_ranks or local_rank in habits.shown_ranks
-    if not (teed and wanted):
-        return Route(log=log, shown=wanted and not redirected)
-    fields = {"role_name": habits.role, "rank": rank, "local_rank": local_rank}
-    prefix = string.Template(habits.tee_prefix).safe_substitute(fields) if config.prefix else ""
-    texts = habits.stdout_excerpts if stream == STDOUT else habits.stderr_excerpts
-    attempt_folder = os.path.dirname(os.path.dirname(log))
-    excerpt_log = os.path.join(attempt_folder, f"filtered_{_NAMES[stream]}.log") if log and texts else ""
+    wanted = output.shown_ranks is None or local_rank in output.shown_ranks
+    if not (prefixed and wanted):
+        return Route(log=log, shown=wanted and not hidden)
+    if output.prefix is None:
+        prefix = f"[{rank:>{len(str(size - 1))}}] " if size > 1 else ""
+    else:
+        prefix = Template(output.prefix).safe_substitute(
+            role_name=config.role, rank=rank, local_rank=local_rank
+        )
+    texts = output.stdout_excerpts if stream == STDOUT else output.stderr_excerpts
+    excerpt_log = _path(output.excerpt_path, config, assignment, rank, stream) if texts else ""
     return Route(os.fsencode(prefix), log, True, excerpt_log, tuple(map(os.fsencode, texts)))
 
 
-def log_path(config: JobConfig, place: Assignment, rank: int, stream: int = STDERR) -> str:
-    """Of any rank of the job, in the layout of the launcher whose flags were given."""
+def log_path(config: JobConfig, assignment: Assignment, rank: int, stream: int = STDERR) -> str:
+    """Of any rank of the job. Empty if no logs are kept."""
+    return _path(config.output.log_path, config, assignment, rank, stream)
+
+
+def _path(template: str, config: JobConfig, assignment: Assignment, rank: int, stream: int) -> str:
     if not config.log_dir:
         return ""
-    if not config.habits.launcher:
-        run = f"{config.job_id}-{place.run}"
-        return os.path.join(config.log_dir, run, f"attempt-{place.attempt}", f"rank-{rank}.log")
-    node_rank, local_rank = place.locate(rank)
-    if config.habits.launcher == "paddle":
-        return os.path.join(config.log_dir, f"workerlog.{local_rank}")
-    run, attempt = f"{config.job_id}_{place.run}_{node_rank}", f"attempt_{place.attempt}"
-    return os.path.join(config.log_dir, run, attempt, str(local_rank), f"{_NAMES[stream]}.log")
+    node_rank, local_rank = assignment.locate(rank)
+    path = Template(template).substitute(
+        job_id=config.job_id,
+        run=assignment.run,
+        attempt=assignment.attempt,
+        node_rank=node_rank,
+        rank=rank,
+        local_rank=local_rank,
+        stream="stdout" if stream == STDOUT else "stderr",
+    )
+    return os.path.join(config.log_dir, path)

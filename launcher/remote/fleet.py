@@ -9,16 +9,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import json
 import os
 import resource
 import signal
-from collections.abc import Mapping
 from typing import Any
 
 from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.agent.waits import in_thread, unless_set
+from dlaunch.launcher.child.channel import JOB_SIGNALS
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import EXIT_TIMEOUT
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure, Outcome, stopped_by
@@ -29,7 +29,6 @@ from dlaunch.launcher.remote.hostfile import Host
 from dlaunch.launcher.remote.protocol import VERSION, Command, Event, Go, Request
 from dlaunch.launcher.rendezvous.failures import OUTLIVING_STORE
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE, RendezvousConfig
-from dlaunch.launcher.run import HELD_SIGNALS
 
 _SLOW_LOGIN = 3.0
 # A wait that goes on is mentioned again after this long, whichever node reports it.
@@ -40,9 +39,9 @@ _FDS_PER_HOST = 8
 
 class Fleet:
     def __init__(
-        self, hosts: list[Host], values: Mapping[str, Any], rules: RendezvousConfig, ssh: list[str]
+        self, hosts: list[Host], launch: LaunchRequest, rules: RendezvousConfig, ssh: list[str]
     ) -> None:
-        self._values, self._rules, self._ssh = values, rules, ssh
+        self._launch, self._rules, self._ssh = launch, rules, ssh
         self._loop = asyncio.get_running_loop()
         self._console = Console()
         self._mark = f"dlaunch-{os.urandom(12).hex()}"
@@ -59,10 +58,10 @@ class Fleet:
         self._running = False
 
     async def run(self) -> Outcome:
-        for signum in (*HELD_SIGNALS, signal.SIGTSTP):
+        for signum in (*JOB_SIGNALS, signal.SIGTSTP):
             if signal.getsignal(signum) != signal.SIG_IGN:
                 self._loop.add_signal_handler(signum, self._on_signal, signum)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
         _make_room_for(len(self._living))
         self._beat()
         self._loop.call_later(_SLOW_LOGIN, self._call_the_roll)
@@ -75,7 +74,7 @@ class Fleet:
         outcome = self._conclude()
         outcome = dataclasses.replace(outcome, casualties=[*outcome.casualties, *self._casualties])
         if cause := outcome.cause:
-            opening = f"job {self._values['job_id']}"
+            opening = f"job {self._launch.job_id}"
             self._console.say(verdict.describe(outcome, cause, opening), alarm=cause.kind != "stopped")
         else:
             await unless_set(self._interrupted, self._console.flush(None))
@@ -94,7 +93,7 @@ class Fleet:
         return Request(
             version=VERSION,
             mark=self._mark,
-            values=json.dumps({**self._values, "nproc": link.host.slots or self._values["nproc"]}),
+            launch=dataclasses.replace(self._launch, nproc=link.host.slots or self._launch.nproc),
             folder=login.working_folder(),
             env=self._share_of_cores() if link.is_local else login.travelling(os.environ),
             over_ssh=not link.is_local,
@@ -104,7 +103,7 @@ class Fleet:
 
     def _share_of_cores(self) -> dict[str, str]:
         """Each node of a rehearsal would take the whole machine for its own."""
-        here = [link.host.slots or self._values["nproc"] or 1 for link in self._living if link.is_local]
+        here = [link.host.slots or self._launch.nproc or 1 for link in self._living if link.is_local]
         if len(here) == 1 or os.environ.get("OMP_NUM_THREADS"):
             return {}
         return {"OMP_NUM_THREADS": str(max(1, cgroups.usable_cpus() // sum(here)))}
@@ -220,7 +219,7 @@ class Fleet:
             self._after_leaving(link, link.outcome)
 
     def _serves_store(self, link: Link) -> bool:
-        return not self._values["store"] and self._seated[:1] == [link]
+        return not self._launch.store and self._seated[:1] == [link]
 
     def _can_spare(self, link: Link) -> bool:
         needed = 1 if self._rules.tolerant else self._rules.min_nodes

@@ -11,9 +11,9 @@ import select
 import signal
 import sys
 import threading
-from typing import Any
 
-from dlaunch.launcher import codec, run
+from dlaunch.launcher import codec, launch
+from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.errors import EXIT_LAUNCHER, UsageError
 from dlaunch.launcher.failure.outcome import Outcome
@@ -58,35 +58,36 @@ class Lifeline:
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, run.HELD_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     lifeline = Lifeline()
     fields = json.loads(lifeline.read())
     if fields.get("version") != VERSION:
         sys.exit("this host has another version of dlaunch; install the same one on every host")
     request = codec.build(Request, fields)
-    values = json.loads(request.values)
     # A dropped link closes nothing, so over ssh silence counts as the end too.
-    patience = values["node_timeout"] if request.over_ssh else None
+    patience = request.launch.node_timeout if request.over_ssh else None
     threading.Thread(target=lifeline.obey, args=(patience,), daemon=True).start()
     for stream in (1, 2):
         _tell(request, Event("hello"), stream)
     try:
-        outcome = _take_part(request, values, lifeline)
+        outcome = _take_part(request, lifeline)
     except (DlaunchError, OSError) as error:
-        outcome = run.failed_start(error)
-    for signum in run.HELD_SIGNALS:
+        outcome = launch.failed_start(error)
+    for signum in JOB_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     _tell(request, Event("end", outcome=outcome))
     sys.exit(outcome.exit_code)
 
 
-def _take_part(request: Request, values: dict[str, Any], lifeline: Lifeline) -> Outcome:
+def _take_part(request: Request, lifeline: Lifeline) -> Outcome:
     ssh_addresses = os.environ.get("SSH_CONNECTION", "").split()[::2] if request.over_ssh else []
     _settle_in(request)
     # Any node may turn out to be the first that works. A port that the kernel picks cannot clash.
-    listener = None if values["store"] else listen("127.0.0.1" if request.loopback_only else "", 0)
+    listener = None if request.launch.store else listen("127.0.0.1" if request.loopback_only else "", 0)
     port = listener.getsockname()[1] if listener else 0
-    config = configure.configure({**values, "store": values["store"] or _url("127.0.0.1", port)})
+    config = configure.configure(
+        dataclasses.replace(request.launch, store=request.launch.store or _url("127.0.0.1", port))
+    )
     _tell(request, Event("ready", port=port, ssh_addresses=ssh_addresses))
     go = lifeline.go.get()
     rules = dataclasses.replace(
@@ -104,7 +105,7 @@ def _take_part(request: Request, values: dict[str, Any], lifeline: Lifeline) -> 
         elif listener:
             listener.close()
             config = dataclasses.replace(config, store=dataclasses.replace(config.store, url=_store_url(go)))
-        return run.run_node(config)
+        return launch.run_node(config)
 
 
 def _settle_in(request: Request) -> None:
@@ -122,7 +123,7 @@ def _settle_in(request: Request) -> None:
     if request.over_ssh:
         # The checks of the program must see what the ranks will.
         sys.path[:0] = filter(None, request.env.get("PYTHONPATH", "").split(os.pathsep))
-        for signum in run.HELD_SIGNALS:  # whatever sshd or the login shell ignored
+        for signum in JOB_SIGNALS:  # whatever sshd or the login shell ignored
             signal.signal(signum, signal.SIG_DFL)
 
 

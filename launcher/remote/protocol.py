@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dlaunch.launcher import codec
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.failure.outcome import Outcome
 
 VERSION = 1
@@ -20,7 +21,7 @@ Topic = Literal["hello", "ready", "check", "start", "wait", "restart", "note", "
 class Request:
     version: int
     mark: str
-    values: str  # the options' values, as JSON
+    launch: LaunchRequest
     folder: str
     env: dict[str, str]
     over_ssh: bool

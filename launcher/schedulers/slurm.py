@@ -3,120 +3,223 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
 
+from dlaunch.collectives.environment import PREFIX
 from dlaunch.collectives.external.slurm_counts import parse_counts
 from dlaunch.collectives.external.slurm_port import store_port
 from dlaunch.launcher import formatting
+from dlaunch.launcher.config import SUBCOMMANDS
 from dlaunch.launcher.config.rank_env import NODE_MARK
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.schedulers import slurm_allocation
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
-from dlaunch.launcher.schedulers.slurm_line import corrected, names_nproc
-from dlaunch.launcher.schedulers.slurm_step import RANKS_PER_NODE, gpus_of_tasks, srun_words, start_step
+from dlaunch.launcher.schedulers.srun import SrunStep
+from dlaunch.store.address import StoreAddress
+
+# Carries the allocation's tasks per node to the agents, since their own step has one task on each.
+_RANKS_PER_NODE = PREFIX + "SLURM_RANKS_PER_NODE"  # with this prefix, no rank inherits it
+
+_SETTINGS = (
+    *("--whole", "--cpu-bind=none"),  # an agent's ranks share all that the job has on the node
+    "--overlap",  # an interactive shell may be a step that holds it all
+    *("--kill-on-bad-exit=0", "--wait=0"),  # the agents end each other, and agree on the exit status
+    "--disable-status",  # the first Ctrl-C reaches the agents
+    *("--export=ALL", "--input=0", "--mpi=none"),
+)
+# srun would read these as requests for each task, and give an agent the share of one rank.
+_PER_TASK = (
+    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPUS_PER_TASK"),
+    *("SLURM_NTASKS_PER_", "SLURM_CPU_BIND", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_DISTRIBUTION"),
+    *("SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_PTY_"),
+)
 
 
-def adapt(values: dict[str, Any]) -> dict[str, Any]:
-    """The values for this node's agent. Where no step has been started yet, this starts one instead."""
-    values = dict(values)
+def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
     if NODE_MARK in os.environ or not os.environ["SLURM_JOB_ID"]:  # a rank's variables are its agent's
-        return values
+        return request
     allocation = slurm_allocation.read_allocation()
     if allocation is None:
-        return values
-    placed_by_hand = values["nnodes"] and values["store"] and values["node_rank"] is not None
-    if placed_by_hand and (allocation.step is None or values["job_id"]):
-        return values
+        return request
+    placed_by_hand = request.nnodes and request.store and request.node_rank is not None
+    if placed_by_hand and (allocation.step is None or request.job_id):
+        return request
     if allocation.step is None:
-        return _outside_step(values, allocation)
-    return _as_task(values, allocation, allocation.step)
+        return _outside_step(request, allocation)
+    return _as_task(request, allocation, allocation.step)
 
 
-def _outside_step(values: dict[str, Any], allocation: Allocation) -> dict[str, Any]:
+def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchRequest | SrunStep:
     """In a batch script, or a shell from salloc or `srun --pty`."""
     allocated = len(allocation.hosts)
-    fewest, most = values["nnodes"] or (allocated, allocated)
-    if fewest > allocated and not _spans_allocations(values):
-        raise _wrong_node_count(values, "job", allocated)
+    fewest, most = request.nnodes or (allocated, allocated)
+    if fewest > allocated and not _spans_allocations(request):
+        raise _wrong_node_count(request, "job", allocated)
     nodes = allocated if fewest < most else min(most, allocated)
-    if nodes > 1 and values["node_rank"] is not None:
+    if nodes > 1 and request.node_rank is not None:
         raise UsageError(
             f"--node-rank would be the same on all {nodes} nodes of this Slurm job. Run:"
-            + corrected(values, node_rank=None)
+            + _corrected(request, node_rank=None)
         )
     here = os.environ.get("SLURMD_NODENAME")
     stays_here = nodes == 1 and here in allocation.hosts
     tasks = [allocation.tasks[allocation.hosts.index(str(here))]] if stays_here else allocation.tasks[:nodes]
-    if allocation.has_several_tasks_per_node and (values["nproc"] or 0) * nodes > sum(tasks):
+    if allocation.has_several_tasks_per_node and (request.nproc or 0) * nodes > sum(tasks):
         raise UsageError(
-            f"--nproc {values['nproc']} on {formatting.count(nodes, 'node')} is more than the "
+            f"--nproc {request.nproc} on {formatting.count(nodes, 'node')} is more than the "
             f"{formatting.count(sum(tasks), 'task')} that this Slurm job has there. "
-            "Ask Slurm for more, or run:" + corrected(values, nproc=None)
+            "Ask Slurm for more, or run:" + _corrected(request, nproc=None)
         )
-    by_tasks = allocation.has_several_tasks_per_node and not values["nproc"] and not names_nproc(values)
+    by_tasks = allocation.has_several_tasks_per_node and not request.nproc and not _names_nproc(request)
     if not stays_here:
-        start_step(values, allocation, nodes, by_tasks=by_tasks)
-    if by_tasks:
-        values["nproc"] = tasks[0]
-    values["job_id"] = values["job_id"] or _job_id(values, os.urandom(3).hex())
-    return values
+        return _plan_step(request, allocation, nodes, by_tasks=by_tasks)
+    job_id = request.job_id or _job_id(request, os.urandom(3).hex())
+    return replace(request, nproc=tasks[0] if by_tasks else request.nproc, job_id=job_id)
 
 
-def _as_task(values: dict[str, Any], allocation: Allocation, step: int) -> dict[str, Any]:
+def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> LaunchRequest:
     nodes, index = len(allocation.hosts), number("SLURM_NODEID", 0)
     if index >= nodes:
         raise UsageError(f"SLURM_NODEID={index} does not fit the step's nodes, {allocation.nodelist}")
     if allocation.has_several_tasks_per_node:
-        raise _several_tasks(values, allocation)
-    if RANKS_PER_NODE in os.environ:
-        values["nproc"] = slurm_allocation.counts(RANKS_PER_NODE, nodes)[index]
-        del os.environ[RANKS_PER_NODE]
-    fewest, most = values["nnodes"] = values["nnodes"] or (nodes, nodes)
-    if most > nodes and _spans_allocations(values):
-        return values
+        raise _several_tasks(request, allocation)
+    if _RANKS_PER_NODE in os.environ:
+        request = replace(request, nproc=slurm_allocation.counts(_RANKS_PER_NODE, nodes)[index])
+    fewest, most = request.nnodes or (nodes, nodes)
+    request = replace(request, nnodes=(fewest, most))
+    if most > nodes and _spans_allocations(request):
+        return request
     if fewest > nodes or fewest == most != nodes:
-        raise _wrong_node_count(values, "step", nodes)
-    if not _spans_allocations(values):
-        values["started_nodes"] = nodes
-    if values["node_rank"] in (None, index) and nodes <= most:  # beyond MAX, any node may be the spare
-        values["node_rank"], values["expected_hosts"] = index, allocation.hosts
-    values["job_id"] = values["job_id"] or _job_id(values, str(step) if step else "")
-    if most > 1 and not values["store"]:
+        raise _wrong_node_count(request, "step", nodes)
+    if not _spans_allocations(request):
+        request = replace(request, started_nodes=nodes)
+    if request.node_rank in (None, index) and nodes <= most:  # beyond MAX, any node may be the spare
+        request = replace(request, node_rank=index, expected_hosts=tuple(allocation.hosts))
+    request = replace(request, job_id=request.job_id or _job_id(request, str(step) if step else ""))
+    if most > 1 and not request.store:
         port = store_port(number("SLURM_JOB_ID", 0), step, number("SLURM_RESTART_COUNT", 0))
-        values["store"] = f"tcp://{allocation.hosts[0]}:{port}"
-    return values
+        request = replace(request, store=f"tcp://{allocation.hosts[0]}:{port}")
+    return request
 
 
-def _spans_allocations(values: dict[str, Any]) -> bool:
+def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_tasks: bool) -> SrunStep:
+    """On the allocation's first `nodes` nodes. With `by_tasks`, each runs a rank for each of its tasks."""
+    tasks = allocation.tasks[:nodes]
+    gpus = _gpus_of_tasks(min(tasks))
+    if gpus and min(tasks) < max(tasks) and (by_tasks or (request.nproc or 0) > min(tasks)):
+        raise UsageError(
+            "with --gpus-per-task and uneven tasks per node, Slurm cannot give each agent all of its node's "
+            "GPUs. Ask Slurm for --ntasks-per-node or --gpus-per-node, or run:"
+            + _corrected(request, nproc=min(tasks))
+        )
+    words = [*_srun_words(nodes), *gpus]
+    if not shutil.which("srun"):
+        changes = {"nproc": -(-sum(tasks) // nodes)} if by_tasks else {}
+        raise UsageError(
+            "dlaunch needs srun to reach this Slurm job's nodes, and it is not on PATH. Where it is, run:"
+            + _corrected(request, words, **changes)
+        )
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)}
+    if by_tasks:
+        env[_RANKS_PER_NODE] = ",".join(map(str, tasks))
+    nodelist = allocation.nodelist if nodes == len(allocation.hosts) else ",".join(allocation.hosts[:nodes])
+    words += [f"--nodelist={nodelist}", *_SETTINGS]
+    counts = tasks if by_tasks else [request.nproc] * nodes
+    nproc_by_host = dict(zip(allocation.hosts, counts, strict=False))
+    sends_token = nodes > 1 and _uses_default_token(request)
+    return SrunStep(tuple(words), env, nproc_by_host, sends_token, request.verbose)
+
+
+def _gpus_of_tasks(tasks: int) -> list[str]:
+    """A step that names no GPUs inherits the job's --gpus-per-task, and so gets one task's."""
+    kind, colon, each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
+    return [f"--gpus-per-node={kind}{colon}{int(each) * tasks}"] if each.isdecimal() else []
+
+
+def _uses_default_token(request: LaunchRequest) -> bool:
+    if request.no_auth or request.token_file:
+        return False
+    return not request.store or StoreAddress.parse(request.store).scheme == "tcp"
+
+
+def _srun_words(nodes: int) -> list[str]:
+    return ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+
+
+def _spans_allocations(request: LaunchRequest) -> bool:
     """With a store and a name of its own, a job can have nodes that this allocation knows nothing of."""
-    return bool(values["store"] and values["job_id"])
+    return bool(request.store and request.job_id)
 
 
-def _job_id(values: dict[str, Any], part: str) -> str:
+def _job_id(request: LaunchRequest, part: str) -> str:
     """Launches within one Slurm job need telling apart only on a store that they could share."""
     job = number("SLURM_JOB_ID", 0)
-    return f"{job}.{part}" if values["store"] and part else str(job)
+    return f"{job}.{part}" if request.store and part else str(job)
 
 
-def _wrong_node_count(values: dict[str, Any], what: str, nodes: int) -> UsageError:
-    fewest, most = values["nnodes"]
+def _wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> UsageError:
+    fewest, most = request.nnodes or (nodes, nodes)
     asked = f"{fewest}:{most}" if fewest < most else str(most)
     return UsageError(
         f"--nnodes {asked} contradicts this Slurm {what}, which has {formatting.count(nodes, 'node')}. "
         f"Ask Slurm for --nodes={fewest}, or run:"
-        + corrected(values, srun_words(nodes) if what == "step" else (), nnodes=None)
+        + _corrected(request, _srun_words(nodes) if what == "step" else (), nnodes=None)
     )
 
 
-def _several_tasks(values: dict[str, Any], allocation: Allocation) -> UsageError:
+def _several_tasks(request: LaunchRequest, allocation: Allocation) -> UsageError:
     """Slurm has split the node's CPUs and GPUs between the tasks, so none of them can stand for the node."""
     nodes, tasks = len(allocation.hosts), sum(allocation.tasks)
-    srun = [*srun_words(nodes), *gpus_of_tasks(min(allocation.tasks))]
+    srun = [*_srun_words(nodes), *_gpus_of_tasks(min(allocation.tasks))]
     if cpus := parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
         srun.append(f"--cpus-per-task={min(cpus)}")
-    nproc = values["nproc"] or -(-tasks // nodes)
+    nproc = request.nproc or -(-tasks // nodes)
     return UsageError(
         f"srun started {tasks} tasks on {formatting.count(nodes, 'node')}, but dlaunch runs once on each "
         "node and starts the ranks itself. In a batch script, leave srun out. Or run this, "
-        "with any other options that srun needs:" + corrected(values, srun, nproc=nproc, nnodes=None)
+        "with any other options that srun needs:" + _corrected(request, srun, nproc=nproc, nnodes=None)
     )
+
+
+def _corrected(request: LaunchRequest, srun: Sequence[str] = (), **changes: int | None) -> str:
+    """The mended command line, on a line of its own. `nproc=4` sets --nproc, and `nproc=None` drops it."""
+    options, command = _split(request)
+    subcommand = [options.pop(0)] if options and options[0] in SUBCOMMANDS else []
+    unset = []
+    for key, value in changes.items():
+        name, variable = "--" + key.replace("_", "-"), "DLAUNCH_" + key.upper()
+        options = _without(options, name)
+        if value is not None:
+            options = [name, str(value), *options]
+        elif variable in os.environ:
+            unset += ["-u", variable]
+    env = ["env", *unset] if unset else []
+    return "\n    " + shlex.join([*env, *srun, "dlaunch", *subcommand, *options, *command])
+
+
+def _names_nproc(request: LaunchRequest) -> bool:
+    """The value of `--nproc auto` is that of no --nproc at all."""
+    options, _ = _split(request)
+    return bool(os.environ.get("DLAUNCH_NPROC")) or _without(options, "--nproc") != options
+
+
+def _split(request: LaunchRequest) -> tuple[list[str], list[str]]:
+    words, command = sys.argv[1:], list(request.command)
+    if command and words[-len(command) :] == command:
+        return words[: -len(command)], command
+    return words, []
+
+
+def _without(options: list[str], name: str) -> list[str]:
+    kept, words = [], iter(options)
+    for word in words:
+        if word == name:
+            next(words, None)
+        elif not word.startswith(name + "="):
+            kept.append(word)
+    return kept

@@ -5,6 +5,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.schedulers import kubernetes
 from support.jobs import ROOT
@@ -23,14 +24,14 @@ def manifest():
 )
 def test_the_index_is_the_node_rank_of_a_job_of_several_nodes(monkeypatch, index, nnodes, given, expected):
     monkeypatch.setenv("JOB_COMPLETION_INDEX", index)
-    assert kubernetes.adapt({"nnodes": nnodes, "node_rank": given})["node_rank"] == expected
+    assert kubernetes.resolve(LaunchRequest(nnodes=nnodes, node_rank=given)).node_rank == expected
 
 
 @pytest.mark.parametrize(("index", "cause"), [("2", "completions"), ("-1", "expected a number")])
 def test_an_index_that_cannot_be_a_node_rank_is_refused(monkeypatch, index, cause):
     monkeypatch.setenv("JOB_COMPLETION_INDEX", index)
     with pytest.raises(UsageError, match=cause):
-        kubernetes.adapt({"nnodes": (2, 2), "node_rank": None})
+        kubernetes.resolve(LaunchRequest(nnodes=(2, 2)))
 
 
 @pytest.mark.parametrize("version", ["1.28", "1.34"])

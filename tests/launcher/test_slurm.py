@@ -9,6 +9,7 @@ import pytest
 from dlaunch.collectives.external.slurm_hostlist import expand
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.rank_env import NODE_MARK
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.schedulers import slurm
 
@@ -35,7 +36,8 @@ def adapt(monkeypatch):
         monkeypatch.setattr(os, "environ", {**env, **more})
         monkeypatch.setattr(sys, "argv", ["dlaunch", *line.split()])
         command = click.Command("dlaunch", {"allow_interspersed_args": False}, params=options.run_options())
-        return slurm.adapt(command.make_context("dlaunch", line.split()).params)
+        request = LaunchRequest.from_options(command.make_context("dlaunch", line.split()).params)
+        return vars(slurm.resolve(request))
 
     return adapt
 
@@ -66,7 +68,7 @@ def test_a_task_takes_its_place_from_the_step_and_not_from_the_job(adapt):
     values = adapt("train.py", STEP)
     assert (values["nnodes"], values["node_rank"], values["job_id"]) == ((2, 2), 1, "41")
     assert values["store"].startswith("tcp://n09:")
-    assert values["expected_hosts"] == ["n09", "n10"]
+    assert values["expected_hosts"] == ("n09", "n10")
 
 
 def test_nearby_jobs_steps_and_requeues_have_ports_of_their_own():

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import click
 
 from dlaunch.launcher.cli.dialects.translation import LAST_PORT, ForeignArg, Translation
+from dlaunch.launcher.config.output import OutputConfig
 
 _START_PORT = 6070
 _SAME = {
@@ -41,7 +42,7 @@ _UNSUPPORTED = {
 
 
 def translate(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
-    job.habits["launcher"] = "paddle"
+    job.habits["output"] = OutputConfig(log_path="workerlog.${local_rank}")
     for name, given in flags.items():
         if name in _SAME:
             job.set(_SAME[name], given, given.value)
@@ -83,7 +84,7 @@ def _choose_devices(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
         raise click.UsageError(
             f"{given} has too few devices for {job.values['nproc']} ranks; list more, or leave the number out"
         )
-    job.habits.update(devices=devices, device_kind=kind)
+    job.habits.update(devices=tuple(devices), device_kind=kind)
 
 
 def _meet(job: Translation, flags: Mapping[str, ForeignArg]) -> None:

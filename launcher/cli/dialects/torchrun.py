@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from dlaunch.launcher.cli.dialects import NPROC_KINDS, torchrun_rdzv
 from dlaunch.launcher.cli.dialects.translation import ForeignArg, Translation
+from dlaunch.launcher.config.output import OutputConfig
 
 # We have these too, under the same names. They do not by themselves bring on torchrun's habits.
 _OURS_TOO = ("nnodes", "node_rank", "max_restarts", "log_dir")
@@ -37,7 +39,7 @@ def translate(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
             job.set(name, given, given.value)
     if all(given.typed and name in (*_OURS_TOO, *_SWITCHES) for name, given in flags.items()):
         return
-    job.habits["launcher"] = "torchrun"
+    job.habits.update(error_files=True, omp_threads=1)
     _count_ranks(job, flags.get("nproc_per_node"))
     torchrun_rdzv.translate(job, flags)
     _choose_program(job, flags)
@@ -81,24 +83,31 @@ def _choose_program(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
 
 
 def _route_output(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
-    habits = job.habits
+    attempt = "${job_id}_${run}_${node_rank}/attempt_${attempt}/"
+    habits: dict[str, Any] = {
+        "prefixed": {},
+        "prefix": "[${role_name}${local_rank}]:",
+        "log_path": attempt + "${local_rank}/${stream}.log",
+        "excerpt_path": attempt + "filtered_${stream}.log",
+    }
     if role := flags.get("role"):
-        habits["role"] = role.value
+        job.habits["role"] = role.value
     if template := job.env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
-        habits["tee_prefix"] = template
+        habits["prefix"] = template
     for name in flags.keys() & {"redirects", "tee"}:
-        habits[name] = _streams(flags[name])
+        habits["prefixed" if name == "tee" else "hidden"] = _streams(flags[name])
     if (given := flags.get("local_ranks_filter")) and given.value:
         if not re.fullmatch(r"[0-9]{1,9}( *, *[0-9]{1,9})*", given.value):
             given.reject("local ranks, such as 0 or 0,1")
-        habits["shown_ranks"] = [int(rank) for rank in given.value.split(",")]
+        habits["shown_ranks"] = tuple(int(rank) for rank in given.value.split(","))
     for stream, bit in (("stdout", 1), ("stderr", 2)):
         if (given := flags.get(f"duplicate_{stream}_filters")) and given.value:
             texts = given.value.replace(",,", "\0").split(",")
-            habits[f"{stream}_excerpts"] = [text.replace("\0", ",") for text in texts]
-            if not any(streams & bit for streams in habits.get("tee", {}).values()):
+            habits[f"{stream}_excerpts"] = tuple(text.replace("\0", ",") for text in texts)
+            if not any(streams & bit for streams in habits["prefixed"].values()):
                 job.unneeded(given, f"it picks from the lines of --tee, and no {stream} is teed")
-    keeps_logs = any(any(habits.get(name, {}).values()) for name in ("redirects", "tee"))
+    keeps_logs = any(any(habits.get(name, {}).values()) for name in ("hidden", "prefixed"))
+    job.habits["output"] = OutputConfig(**habits)
     if job.values["log_dir"] == os.devnull:
         job.values["log_dir"] = None
     elif keeps_logs and not job.values["log_dir"] and not job.values.get("dry_run"):

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import click
 
-from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.rank_env import NODE_MARK
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError
@@ -56,12 +55,12 @@ class Translation:
     typed: Collection[str]  # our options that were typed
     from_variables: Collection[str]  # and those that their variables gave
     env: Mapping[str, str]
-    habits: dict[str, Any] = field(default_factory=dict)  # fields of config.Habits
+    habits: dict[str, Any] = field(default_factory=dict)  # fields of LaunchRequest
     notes: list[str] = field(default_factory=list)
     _settled_by: dict[str, ForeignArg] = field(default_factory=dict)
 
     def result(self) -> dict[str, Any]:
-        return {**self.values, "habits": self.habits}
+        return {**self.values, **self.habits}
 
     def is_set(self, name: str) -> bool:
         return name in self.typed or name in self.from_variables or name in self._settled_by
@@ -102,7 +101,7 @@ class Translation:
 
     @property
     def lists_hosts(self) -> bool:
-        return options.lists_hosts(self.values)
+        return self.values["hosts"] is not None or self.values["hostfile"] is not None
 
     @property
     def is_inside_a_job(self) -> bool:
@@ -119,7 +118,7 @@ class Translation:
     def meet_at(self, host: str, port: int, if_busy: str) -> None:
         """Put the store there. Such nodes are often pods, which share no home and so no token file."""
         url = self.values["store"] = f"tcp://{join_host_port(host, port)}"
-        self.habits["if_store_port_is_busy"] = if_busy
+        self.habits["busy_port_hint"] = if_busy
         if self.values["token_file"] or self.values["no_auth"] or self.env.get("DLAUNCH_TOKEN", "").strip():
             return
         self.values["no_auth"] = self.habits["open_store"] = True

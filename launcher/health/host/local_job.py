@@ -15,7 +15,7 @@ from dlaunch.launcher.health.host import all_reduce as program
 from dlaunch.launcher.health.host.examiner import contents
 from dlaunch.launcher.health.host.probes import RERUN_ALL_REDUCE, Reading
 from dlaunch.launcher.health.host.report import Setting
-from dlaunch.launcher.run import run_node
+from dlaunch.launcher.launch import run_node
 from dlaunch.store.token import new_token
 
 _MOST_CPU_RANKS = 8

@@ -10,9 +10,20 @@ import tempfile
 import click
 import pytest
 
+from dlaunch.launcher import codec
 from dlaunch.launcher.cli import dialects, options
-from dlaunch.launcher.config.job import Habits
+from dlaunch.launcher.config.request import LaunchRequest
 from support import needs
+
+
+def launcher_of(request):
+    """Whose conventions the request has taken on."""
+    layout = request.output.log_path.rpartition("/")[2]
+    return {
+        ("rank-${rank}.log", False, None): "",
+        ("workerlog.${local_rank}", False, None): "paddle",
+        ("${stream}.log", True, 1): "torchrun",
+    }[layout, request.error_files, request.omp_threads]
 
 
 @pytest.fixture
@@ -26,8 +37,10 @@ def translate(monkeypatch, capsys, tmp_path):
             for name, value in env.items():
                 patch.setenv(name, value)
             values = dialects.accepting(command, words).main(words, standalone_mode=False)
-        habits = json.loads(json.dumps(values.pop("habits", {})))  # as it travels over ssh
-        return {**values, **vars(Habits(**habits)), "notes": capsys.readouterr().err}
+        request = LaunchRequest.from_options(values)
+        assert codec.loads(LaunchRequest, codec.dumps(request)) == request  # as it travels over ssh
+        settings = {**vars(request), **vars(request.output)}
+        return {**settings, "launcher": launcher_of(request), "notes": capsys.readouterr().err}
 
     return translate
 
@@ -114,7 +127,7 @@ def test_every_flag_of_paddles_launcher_is_honoured_or_reported(translate, peers
 STATIC = "--nnodes 2 --master-addr a"
 C10D = "--nnodes 1:4 --rdzv-backend c10d"
 MEANINGS = [
-    # What brings on torchrun's habits
+    # What brings on torchrun's conventions
     ("--nnodes 1 --node-rank 0 --max-restarts 1 --log-dir d -m", {"launcher": "", "nproc": None}),
     ("--log_dir d --max_restarts 2 --no_python", {"launcher": "", "max_restarts": 2, "no_python": True}),
     ("--standalone", {"launcher": "torchrun", "nproc": 1, "nnodes": (1, 1), "store": None, "notes": ""}),
@@ -141,11 +154,11 @@ MEANINGS = [
     ("--rdzv-id a/b", {"job_id": "a_b-07f4401c"}),
     ("--rdzv-conf timeout=5,join_timeout=9,keep_alive_interval=2", {"join_timeout": 9, "node_timeout": 6}),
     # Output
-    ("-r3 -t 0:1,1:2", {"redirects": {"": 3}, "tee": {"0": 1, "1": 2}}),
+    ("-r3 -t 0:1,1:2", {"hidden": {"": 3}, "prefixed": {"0": 1, "1": 2}}),
     ("--tee 3 --log-dir /dev/null", {"log_dir": None}),
-    ("-t 1 --duplicate-stdout-filters a,,b,c", {"stdout_excerpts": ["a,b", "c"]}),
+    ("-t 1 --duplicate-stdout-filters a,,b,c", {"stdout_excerpts": ("a,b", "c")}),
     # Paddle
-    ("--gpus 2,3", {"launcher": "paddle", "nproc": 2, "devices": [2, 3], "device_kind": "gpu"}),
+    ("--gpus 2,3", {"launcher": "paddle", "nproc": 2, "devices": (2, 3), "device_kind": "gpu"}),
     ("--nproc_per_node 2 --job_id j --max_restart 1", {"launcher": "paddle", "job_id": "j", "nproc": 2}),
     ("--master a:7 --nnodes 2 --rank -1", {"store": "tcp://a:7", "node_rank": None, "open_store": True}),
     ("--ips a,b --host b", {"store": "tcp://a:6070", "nnodes": (2, 2), "node_rank": 1}),

@@ -1,0 +1,78 @@
+"""What a launch is asked to do, before anything is checked or looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from dlaunch.launcher.config.output import OutputConfig
+
+
+@dataclass(frozen=True)
+class LaunchRequest:
+    """Dialects, schedulers and ssh make one request from another; `configure` makes a job of the last."""
+
+    # The options, under their names and with their defaults: see cli/options.py.
+    command: tuple[str, ...] = ()
+    nproc: int | None = None  # None: auto
+    device: str = "auto"
+    module: bool = False
+    no_python: bool = False
+    python: str | None = None
+    env: tuple[str, ...] = field(default=(), repr=False)  # NAME=VALUE
+    preload: str = "auto"
+    hosts: str | None = None
+    hostfile: str | None = None
+    nnodes: tuple[int, int] | None = None  # the fewest and the most
+    node_rank: int | None = None
+    job_id: str | None = None
+    store: str | None = field(default=None, repr=False)
+    token_file: str | None = None
+    no_auth: bool = False
+    join_timeout: float = 600.0
+    last_call: float = 5.0
+    node_timeout: float = 15.0
+    max_restarts: int = 0
+    preflight: bool = False
+    grace: float = 25.0
+    stall_warn: float = 300.0
+    stall_timeout: float | None = None
+    check_collectives: bool = False
+    no_prefix: bool = False
+    log_dir: str | None = None
+    verbose: int = 0
+
+    # What whoever starts the nodes knows.
+    token: str | None = field(default=None, repr=False)  # None: find it as usual
+    expected_hosts: tuple[str, ...] = ()  # by node rank
+    started_nodes: int = 0  # with the spares, where it is known that there will be no others
+
+    # Settings that have no option.
+    record: bool = True  # keep a record for `dlaunch status`
+    output: OutputConfig = field(default_factory=OutputConfig)
+    master_address: str = ""  # empty: that of node 0
+    master_port: int = 0  # 0: a free one
+    role: str = "default"
+    error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
+    devices: tuple[int, ...] = ()  # the only ones that the ranks see, by the host's numbers
+    device_kind: str = ""  # where to look for `devices` first
+    rank_per_cpu: bool = False  # without accelerators, an automatic `nproc` counts the CPUs
+    omp_threads: int | None = None  # the default for several ranks on a node; None shares out the CPUs
+    open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
+    busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
+    tolerant: bool = False
+    one_rank: bool = False
+
+    @classmethod
+    def from_options(cls, values: Mapping[str, Any]) -> LaunchRequest:
+        """From the parameters that click hands over. Those that are a command's own are passed over."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+    @property
+    def lists_hosts(self) -> bool:
+        return self.hosts is not None or self.hostfile is not None
+
+    @property
+    def max_nodes(self) -> int:
+        return self.nnodes[1] if self.nnodes else 1

@@ -1,0 +1,35 @@
+"""Runs this node's part of a job: starts the helper processes, then the agent."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.store.errors import DlaunchError
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.config.job import JobConfig
+
+
+def run_node(config: JobConfig) -> Outcome:
+    from dlaunch.launcher.agent.helpers import HelperProcesses
+
+    # The fork server imports the script's modules while we import the rest of the agent.
+    with HelperProcesses(config) as helpers:
+        from dlaunch.launcher.agent.agent import run_agent
+
+        return run_agent(config, helpers)
+
+
+def failed_start(error: DlaunchError | OSError) -> Outcome:
+    code = EXIT_LAUNCHER if isinstance(error, OSError) else EXIT_USAGE
+    return Outcome(Failure("startup", str(error), code, os.uname().nodename))
+
+
+def fill_standard_descriptors() -> None:
+    """With one of them closed, a socket would take its number and receive the ranks' output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
