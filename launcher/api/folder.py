@@ -9,7 +9,7 @@ from dlaunch.launcher.failure.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Request:
+class CallRequest:
     nproc: int | None
     job_id: str
     env: dict[str, str]
@@ -20,7 +20,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Ending:
+class CallOutcome:
     nproc: int
     outcome: Outcome
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from dlaunch.collectives.errors import UsageError
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.api import replies
-from dlaunch.launcher.api.folder import CallFolder, Ending, Request
+from dlaunch.launcher.api.folder import CallFolder, CallOutcome, CallRequest
 from dlaunch.launcher.api.job import Job
 from dlaunch.launcher.api.packing import CallPickler
 from dlaunch.launcher.errors import EXIT_USAGE
@@ -59,7 +59,9 @@ def launch(
         stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
         job = stack.enter_context(contextlib.closing(Job(folder, path)))  # it starts up while we pickle
         classes, packages = _pack(folder, fn, tuple(args), dict(kwargs or {}))
-        request = Request(nproc and int(nproc), job.id, env, packages, job.mark, path, [*map(str, sys.argv)])
+        request = CallRequest(
+            nproc and int(nproc), job.id, env, packages, job.mark, path, [*map(str, sys.argv)]
+        )
         folder.request.write_bytes(codec.dumps(request))
         job.start(verbose="DLAUNCH_VERBOSE" in {*os.environ, *env})
         if not job.follow(timeout):
@@ -67,7 +69,7 @@ def launch(
             raise LaunchTimeout("\n".join(filter(None, [late, job.stacks()])))
         if not folder.ending.exists():
             raise DlaunchError("the process that supervised the ranks died, and they were killed with it")
-        ending = codec.loads(Ending, folder.ending.read_bytes())
+        ending = codec.loads(CallOutcome, folder.ending.read_bytes())
         if cause := ending.outcome.cause:
             raise _error_for(ending.outcome, cause, folder, classes)
         return [_result(folder, rank, classes) for rank in range(ending.nproc)]

@@ -28,14 +28,14 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []  # results name these by their index, and so keep their identity
         self.packages: set[str] = set()
         self._sources: dict[str, list[str]] = {}
-        self._judged: set[str] = set()
+        self._seen: set[str] = set()
         self._registered: list[ModuleType] = []
 
     def dump_call(self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Writes two pickles: the call; then its classes, and the source text that is in no file."""
         with _REGISTRY:
             try:
-                self._meet_home_of(fn)
+                self._visit_module_of(fn)
                 self.dump((fn, args, kwargs))
                 self.dump((list(self.classes), self._sources))
             finally:
@@ -44,9 +44,9 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, ModuleType):
-            self._meet(obj.__name__)
+            self._visit(obj.__name__)
         elif isinstance(obj, type | FunctionType):
-            self._meet(obj.__module__)
+            self._visit(obj.__module__)
         elif isinstance(obj, CodeType):
             if not os.path.isfile(obj.co_filename):  # a notebook's cell
                 self._sources[obj.co_filename] = linecache.getlines(obj.co_filename)
@@ -56,21 +56,21 @@ class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.classes.append(obj)
         return reduced
 
-    def _meet_home_of(self, fn: Callable[..., object]) -> None:
+    def _visit_module_of(self, fn: Callable[..., object]) -> None:
         while isinstance(fn, functools.partial):
             fn = fn.func
-        if (home := sys.modules.get(getattr(fn, "__module__", ""))) is None:
+        if (own := sys.modules.get(getattr(fn, "__module__", ""))) is None:
             return
         # Imported again, a test module would lose what pytest added to its assertions.
-        if "@pytest_ar" in vars(home):
-            self._send_by_value(home)
-        elif home.__name__ != "__main__":
-            used = [value for value in list(vars(home).values()) if type(value) is ModuleType]
+        if "@pytest_ar" in vars(own):
+            self._send_by_value(own)
+        elif own.__name__ != "__main__":
+            used = [value for value in list(vars(own).values()) if type(value) is ModuleType]
             self.packages.update(module.__name__.partition(".")[0] for module in used)
 
-    def _meet(self, name: object) -> None:
-        if isinstance(name, str) and name not in self._judged:
-            self._judged.add(name)
+    def _visit(self, name: object) -> None:
+        if isinstance(name, str) and name not in self._seen:
+            self._seen.add(name)
             self.packages.add(name.partition(".")[0])
             module = sys.modules.get(name)
             if name != "__main__" and isinstance(module, ModuleType) and not _ranks_can_import(name, module):

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from dlaunch.launcher import codec, launch
-from dlaunch.launcher.api.folder import CallFolder, Ending, Request
+from dlaunch.launcher.api.folder import CallFolder, CallOutcome, CallRequest
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config import configure
@@ -72,15 +72,15 @@ def _hear(lifeline: int, caller: int) -> bool:
 def _run_job(folder: CallFolder) -> None:
     try:
         config = _configure(folder)
-        ending = Ending(config.nproc, launch.run_node(config))
+        ending = CallOutcome(config.nproc, launch.run_node(config))
     except (DlaunchError, OSError) as error:
-        ending = Ending(0, launch.failed_start(error))
+        ending = CallOutcome(0, launch.failed_start(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder.ending.write_bytes(codec.dumps(ending))
 
 
 def _configure(folder: CallFolder) -> JobConfig:
-    request = codec.loads(Request, folder.request.read_bytes())
+    request = codec.loads(CallRequest, folder.request.read_bytes())
     os.environ.update({name: value for name, value in request.env.items() if name.startswith("DLAUNCH_")})
     command = click.Command("launch", params=options.run_options())
     for parameter in command.params:
@@ -101,7 +101,7 @@ def _configure(folder: CallFolder) -> JobConfig:
     return config
 
 
-def _choose_preload(request: Request) -> Preload:
+def _choose_preload(request: CallRequest) -> Preload:
     """The fork server imports before the caller's `sys.path` is in place, so it must find the same files."""
     modules = []
     for package, parts in _PRELOADED.items():

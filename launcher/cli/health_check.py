@@ -14,7 +14,7 @@ import click
 
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.errors import EXIT_USAGE
-from dlaunch.launcher.health.findings import Findings
+from dlaunch.launcher.health.findings import Findings, findings_json
 from dlaunch.store.errors import DlaunchError
 
 _ABOUT = """Name the bad node, link or setting, and print the fix.
@@ -115,9 +115,9 @@ def _check_hosts(values: Mapping[str, Any]) -> tuple[Findings, bool]:
 
 
 def _show(findings: Findings, as_json: bool) -> None:
-    from dlaunch.launcher.health.display import document, terminal
+    from dlaunch.launcher.health.display import terminal
 
     if as_json:
-        click.echo(document.as_json(findings))
+        click.echo(findings_json(findings))
     else:
         terminal.show(findings)

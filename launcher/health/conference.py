@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.health.findings import Progress
+from dlaunch.launcher.health.findings import CheckProgress
 from dlaunch.store import Store, StoreError, StoreTimeout
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _CONDUCTOR = "conductor"
 @dataclass(frozen=True)
 class Order:
     task: str
-    progress: Progress
+    progress: CheckProgress
     parts: dict[str, str] = field(default_factory=dict)  # JSON, for each prober that is to answer
     allowance: float = 0.0  # seconds
     findings: str = ""
@@ -50,7 +50,7 @@ class Conductor:
         self.was_cut_short = False  # the last order had less time than it asked for
 
     def ask(
-        self, task: str, parts: Mapping[int, Any], answer: type[T], progress: Progress, allowance: float
+        self, task: str, parts: Mapping[int, Any], answer: type[T], progress: CheckProgress, allowance: float
     ) -> dict[int, T]:
         """The answers of those that gave one. Each has `allowance` for its part, if the limit leaves that."""
         left = self._deadline - time.monotonic()
@@ -71,7 +71,7 @@ class Conductor:
         return {who: codec.loads(answer, data) for who, data in zip(answered, answers, strict=True)}
 
     def conclude(self, findings: object) -> None:
-        self._fix("order", Order(LAST, Progress("done", 1, 1), findings=codec.dumps(findings).decode()))
+        self._fix("order", Order(LAST, CheckProgress("done", 1, 1), findings=codec.dumps(findings).decode()))
 
     def _fix(self, what: str, value: T) -> T:
         """`value`, unless another conductor was first."""

@@ -1,8 +1,9 @@
-"""What a health check finds. The checks write it, the judge adds to it, and the displays only read it."""
+"""What a health check finds. The checks write it, and the displays only read it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "warn", "fail", "skip"]
@@ -53,7 +54,25 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Progress:
+class CheckProgress:
     stage: str  # such as "waiting for node3" or "links, round 2 of 3"
     done: int
     total: int
+
+
+def findings_json(findings: Findings) -> str:
+    """`--json`. Fields may be added to version 1; none may change."""
+    return json.dumps(
+        {
+            "version": 1,
+            "status": findings.status,
+            "bad_nodes": findings.bad_nodes,
+            "bad_links": findings.bad_links,
+            "slow_nodes": findings.slow_nodes,
+            "slow_links": findings.slow_links,
+            "checks": [asdict(check) for check in findings.checks],
+            "hosts": findings.hosts,
+            "links": [asdict(link) for link in findings.links],
+            "seconds": round(findings.seconds, 3),
+        }
+    )

@@ -9,14 +9,14 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dlaunch.launcher.health import blame, casualties, peers
-from dlaunch.launcher.health.blame import Trial
+from dlaunch.launcher.health import casualties, fault_isolation, peers
 from dlaunch.launcher.health.brief import HOST_SECONDS
 from dlaunch.launcher.health.conference import Conductor, OutOfTime
-from dlaunch.launcher.health.findings import Check, Findings, Link, Progress
+from dlaunch.launcher.health.fault_isolation import Trial
+from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, Link
 from dlaunch.launcher.health.host import HostReport
-from dlaunch.launcher.health.links.judge import judge
-from dlaunch.launcher.health.links.schedule import Survey
+from dlaunch.launcher.health.links.diagnosis import diagnose
+from dlaunch.launcher.health.links.schedule import LinkSchedule
 from dlaunch.launcher.health.sums import Place
 from dlaunch.launcher.rendezvous.state import NodeSlot
 
@@ -53,12 +53,12 @@ class Inquiry:
         self._addresses = {host: seat.address for host, seat in zip(self._hosts, seats, strict=True)}
         self._number = {host: number for number, host in enumerate(self._hosts)}
         self._examined: dict[str, Examined] = {}
-        self._survey = Survey(self._hosts)
+        self._survey = LinkSchedule(self._hosts)
         self._sums = 0
 
     def findings(self) -> Findings:
         sums: list[Check] = []
-        unfinished = ["host", "links", blame.NAME] if len(self._hosts) > 1 else ["host"]
+        unfinished = ["host", "links", fault_isolation.NAME] if len(self._hosts) > 1 else ["host"]
         try:
             self._examine()
             del unfinished[:1]
@@ -68,7 +68,7 @@ class Inquiry:
             unfinished = []
         except OutOfTime:
             pass
-        links = judge(self._survey.hosts, self._survey.links) if self._survey.links else Findings([], [])
+        links = diagnose(self._survey.hosts, self._survey.links) if self._survey.links else Findings([], [])
         reports = {host: examined.report for host, examined in self._examined.items()}
         silent = [
             casualties.silent(self._hosts[who], at) for who, at in sorted(self._conductor.silent.items())
@@ -103,9 +103,9 @@ class Inquiry:
     def _living(self) -> list[str]:
         return [host for host in self._hosts if self._number[host] not in self._conductor.silent]
 
-    def _progress(self, stage: str) -> Progress:
+    def _progress(self, stage: str) -> CheckProgress:
         done = bool(self._examined) + self._survey.rounds_done
-        return Progress(stage, done, _STAGES + self._survey.rounds_expected)
+        return CheckProgress(stage, done, _STAGES + self._survey.rounds_expected)
 
     def _examine(self) -> None:
         parts = {number: host for host, number in self._number.items()}
@@ -144,19 +144,19 @@ class Inquiry:
         odd = {host: device for host, device in zip(living, devices, strict=True) if device != usual}
         out |= dict.fromkeys(odd, "its ranks would run on another kind of device")
         broken = [(link.source, link.target) for link in self._survey.links if link.state == "broken"]
-        group = blame.well_connected([host for host in living if host not in out], broken)
+        group = fault_isolation.well_connected([host for host in living if host not in out], broken)
         if len(group) < 2:
             out |= dict.fromkeys(group, "no sound host is within its reach")
             group = []
         checks = [
-            Check(blame.NAME, host, "skip", out.get(host, "left out because of a broken link"))
+            Check(fault_isolation.NAME, host, "skip", out.get(host, "left out because of a broken link"))
             for host in living
             if host not in group
         ]
         return [
             *_odd_devices(odd.items(), usual),
             *checks,
-            *(blame.check_sums(group, self._sum) if group else []),
+            *(fault_isolation.check_sums(group, self._sum) if group else []),
         ]
 
     def _sums_alone(self, host: str) -> bool:

@@ -18,7 +18,7 @@ from dlaunch.launcher.errors import EXIT_USAGE, UsageError
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.health import casualties
 from dlaunch.launcher.health.brief import Brief
-from dlaunch.launcher.health.findings import Check, Findings, Progress
+from dlaunch.launcher.health.findings import Check, CheckProgress, Findings
 from dlaunch.launcher.health.host import examine
 from dlaunch.launcher.health.relay import Audience
 
@@ -52,7 +52,7 @@ def as_job(request: LaunchRequest, time_limit: float) -> LaunchRequest:
     return dataclasses.replace(job, tolerant=True, one_rank=True, preload="none", grace=_GRACE)
 
 
-def check(job: LaunchRequest, time_limit: float, on_progress: Callable[[Progress], None]) -> Findings:
+def check(job: LaunchRequest, time_limit: float, on_progress: Callable[[CheckProgress], None]) -> Findings:
     """The caller holds back the signals that stop a job, as `run` does."""
     if not (job.lists_hosts or job.store or job.python or (job.nnodes or (1, 1))[1] > 1):
         configure.configure(job)  # refuses what a job would
@@ -105,11 +105,13 @@ def _brief(job: LaunchRequest, time_limit: float) -> Brief:
     return Brief(job.device, time_limit, job.node_timeout, not (listed or job.store), listed)
 
 
-def _check_here(job: LaunchRequest, time_limit: float, on_progress: Callable[[Progress], None]) -> Findings:
+def _check_here(
+    job: LaunchRequest, time_limit: float, on_progress: Callable[[CheckProgress], None]
+) -> Findings:
     """This machine alone, with no store."""
     here = os.uname().nodename
     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-    on_progress(Progress(f"examining {here}", 0, 1))
+    on_progress(CheckProgress(f"examining {here}", 0, 1))
     env = {**os.environ, **configure.parse_env(job.env)}
     setting, checks = _brief(job, time_limit).setting(here, job.nproc, env)
     checks += examine(here, setting, quick=False).checks

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.health.findings import Findings, Progress
+from dlaunch.launcher.health.findings import CheckProgress, Findings
 
 _MARK = "dlaunch-health "
 _PIECE = 1 << 16  # the launcher splits a longer line
 _PATIENCE = 1.0
 
 
-def tell_progress(progress: Progress) -> None:
+def tell_progress(progress: CheckProgress) -> None:
     print(f"\n{_MARK}progress - {codec.dumps(progress).decode()}", flush=True)
 
 
@@ -27,7 +27,7 @@ def tell_findings(sender: int, encoded: str) -> None:
 class Audience:
     """Hears the job's output in place of the user."""
 
-    def __init__(self, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(self, on_progress: Callable[[CheckProgress], None]) -> None:
         self._on_progress = on_progress
         self._pieces: dict[str, list[str]] = {}
         self.findings: Findings | None = None
@@ -60,12 +60,12 @@ class Audience:
 
     def _hear(self, line: str) -> None:
         if line.startswith("dlaunch: waiting"):
-            self._on_progress(Progress(line.removeprefix("dlaunch: "), 0, 1))
+            self._on_progress(CheckProgress(line.removeprefix("dlaunch: "), 0, 1))
         if not line.startswith(_MARK) or self.findings:
             return
         kind, sender, text = line.removeprefix(_MARK).split(" ", 2)
         if kind == "progress":
-            self._on_progress(codec.loads(Progress, text.encode()))
+            self._on_progress(codec.loads(CheckProgress, text.encode()))
         elif kind == "piece":
             self._pieces.setdefault(sender, []).append(text)
         elif kind == "end":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config.rank_env import NODE_MARK
-from dlaunch.launcher.health.blame import Trial
+from dlaunch.launcher.health.fault_isolation import Trial
 from dlaunch.launcher.health.host import Setting, all_reduce
 
 _STOP_PATIENCE = 3.0

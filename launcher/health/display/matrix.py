@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from dlaunch.launcher.health.display.text import STYLES, one_line
+from dlaunch.launcher.health.display.summary import STYLES, one_line
 from dlaunch.launcher.health.findings import Findings, Link
 from dlaunch.launcher.health.links.speed import delay
 

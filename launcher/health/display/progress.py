@@ -11,22 +11,22 @@ from rich.text import Text
 
 from dlaunch.launcher.control.display import console as plain_console
 from dlaunch.launcher.formatting import duration
-from dlaunch.launcher.health.display.text import one_line
-from dlaunch.launcher.health.findings import Progress
+from dlaunch.launcher.health.display.summary import one_line
+from dlaunch.launcher.health.findings import CheckProgress
 
 _BAR_WIDTH = 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
 
 
 class ProgressDisplay:
-    """A context manager. `update` may be called from any thread, as often as there is news."""
+    """A context manager. `update` may be called from any thread, however often."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or plain_console(stderr=True)
         self._start = time.monotonic()
-        self._progress: Progress | None = None
+        self._progress: CheckProgress | None = None
         self._ended = threading.Event()
-        self._narrator = threading.Thread(target=self._narrate, name="progress", daemon=True)
+        self._printer = threading.Thread(target=self._print_periodically, name="progress", daemon=True)
         self._live: Live | None = None
 
     def __enter__(self) -> ProgressDisplay:
@@ -37,7 +37,7 @@ class ProgressDisplay:
             self._live.start()
             self._console.show_cursor()  # a kill must not leave it hidden
         else:
-            self._narrator.start()
+            self._printer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -45,16 +45,16 @@ class ProgressDisplay:
         if self._live:
             self._live.stop()
         else:
-            self._narrator.join()
+            self._printer.join()
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: CheckProgress) -> None:
         first = self._progress is None
         self._progress = progress
         if first and not self._live:
-            self._say(progress)
+            self._print(progress)
 
     def _line(self) -> Text:
-        progress = self._progress or Progress("starting", 0, 0)
+        progress = self._progress or CheckProgress("starting", 0, 0)
         filled = min(_BAR_WIDTH * progress.done // progress.total, _BAR_WIDTH) if progress.total > 0 else 0
         done, left = "━─" if self._console.encoding.startswith("utf") else "#-"
         return Text.assemble(
@@ -66,13 +66,13 @@ class ProgressDisplay:
             overflow="crop",
         )
 
-    def _narrate(self) -> None:
+    def _print_periodically(self) -> None:
         """By the clock and not by the update, or a stage that hangs could go unnamed."""
         pause = _FIRST_PAUSE
         while not self._ended.wait(pause):
             if self._progress:
-                self._say(self._progress, f" ({duration(time.monotonic() - self._start)} so far)")
+                self._print(self._progress, f" ({duration(time.monotonic() - self._start)} so far)")
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _say(self, progress: Progress, remark: str = "") -> None:
+    def _print(self, progress: CheckProgress, remark: str = "") -> None:
         self._console.print(Text(f"dlaunch: health check: {one_line(progress.stage)}{remark}"))

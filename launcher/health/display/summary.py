@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dlaunch.launcher.control.display import harmless
 from dlaunch.launcher.formatting import count, duration, ranges, some
 from dlaunch.launcher.health.findings import Check, Findings, Status
 
 _ORDER = ("ok", "skip", "warn", "fail")
 _ANY_HOST = "HOST"
+STYLES = {"ok": "green", "skip": "dim", "warn": "bold yellow", "fail": "bold red"}
 
 
 class Row(NamedTuple):
@@ -106,3 +108,8 @@ def culprits(findings: Findings) -> list[tuple[Status, str, str]]:
         ("warn", "Slow link", [" <-> ".join(pair) for pair in findings.slow_links]),
     ]
     return [(status, kind + "s" * (len(names) > 1), some(names)) for status, kind, names in kinds if names]
+
+
+def one_line(text: str) -> str:
+    """What a host reports is shown as text, never as markup or terminal escapes."""
+    return " ".join(harmless(text).split())

@@ -13,7 +13,7 @@ from rich.text import Text
 from dlaunch.launcher.control.display import console as plain_console
 from dlaunch.launcher.health.display import summary
 from dlaunch.launcher.health.display.matrix import matrix
-from dlaunch.launcher.health.display.text import STYLES, one_line
+from dlaunch.launcher.health.display.summary import STYLES, one_line
 from dlaunch.launcher.health.findings import Findings
 
 _MOST_ROWS_OF_A_PROBLEM = 10

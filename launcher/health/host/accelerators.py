@@ -11,8 +11,7 @@ from dlaunch.collectives.device import nvidia
 from dlaunch.collectives.device.inventory import take_inventory
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError
 from dlaunch.launcher import formatting
-from dlaunch.launcher.health.host.probes import Reading
-from dlaunch.launcher.health.host.report import Setting
+from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
 # NVML's reasons for slow clocks. Idling and the power cap are left out: a healthy GPU has those.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "the power brake"}
@@ -23,77 +22,81 @@ _DRIVER_FIX = (
 )
 
 
-def accelerators(setting: Setting) -> Reading:
+def accelerators(setting: Setting) -> CheckResult:
     kind = None if setting.device == "cpu" else setting.device
     found = take_inventory(os.environ, kind)
     if not found.devices and found.problems:
         # A laptop may have the driver's library and no use for it. A lost GPU is another matter.
         is_lost = any("is lost" in problem for problem in found.problems)
-        return Reading("fail" if kind or is_lost else "warn", found.summary(kind), _DRIVER_FIX)
+        return CheckResult("fail" if kind or is_lost else "warn", found.summary(kind), _DRIVER_FIX)
     if kind and len(found.devices) < setting.nproc:
         fix = f"use --nproc {len(found.devices)}" if found.devices else "use --device cpu"
         detail = f"{found.summary(kind)} for {formatting.count(setting.nproc, 'rank')}"
-        return Reading("fail", detail, f"check the driver and the mask, or {fix}")
+        return CheckResult("fail", detail, f"check the driver and the mask, or {fix}")
     if found.vendor is None:
-        return Reading("skip", found.summary())
+        return CheckResult("skip", found.summary())
     names = Counter(device.name for device in found.devices)
     listing = ", ".join(f"{count} x {name}" for name, count in names.items())
     versions = {"accelerator": ", ".join(sorted(names))}
     if found.vendor is not nvidia.NVIDIA:
-        return Reading("ok", f"{listing}; their runtime tells nothing of errors or load", versions=versions)
+        return CheckResult(
+            "ok", f"{listing}; their runtime tells nothing of errors or load", versions=versions
+        )
     try:
         with nvidia.management() as nvml:
             gpus = nvidia.NVIDIA.visible(os.environ)
             return _inspect(nvml, gpus[: setting.nproc] if kind else gpus, listing, versions)
     except DeviceError as error:
-        return Reading("fail", str(error), _DRIVER_FIX, versions)
+        return CheckResult("fail", str(error), _DRIVER_FIX, versions)
 
 
-def _inspect(nvml: Any, gpus: Sequence[Accelerator], listing: str, versions: dict[str, str]) -> Reading:
+def _inspect(nvml: Any, gpus: Sequence[Accelerator], listing: str, versions: dict[str, str]) -> CheckResult:
     if driver := _ask(nvml, "SystemGetDriverVersion"):
         versions, listing = {**versions, "NVIDIA driver": driver}, f"{listing}, driver {driver}"
-    readings = [
-        Reading(one.status, one.detail if one.status == "skip" else f"gpu:{index} {one.detail}", one.fix)
+    results = [
+        CheckResult(one.status, one.detail if one.status == "skip" else f"gpu:{index} {one.detail}", one.fix)
         for index, gpu in enumerate(gpus)
         for one in (*_errors(nvml, gpu), *_throttling(nvml, gpu), *_held_memory(nvml, gpu))
     ]
-    troubles = sorted((one for one in readings if one.fix), key=lambda one: one.status != "fail")
+    troubles = sorted((one for one in results if one.fix), key=lambda one: one.status != "fail")
     if troubles:
         fix = "; ".join(dict.fromkeys(str(one.fix) for one in troubles))
-        return Reading(troubles[0].status, "; ".join(one.detail for one in troubles), fix, versions)
-    untold = ", ".join(dict.fromkeys(one.detail for one in readings))
-    return Reading("ok", listing + (untold and f"; the driver does not report {untold}"), versions=versions)
+        return CheckResult(troubles[0].status, "; ".join(one.detail for one in troubles), fix, versions)
+    untold = ", ".join(dict.fromkeys(one.detail for one in results))
+    return CheckResult(
+        "ok", listing + (untold and f"; the driver does not report {untold}"), versions=versions
+    )
 
 
-def _errors(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
+def _errors(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
     reset = f"sudo nvidia-smi --gpu-reset -i {gpu.uuid}, and replace it if this comes back"
     errors = _ask(nvml, "DeviceGetTotalEccErrors", gpu.handle, _UNCORRECTED, _SINCE_RESET)
     if errors is None:
-        yield Reading("skip", "ECC errors")
+        yield CheckResult("skip", "ECC errors")
     elif errors:
-        yield Reading("fail", f"has {formatting.count(errors, 'uncorrected ECC error')}", reset)
+        yield CheckResult("fail", f"has {formatting.count(errors, 'uncorrected ECC error')}", reset)
     *_, pending, failed = _ask(nvml, "DeviceGetRemappedRows", gpu.handle) or (False, False)
     if failed:
-        yield Reading("fail", "has faulty memory that it cannot remap", f"replace {gpu.uuid}")
+        yield CheckResult("fail", "has faulty memory that it cannot remap", f"replace {gpu.uuid}")
     elif pending:
-        yield Reading("warn", "has faulty memory that a reset would remap", reset)
+        yield CheckResult("warn", "has faulty memory that a reset would remap", reset)
 
 
-def _throttling(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
+def _throttling(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
     reasons = _ask(nvml, "DeviceGetCurrentClocksEventReasons", gpu.handle)
     if reasons is None:  # its name before driver 535
         reasons = _ask(nvml, "DeviceGetCurrentClocksThrottleReasons", gpu.handle)
     if reasons is None:
-        yield Reading("skip", "throttling")
+        yield CheckResult("skip", "throttling")
     elif causes := [cause for bit, cause in _THROTTLES.items() if reasons & bit]:
         fix = f"check its cooling and power: nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER -i {gpu.uuid}"
-        yield Reading("warn", f"is throttled by {' and '.join(causes)}", fix)
+        yield CheckResult("warn", f"is throttled by {' and '.join(causes)}", fix)
 
 
-def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
+def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
     memory = _ask(nvml, "DeviceGetMemoryInfo", gpu.handle)
     if memory is None:
-        yield Reading("skip", "memory in use")
+        yield CheckResult("skip", "memory in use")
     elif memory.used > max(_HELD_SHARE * memory.total, _HELD_BYTES):
         # In a container the list may be empty, or hold the host's numbers.
         pids = [str(one.pid) for one in _ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()]
@@ -101,7 +104,7 @@ def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[Reading]:
             f"has {formatting.size(memory.used)} of {formatting.size(memory.total)} held by other processes"
         )
         fix = "end them (nvidia-smi lists them), or choose other GPUs with CUDA_VISIBLE_DEVICES"
-        yield Reading("warn", detail + (f" (pid {formatting.some(pids)})" if pids else ""), fix)
+        yield CheckResult("warn", detail + (f" (pid {formatting.some(pids)})" if pids else ""), fix)
 
 
 def _ask(nvml: Any, question: str, *arguments: object) -> Any:

@@ -16,7 +16,7 @@ from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
     from dlaunch.collectives.communicator import Communicator
-    from dlaunch.launcher.health.host.device_sums import Summing, Values
+    from dlaunch.launcher.health.host.device_all_reduce import Summing, Values
 
 MARK = "all-reduce result: "
 # Libraries choose their algorithm and their transport by size.
@@ -37,7 +37,7 @@ def verify(timeout: float = 60.0) -> Result:
     """Every rank of the job calls this. It may hang or crash with the library, so it must be killable."""
     import dlaunch
     from dlaunch.collectives.errors import CommunicationError
-    from dlaunch.launcher.health.host import device_sums
+    from dlaunch.launcher.health.host import device_all_reduce
 
     rank, host = int(os.environ.get("RANK", 0)), os.uname().nodename
     try:
@@ -51,9 +51,9 @@ def verify(timeout: float = 60.0) -> Result:
         if shares:
             wrong = _wrong_sums(comm, _by_mpi, "mpi") or wrong
         if comm.device != "cpu":  # after wrong numbers too: the other ranks go on
-            with device_sums.summing(comm, timeout) as on_device:
+            with device_all_reduce.summing(comm, timeout) as on_device:
                 wrong = _wrong_sums(comm, on_device, comm.backend) or wrong
-    except device_sums.Unavailable as reason:
+    except device_all_reduce.Unavailable as reason:
         if not wrong:
             return Result(rank, host, "skip", f"not tried in device memory: {reason}")
     except DlaunchError as error:

@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, c_float, sizeof
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.health.host.probes import Reading
-from dlaunch.launcher.health.host.report import Setting
+from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
 _SECONDS, _LEAST_RUNS = 0.08, 5
 _SIDE = 192
@@ -19,13 +18,13 @@ _GPU_THREADS, _GPU_STEPS = 1 << 20, 1 << 15
 _SLOW_SHARE = 0.7  # of the median of this host's GPUs
 
 
-def compute(setting: Setting) -> Reading:
+def compute(setting: Setting) -> CheckResult:
     if setting.device == "xpu":
-        return Reading("skip", "dlaunch has no kernel for XPUs")
+        return CheckResult("skip", "dlaunch has no kernel for XPUs")
     return _on_cpu() if setting.device == "cpu" else _on_gpus(setting.nproc)
 
 
-def _on_cpu() -> Reading:
+def _on_cpu() -> CheckResult:
     # One core, so that hosts of different sizes compare.
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
     import numpy as np
@@ -36,16 +35,16 @@ def _on_cpu() -> Reading:
     score = 2 * _SIDE**3 / _best_time(lambda: np.matmul(matrix, matrix, out=product)) / 1e9
     if wrong := np.count_nonzero(product != whole @ whole):  # integers do not go through BLAS
         fix = "pip install --force-reinstall numpy; if that does not help, test the CPU and the memory"
-        return Reading("fail", f"a matrix product has {wrong} wrong numbers", fix)
-    return Reading("ok", f"{score:.0f} GFLOP/s on one core", compute=score)
+        return CheckResult("fail", f"a matrix product has {wrong} wrong numbers", fix)
+    return CheckResult("ok", f"{score:.0f} GFLOP/s on one core", compute=score)
 
 
-def _on_gpus(nproc: int) -> Reading:
+def _on_gpus(nproc: int) -> CheckResult:
     from dlaunch.collectives.device.inventory import take_inventory
     from dlaunch.collectives.device.vendor import DeviceError
 
     if not (count := min(nproc, len(take_inventory(os.environ, "gpu").devices))):
-        return Reading("skip", "no GPU is visible")
+        return CheckResult("skip", "no GPU is visible")
     scores = []
     with ThreadPoolExecutor(count) as pool:
         for index, run in enumerate([pool.submit(_on_gpu, index) for index in range(count)]):
@@ -53,13 +52,13 @@ def _on_gpus(nproc: int) -> Reading:
                 scores.append(run.result())
             except DeviceError as error:
                 fix = "see `nvidia-smi` and `dmesg -T | grep Xid`; test it with dcgmi diag -r 3"
-                return Reading("fail", f"gpu:{index}: {error}", fix)
+                return CheckResult("fail", f"gpu:{index}: {error}", fix)
     least, usual = min(scores), statistics.median(scores)
     detail = f"{least:.0f} GFLOP/s on gpu:{scores.index(least)}" + (", the slowest" if count > 1 else "")
     if least < _SLOW_SHARE * usual:
         fix = "unless it is a lesser model, see what else runs on it, and nvidia-smi -q -d PERFORMANCE"
-        return Reading("warn", f"{detail}; the median here is {usual:.0f}", fix, compute=least)
-    return Reading("ok", detail, compute=least)
+        return CheckResult("warn", f"{detail}; the median here is {usual:.0f}", fix, compute=least)
+    return CheckResult("ok", detail, compute=least)
 
 
 def _on_gpu(index: int) -> float:

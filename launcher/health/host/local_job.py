@@ -12,9 +12,8 @@ from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.health.host import all_reduce as program
-from dlaunch.launcher.health.host.examiner import contents
-from dlaunch.launcher.health.host.probes import RERUN_ALL_REDUCE, Reading
-from dlaunch.launcher.health.host.report import Setting
+from dlaunch.launcher.health.host.check_worker import contents
+from dlaunch.launcher.health.host.checks import RERUN_ALL_REDUCE, CheckResult, Setting
 from dlaunch.launcher.launch import run_node
 from dlaunch.store.token import new_token
 
@@ -25,14 +24,14 @@ WRONG_NUMBERS_FIX = (
 )
 
 
-def all_reduce(setting: Setting) -> Reading:
+def all_reduce(setting: Setting) -> CheckResult:
     nproc = setting.nproc
     if setting.device == "cpu":
         nproc = max(2, min(nproc, cgroups.usable_cpus(), _MOST_CPU_RANKS))
     try:
         placement = devices.place(nproc, setting.device, os.environ)
     except UsageError as error:
-        return Reading("skip", str(error))
+        return CheckResult("skip", str(error))
     config = JobConfig(
         Program("module", program.__name__, []),
         job_id=f"health-{os.urandom(3).hex()}",
@@ -49,12 +48,12 @@ def all_reduce(setting: Setting) -> Reading:
     for state, fix in (("wrong", WRONG_NUMBERS_FIX), ("error", RERUN_ALL_REDUCE)):
         if failed := [result for result in results if result.state == state]:
             others = [result.rank for result in failed[1:]]
-            return Reading(
+            return CheckResult(
                 "fail", failed[0].detail + (f"; {formatting.ranks(others)} too" if others else ""), fix
             )
     if cause:
-        return Reading("fail", verdict.headline(cause), cause.hint or RERUN_ALL_REDUCE)
+        return CheckResult("fail", verdict.headline(cause), cause.hint or RERUN_ALL_REDUCE)
     if len(results) < nproc:
-        return Reading("fail", f"only {len(results)} of {nproc} ranks gave a result", RERUN_ALL_REDUCE)
+        return CheckResult("fail", f"only {len(results)} of {nproc} ranks gave a result", RERUN_ALL_REDUCE)
     skipped = [result for result in results if result.state == "skip"]
-    return Reading("skip", skipped[0].detail) if skipped else Reading("ok", results[0].detail)
+    return CheckResult("skip", skipped[0].detail) if skipped else CheckResult("ok", results[0].detail)

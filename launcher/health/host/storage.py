@@ -7,8 +7,7 @@ import tempfile
 
 from dlaunch.collectives.engines.shared import room
 from dlaunch.launcher import formatting
-from dlaunch.launcher.health.host.probes import Reading
-from dlaunch.launcher.health.host.report import Setting
+from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
 _MIB = 1 << 20
 _SHM = room.FOLDER
@@ -22,59 +21,63 @@ _ENLARGE = (
 )
 
 
-def shared_memory(setting: Setting) -> Reading:
+def shared_memory(setting: Setting) -> CheckResult:
     if problem := _unwritable(_SHM):
-        return Reading(
+        return CheckResult(
             "fail", problem, "sudo mkdir -p /dev/shm && sudo mount -t tmpfs -o mode=1777 shm /dev/shm"
         )
     free, total = _room(_SHM)
     if not total:
-        return Reading("ok", f"{_SHM} has no limit")
+        return CheckResult("ok", f"{_SHM} has no limit")
     needed = _SHM_BASE + setting.nproc * (_SHM_CPU_RANK if setting.device == "cpu" else _SHM_DEVICE_RANK)
     detail = f"{_SHM} has {formatting.size(free)} free of {formatting.size(total)}"
     if free >= (wanted := max(needed, _MODEST_SHM)):
-        return Reading("ok", detail)
+        return CheckResult("ok", detail)
     fix = _ENLARGE if total < 2 * wanted else "remove what dead jobs have left there: ls -lhS /dev/shm"
     if free < needed:
         ranks = formatting.count(setting.nproc, "rank")
-        return Reading("fail", f"{detail}; a job of {ranks} needs {formatting.size(needed)} to start", fix)
-    return Reading("warn", f"{detail}; data loaders that fill it die of SIGBUS", fix)
+        return CheckResult(
+            "fail", f"{detail}; a job of {ranks} needs {formatting.size(needed)} to start", fix
+        )
+    return CheckResult("warn", f"{detail}; data loaders that fill it die of SIGBUS", fix)
 
 
-def fast_collectives(setting: Setting) -> Reading:
+def fast_collectives(setting: Setting) -> CheckResult:
     ranks, slower = max(setting.nproc, 2), "so collectives on this host fall back to MPI, which is slower"
     if lack := room.lack_of_extension():
         fix = "install a C compiler and Python's headers (gcc, python3-dev), then reinstall dlaunch"
-        return Reading("warn", f"{lack}, {slower}", fix)
+        return CheckResult("warn", f"{lack}, {slower}", fix)
     if not room.has_room(ranks):
-        return Reading(
+        return CheckResult(
             "warn", f"{_SHM} has under {formatting.size(room.needed(ranks))} free, {slower}", _ENLARGE
         )
-    return Reading("ok", "the C extension loads, and has room in /dev/shm")
+    return CheckResult("ok", "the C extension loads, and has room in /dev/shm")
 
 
-def disk(setting: Setting) -> Reading:
-    readings = [_folder(os.environ.get("TMPDIR") or "/tmp", "TMPDIR", vital=False)]
+def disk(setting: Setting) -> CheckResult:
+    results = [_folder(os.environ.get("TMPDIR") or "/tmp", "TMPDIR", vital=False)]
     if folder := setting.log_dir:
         folder = os.path.abspath(folder)
         while not os.path.exists(folder):  # the job would make it
             folder = os.path.dirname(folder)
-        readings.append(_folder(folder, "--log-dir", vital=True))
-    worst = min(readings, key=lambda reading: ("fail", "warn", "ok").index(reading.status))
-    return Reading(worst.status, "; ".join(dict.fromkeys(one.detail for one in readings)), worst.fix)
+        results.append(_folder(folder, "--log-dir", vital=True))
+    worst = min(results, key=lambda result: ("fail", "warn", "ok").index(result.status))
+    return CheckResult(worst.status, "; ".join(dict.fromkeys(one.detail for one in results)), worst.fix)
 
 
-def _folder(path: str, chosen_by: str, *, vital: bool) -> Reading:
+def _folder(path: str, chosen_by: str, *, vital: bool) -> CheckResult:
     elsewhere = f"point {chosen_by} at another folder"
     if problem := _unwritable(path):  # Python has other places for temporary files
-        return Reading("fail" if vital else "warn", problem, f"make it writable, or {elsewhere}")
+        return CheckResult("fail" if vital else "warn", problem, f"make it writable, or {elsewhere}")
     free, total = _room(path)
     if not total:
-        return Reading("ok", f"{path} is writable")
+        return CheckResult("ok", f"{path} is writable")
     detail = f"{path} has {formatting.size(free)} free"
     if free >= _MODEST_DISK:
-        return Reading("ok", detail)
-    return Reading("fail" if free < _LEAST_DISK else "warn", detail, f"make room in {path}, or {elsewhere}")
+        return CheckResult("ok", detail)
+    return CheckResult(
+        "fail" if free < _LEAST_DISK else "warn", detail, f"make room in {path}, or {elsewhere}"
+    )
 
 
 def _unwritable(folder: str) -> str:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Check, Fault, Findings
-from dlaunch.launcher.health.links.faults import why_not_connected
-from dlaunch.launcher.health.links.prober import PATIENCE
+from dlaunch.launcher.health.links.prober import PATIENCE, why_not_connected
 from dlaunch.launcher.health.links.speed import delay
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 from dlaunch.launcher.health.links import wire
 
-_MOST_STRANGERS = 128
-_LONGEST_TALK = 20.0
+_MOST_UNAUTHENTICATED = 128
+_CONNECTION_TIMEOUT = 20.0
 
 
 @dataclass
-class _Stranger:
+class _Challenge:
     expected: bytes
     deadline: float
     received: bytes = b""
@@ -37,11 +37,11 @@ class Listener:
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
         self._closing, self._closer = socket.socketpair()
-        self._strangers: dict[socket.socket, _Stranger] = {}  # the oldest first
+        self._unauthenticated: dict[socket.socket, _Challenge] = {}  # the oldest first
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._selector.register(self._closing, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._admit, name="link-listener", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="link-listener", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> Listener:
@@ -55,33 +55,33 @@ class Listener:
             self._closer.send(b".")  # closing alone wakes nobody if a forked child holds a copy
             self._thread.join()
 
-    def _admit(self) -> None:
+    def _loop(self) -> None:
         with self._socket, self._closing, self._selector:
             while True:
                 ready = [key.fileobj for key, _ in self._selector.select(1.0)]
                 if self._closing in ready:
                     break
-                for connection, stranger in list(self._strangers.items()):
+                for connection, challenge in list(self._unauthenticated.items()):
                     if connection in ready:
-                        self._hear(connection, stranger)
-                    elif time.monotonic() > stranger.deadline:
+                        self._read_proof(connection, challenge)
+                    elif time.monotonic() > challenge.deadline:
                         self._forget(connection).close()
                 if self._socket in ready:
-                    self._greet()
-            for connection in self._strangers:
+                    self._accept()
+            for connection in self._unauthenticated:
                 connection.close()
 
-    def _greet(self) -> None:
-        if len(self._strangers) >= _MOST_STRANGERS:
-            self._forget(next(iter(self._strangers))).close()
+    def _accept(self) -> None:
+        if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED:
+            self._forget(next(iter(self._unauthenticated))).close()
         try:
             connection, _ = self._socket.accept()
         except OSError:
             time.sleep(0.01)  # out of descriptors, the socket stays readable
             return
         nonce = os.urandom(wire.NONCE_SIZE)
-        self._strangers[connection] = _Stranger(
-            wire.proof(self._secret, nonce), time.monotonic() + _LONGEST_TALK
+        self._unauthenticated[connection] = _Challenge(
+            wire.proof(self._secret, nonce), time.monotonic() + _CONNECTION_TIMEOUT
         )
         self._selector.register(connection, selectors.EVENT_READ)
         with contextlib.suppress(OSError):  # the next read finds it closed
@@ -89,27 +89,27 @@ class Listener:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.send(wire.GREETING + nonce)
 
-    def _hear(self, connection: socket.socket, stranger: _Stranger) -> None:
+    def _read_proof(self, connection: socket.socket, challenge: _Challenge) -> None:
         try:
-            part = connection.recv(wire.PROOF_SIZE - len(stranger.received))
+            part = connection.recv(wire.PROOF_SIZE - len(challenge.received))
         except OSError:
             part = b""
-        stranger.received += part
-        if part and len(stranger.received) < wire.PROOF_SIZE:
+        challenge.received += part
+        if part and len(challenge.received) < wire.PROOF_SIZE:
             return
         self._forget(connection)
-        if hmac.compare_digest(stranger.received, stranger.expected):
-            threading.Thread(target=self._serve, args=(connection,), name="link-talk", daemon=True).start()
+        if hmac.compare_digest(challenge.received, challenge.expected):
+            threading.Thread(target=self._serve, args=(connection,), name="link-probe", daemon=True).start()
         else:
             connection.close()
 
     def _forget(self, connection: socket.socket) -> socket.socket:
         self._selector.unregister(connection)
-        del self._strangers[connection]
+        del self._unauthenticated[connection]
         return connection
 
     def _serve(self, connection: socket.socket) -> None:
-        deadline = time.monotonic() + _LONGEST_TALK
+        deadline = time.monotonic() + _CONNECTION_TIMEOUT
         with connection, contextlib.suppress(OSError):
             connection.sendall(wire.YES)
             for _ in range(wire.MOST_PINGS + 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import select
 import socket
 import struct
@@ -10,9 +11,9 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Fault, Link
 from dlaunch.launcher.health.links import wire
-from dlaunch.launcher.health.links.faults import why_not_connected
 from dlaunch.launcher.health.links.schedule import Round
 from dlaunch.store.address import join_host_port
 
@@ -22,6 +23,7 @@ _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 1.0
 _ROUND_TRIPS_TO_SPEED_UP = 20
 _LARGER_THAN_A_FRAME = 32 << 10
 _PROBES_AT_ONCE = 64
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
 
 def probe_round(
@@ -65,7 +67,7 @@ def probe(
             # Discard what is unsent at the end, or it would crawl through a slow link during the next probe.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             deadline = time.monotonic() + patience
-            if not _introduce(connection, secret, deadline):
+            if not _authenticate(connection, secret, deadline):
                 return broken("stranger", "something else answers there")
             latency, offset = _ping(connection, deadline)
             window = min(max(_SHORTEST_WINDOW, _ROUND_TRIPS_TO_SPEED_UP * latency), _LONGEST_WINDOW)
@@ -81,7 +83,21 @@ def probe(
     return Link(source, target, "ok", latency, rate, clock_offset=offset, clock_error=latency / 2)
 
 
-def _introduce(connection: socket.socket, secret: str, deadline: float) -> bool:
+def why_not_connected(error: OSError | UnicodeError, patience: float) -> tuple[Fault, str]:
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return "unresolved", "the name does not resolve"
+    if isinstance(error, TimeoutError):
+        return "silent", f"no answer in {duration(patience)}"
+    if isinstance(error, ConnectionRefusedError):
+        return "refused", "connection refused"
+    if isinstance(error, PermissionError):
+        return "refused", "forbidden by a local rule"
+    if error.errno in _NO_ROUTE:
+        return "no-route", "no route"
+    return "other", error.strerror or str(error)
+
+
+def _authenticate(connection: socket.socket, secret: str, deadline: float) -> bool:
     try:
         if wire.receive(connection, len(wire.GREETING), deadline) != wire.GREETING:
             return False

@@ -24,7 +24,7 @@ class Round(NamedTuple):
     bandwidth: bool
 
 
-class Survey:
+class LinkSchedule:
     """Iterate over it for the rounds, and `record` the results of each before taking the next.
 
     Reachability is tried for all pairs at once, so a dead host costs two timeouts and not one in each round.
@@ -135,10 +135,10 @@ def _pairings(hosts: Sequence[str]) -> list[list[Direction]]:
         turns = [0, *(1 + step * circle // _SAMPLED_PEERS for step in range(_SAMPLED_PEERS - 1))]
     pairings = []
     for turn in turns:
-        seats = [((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1)]
+        pairs = [((turn + step) % circle, (turn - step) % circle) for step in range(1, circle // 2 + 1)]
         if circle < len(hosts):
-            seats.append((turn, circle))
-        pairings.append([(hosts[one], hosts[other]) for one, other in seats])
+            pairs.append((turn, circle))
+        pairings.append([(hosts[one], hosts[other]) for one, other in pairs])
     return pairings
 
 

@@ -1,4 +1,4 @@
-"""Which links are slow, judged against their peers and nothing else."""
+"""Which links are slow, compared with their peers and nothing else."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """What a prober and a listener say to each other.
 
 The listener sends GREETING and a nonce, the prober its proof, the listener YES. Each PING is then answered
-with the time. BULK and a request end the talk: after another YES the prober sends zeros until the report.
+with the time. BULK and a request end the exchange: after another YES the prober sends zeros until the report.
 """
 
 from __future__ import annotations

@@ -10,10 +10,9 @@ from rich.console import Console
 
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.health.display import page, summary
-from dlaunch.launcher.health.display.document import as_json
 from dlaunch.launcher.health.display.progress import ProgressDisplay
 from dlaunch.launcher.health.display.terminal import show
-from dlaunch.launcher.health.findings import Check, Findings, Link, Progress
+from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, Link, findings_json
 
 ODD = '<script>"&[red]:smile:\x1b[2J\x1b]0;x\x07\u202e\udcff\r\né'
 
@@ -65,8 +64,8 @@ def test_json_has_the_promised_fields():
         "slow_links": [],
         "checks": [{"name": "links", "host": "a", "status": "fail", "detail": "cut", "fix": "mend"}],
     }
-    assert json.loads(as_json(findings)).items() >= promised.items()
-    assert json.loads(as_json(odd_findings()).encode("ascii"))["bad_nodes"] == [ODD]
+    assert json.loads(findings_json(findings)).items() >= promised.items()
+    assert json.loads(findings_json(odd_findings()).encode("ascii"))["bad_nodes"] == [ODD]
 
 
 def test_like_results_share_a_row_and_each_problem_has_its_fix():
@@ -172,8 +171,8 @@ def test_progress_names_a_stage_that_hangs_without_flooding_a_log(terminal, monk
     console = Console(file=io.StringIO(), force_terminal=terminal)
     with ProgressDisplay(console) as display:
         for number in range(100):
-            display.update(Progress(f"round {number}", number, 100))
-        display.update(Progress("waiting for [red]\x1b[2Jnode3", 0, 0))
+            display.update(CheckProgress(f"round {number}", number, 100))
+        display.update(CheckProgress("waiting for [red]\x1b[2Jnode3", 0, 0))
         while "waiting for [red]node3" not in console.file.getvalue():
             time.sleep(0.01)
     text = console.file.getvalue()

@@ -1,8 +1,9 @@
-"""The whole examination of a host: it ends on time, loses no check, and believes no wrong number."""
+"""All checks of a host together: they end on time, none is lost, and they believe no wrong number."""
 
 import os
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import psutil
@@ -103,6 +104,33 @@ def test_a_python_that_cannot_start_is_a_failure():
     report, checks = examined({"PYTHONHOME": "/nonexistent"}, quick=True)
     assert checks["examination"].status == "fail"
     assert {check.status for check in report.checks[1:]} == {"skip"}
+
+
+def test_the_checks_and_their_ranks_run_under_the_python_that_is_named(tmp_path):
+    other = tmp_path / "environment"
+    other.symlink_to(sys.prefix)
+    wrapper = write_script(tmp_path, f'#!/bin/sh\n{other}/bin/python "$@"\nexit $?\n', "wrapper")
+    os.chmod(wrapper, 0o755)
+    log = tmp_path / "pythons"
+    note = f"import sys; open({str(log)!r}, 'a', buffering=1).write(sys.executable + '\\n')"
+    write_script(tmp_path, note, "sitecustomize.py")
+    _, checks = examined({"PYTHONPATH": str(tmp_path)}, python=str(wrapper))
+    assert f"at {other}/bin/python," in checks["python"].detail
+    assert checks["all-reduce"].status == "ok"
+    pythons = log.read_text().split()
+    assert len(pythons) > 1 and set(pythons) == {f"{other}/bin/python"}
+
+
+@pytest.mark.parametrize(
+    ("name", "last_line"), [("python", "No module named 'dlaunch'"), ("absent", "No such file or directory")]
+)
+def test_a_named_python_that_cannot_run_dlaunch_is_one_failure(tmp_path, name, last_line):
+    venv.create(tmp_path, symlinks=True)
+    python = str(tmp_path / "bin" / name)
+    report, _ = examined({"PYTHONPATH": ""}, python=python)
+    (failure,) = [check for check in report.checks if check.status != "skip"]
+    assert failure.status == "fail" and python in failure.detail and failure.detail.endswith(last_line)
+    assert failure.fix == "Check that the ranks' Python can import dlaunch"
 
 
 def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from dlaunch.launcher.health.findings import Link
-from dlaunch.launcher.health.links.schedule import Survey
+from dlaunch.launcher.health.links.schedule import LinkSchedule
 
 
 def healthy(ends, bandwidth):
@@ -12,32 +12,32 @@ def healthy(ends, bandwidth):
 
 
 def run(size, measure=healthy, **options):
-    survey, rounds = Survey([f"n{number}" for number in range(size)], **options), []
-    for round_ in survey:
-        assert survey.rounds_done == len(rounds) < survey.rounds_expected
+    schedule, rounds = LinkSchedule([f"n{number}" for number in range(size)], **options), []
+    for round_ in schedule:
+        assert schedule.rounds_done == len(rounds) < schedule.rounds_expected
         if round_.bandwidth:
             busy = [host for ends in round_.probes for host in ends]
             assert len(busy) == len(set(busy))
         rounds.append(round_)
-        survey.record(measure(ends, round_.bandwidth) for ends in round_.probes)
-    return survey, rounds
+        schedule.record(measure(ends, round_.bandwidth) for ends in round_.probes)
+    return schedule, rounds
 
 
 @pytest.mark.parametrize("size", range(2, 33))
 def test_up_to_32_hosts_every_direction_is_measured_once_in_the_fewest_rounds(size):
-    survey, rounds = run(size)
+    schedule, rounds = run(size)
     measured = [ends for round_ in rounds if round_.bandwidth for ends in round_.probes]
-    assert sorted(measured) == sorted(itertools.permutations(survey.hosts, 2))
+    assert sorted(measured) == sorted(itertools.permutations(schedule.hosts, 2))
     assert len(rounds) == 1 + 2 * (size - 1 + size % 2)
 
 
 @pytest.mark.parametrize("size", [33, 34, 46, 99, 200])
 def test_a_sample_has_few_rounds_and_joins_all_hosts(size):
-    survey, rounds = run(size)
+    schedule, rounds = run(size)
     assert len(rounds) == 13
-    assert min(Counter(link.target for link in survey.links).values()) >= 5
+    assert min(Counter(link.target for link in schedule.links).values()) >= 5
     reached = {"n0"}
-    while more := {link.target for link in survey.links if link.source in reached} - reached:
+    while more := {link.target for link in schedule.links if link.source in reached} - reached:
         reached |= more
     assert len(reached) == size
 
@@ -61,9 +61,9 @@ def test_a_suspect_is_measured_again_alone_and_its_best_is_kept():
             else healthy(ends, bandwidth)
         )
 
-    survey, rounds = run(4, measure)
+    schedule, rounds = run(4, measure)
     assert [round_.probes for round_ in rounds[7:]] == [[("n0", "n1")]] * 3
-    assert survey.links[0].bandwidth == 3e6
+    assert schedule.links[0].bandwidth == 3e6
 
 
 def test_a_link_that_breaks_only_under_load_stays_broken():
@@ -74,12 +74,12 @@ def test_a_link_that_breaks_only_under_load_stays_broken():
 
 
 def test_a_dropped_host_is_probed_no_more_and_leaves_no_links():
-    survey = Survey(["a", "b", "c", "d"])
-    for number, round_ in enumerate(survey):
+    schedule = LinkSchedule(["a", "b", "c", "d"])
+    for number, round_ in enumerate(schedule):
         assert number == 0 or not any("c" in ends for ends in round_.probes)
-        survey.drop("c")
-        survey.record(healthy(ends, round_.bandwidth) for ends in round_.probes)
-    assert [(link.source, link.target) for link in survey.links] == list(itertools.permutations("abd", 2))
+        schedule.drop("c")
+        schedule.record(healthy(ends, round_.bandwidth) for ends in round_.probes)
+    assert [(link.source, link.target) for link in schedule.links] == list(itertools.permutations("abd", 2))
 
 
 def test_without_bandwidth_one_round_is_enough():

@@ -1,4 +1,4 @@
-"""The schedule and the judge together, on simulated networks with planted faults."""
+"""The schedule and the diagnosis together, on simulated networks with planted faults."""
 
 import itertools
 import random
@@ -6,8 +6,8 @@ import random
 import pytest
 
 from dlaunch.launcher.health.findings import Link
-from dlaunch.launcher.health.links.judge import judge
-from dlaunch.launcher.health.links.schedule import Survey
+from dlaunch.launcher.health.links.diagnosis import diagnose
+from dlaunch.launcher.health.links.schedule import LinkSchedule
 
 SIZES = [3, 4, 5, 6, 7, 8, 12, 17, 32, 33, 34, 63, 200]
 
@@ -34,10 +34,10 @@ def examine(size, broken=(), slow=(), far=(), clocks=None, seed=0, hiccups=0.0):
         rate = rate if bandwidth else None
         return Link(*ends, "ok", latency, rate, clock_offset=offset, clock_error=latency / 2)
 
-    survey = Survey(names(size))
-    for round_ in survey:
-        survey.record(measure(ends, round_.bandwidth) for ends in round_.probes)
-    findings = judge(survey.hosts, survey.links)
+    schedule = LinkSchedule(names(size))
+    for round_ in schedule:
+        schedule.record(measure(ends, round_.bandwidth) for ends in round_.probes)
+    findings = diagnose(schedule.hosts, schedule.links)
     assert all(check.fix for check in findings.checks if check.status in ("warn", "fail"))
     return findings
 
@@ -60,7 +60,9 @@ def both_ways(one, other):
 def sampled_pairs(size):
     hosts = names(size)
     return [
-        list(ends) for ends in next(iter(Survey(hosts))).probes if hosts.index(ends[0]) < hosts.index(ends[1])
+        list(ends)
+        for ends in next(iter(LinkSchedule(hosts))).probes
+        if hosts.index(ends[0]) < hosts.index(ends[1])
     ]
 
 
@@ -168,9 +170,9 @@ def test_clocks_without_a_majority_name_every_host(size):
 
 
 def test_an_offset_within_its_uncertainty_is_no_skew():
-    assert judge(["a", "b"], [Link("a", "b", "ok", 3.0, clock_offset=1.4, clock_error=1.5)]).status == "ok"
+    assert diagnose(["a", "b"], [Link("a", "b", "ok", 3.0, clock_offset=1.4, clock_error=1.5)]).status == "ok"
 
 
 def test_a_host_that_was_not_measured_is_skipped():
-    findings = judge(["a", "b", "c"], [Link("a", "b", "ok", 1e-4), Link("b", "a", "ok", 1e-4)])
+    findings = diagnose(["a", "b", "c"], [Link("a", "b", "ok", 1e-4), Link("b", "a", "ok", 1e-4)])
     assert [check.status for check in findings.checks if check.host == "c"] == ["skip", "skip"]

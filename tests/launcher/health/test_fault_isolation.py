@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from dlaunch.launcher.health import blame, peers
-from dlaunch.launcher.health.blame import Trial
+from dlaunch.launcher.health import fault_isolation, peers
+from dlaunch.launcher.health.fault_isolation import Trial
 
 
 def having(checks, status):
@@ -25,7 +25,7 @@ def sums(hosts, spoilers=(), silent=()):
             if host not in silent
         }
 
-    return blame.check_sums(list(hosts), run)
+    return fault_isolation.check_sums(list(hosts), run)
 
 
 @pytest.mark.parametrize(("hosts", "count"), [("abc", 1), ("abcd", 1), ("abcde", 2), ("abcdefgh", 3)])
@@ -45,7 +45,7 @@ def test_a_host_that_falls_silent_gets_no_other_blamed(hosts):
 
 
 def test_the_host_with_the_most_broken_links_is_left_out_first():
-    assert blame.well_connected("abcd", [("b", "a"), ("c", "a"), ("d", "a")]) == ["b", "c", "d"]
+    assert fault_isolation.well_connected("abcd", [("b", "a"), ("c", "a"), ("d", "a")]) == ["b", "c", "d"]
 
 
 def test_the_minority_has_the_odd_version_and_in_a_tie_all_do():

@@ -1,4 +1,4 @@
-"""Each probe of a host by itself, under real conditions or with a made-up /sys."""
+"""Each check of a host by itself, under real conditions or with a made-up /sys."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from dlaunch.launcher import cgroups
-from dlaunch.launcher.health.host import Setting, fabric, networking, resources, storage, store_access
+from dlaunch.launcher.health.host import Setting, networking, resources, storage
 from support import devices, needs
 from support.jobs import Job, write_script
 
@@ -115,7 +115,7 @@ def test_locked_memory_matters_only_with_rdma(lower, tmp_path):
 
 def test_a_port_that_is_down_counts_when_it_should_be_up(tmp_path, monkeypatch):
     def reading():
-        return fabric.infiniband(Setting(), str(tmp_path))
+        return networking.infiniband(Setting(), str(tmp_path))
 
     for variable in ("NCCL_IB_HCA", "UCX_NET_DEVICES"):
         monkeypatch.delenv(variable, raising=False)
@@ -187,18 +187,18 @@ def test_a_missing_temporary_folder_is_a_warning(tmp_path, monkeypatch):
 
 
 def test_the_store_must_answer_and_accept_the_token(tmp_path):
-    expect(store_access.store(Setting()), "skip")
-    expect(store_access.store(Setting(store="ftp://x")), "fail", fix="tcp://")
+    expect(networking.store(Setting()), "skip")
+    expect(networking.store(Setting(store="ftp://x")), "fail", fix="tcp://")
     token = write_script(tmp_path, "right", "token")
     with Job("store", "serve", "--listen", "127.0.0.1:0", "--token-file", token) as server:
         server.expect("\n")
         url = server.stdout.split()[0]
-        expect(store_access.store(Setting(store=url, token="right")), "ok", "round trip")
-        expect(store_access.store(Setting(store=url, token="wrong")), "fail", "token", "--token-file")
+        expect(networking.store(Setting(store=url, token="right")), "ok", "round trip")
+        expect(networking.store(Setting(store=url, token="wrong")), "fail", "token", "--token-file")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"redis://:hunter2@127.0.0.1:{closed.getsockname()[1]}"
-        refused = store_access.store(Setting(store=url, time_limit=0.3))
+        refused = networking.store(Setting(store=url, time_limit=0.3))
     expect(refused, "fail", "127.0.0.1", "start the store")
     assert "hunter2" not in repr(refused)
 

@@ -1,0 +1,106 @@
+"""Starts the check worker, ends it on time, and accounts for every check."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from dlaunch.launcher import codec, formatting
+from dlaunch.launcher.health.findings import Check
+from dlaunch.launcher.health.host.check_worker import MARK, CheckEvent, WorkerRequest
+from dlaunch.launcher.health.host.checks import CheckResult, CheckSpec, HostReport, Setting, checks_for
+
+# The current folder is taken off the path: a file there may have the name of a module of ours.
+_WORKER = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from dlaunch.launcher.health.host.check_worker import main; main()"
+)
+_TIME_TO_KILL = 0.2
+_IMPORT_FIX = "Check that the ranks' Python can import dlaunch"
+
+
+def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
+    """Check this host, whose name in the findings is `host`, within `setting.time_limit`.
+
+    `quick` leaves out what loads libraries or starts ranks, and accelerators that the job does not use.
+    """
+    output, on_time = _run_worker(WorkerRequest(setting, quick))
+    reported: dict[str, CheckResult | None] = {}
+    other_lines = []
+    for line in filter(None, output.splitlines()):
+        try:
+            event = codec.loads(CheckEvent, line.removeprefix(MARK).encode())
+            reported[event.check] = event.result
+        except ValueError:
+            other_lines.append(line)
+    checks = checks_for(setting, quick=quick)
+    patience = formatting.duration(setting.time_limit)
+    results = {
+        check.name: reported.get(check.name) or _absent(check, reported, on_time, patience)
+        for check in checks
+    }
+    if not reported or (on_time and not all(reported.get(check.name) for check in checks)):
+        python = setting.python or sys.executable
+        why = (other_lines or ["it was killed"])[-1] if on_time else f"Python did not start in {patience}"
+        fix = f"see that this works in the ranks' environment: {python} -m dlaunch --help"
+        if setting.python and on_time and not reported:
+            why, fix = f"{python} cannot run dlaunch: {why}", _IMPORT_FIX
+        results = {"examination": CheckResult("fail", f"the checks could not run: {why}", fix), **results}
+    return HostReport(
+        [Check(name, host, found.status, found.detail, found.fix) for name, found in results.items()],
+        {name: version for found in results.values() for name, version in found.versions.items()},
+        next((found.compute for found in results.values() if found.compute), None),
+    )
+
+
+def _absent(
+    check: CheckSpec, reported: dict[str, CheckResult | None], on_time: bool, patience: str
+) -> CheckResult:
+    if on_time or not reported:
+        return CheckResult("skip", "the examination ended before this check did")
+    if check.name in reported:
+        return CheckResult("fail", f"the check hangs: no answer in {patience}", check.if_stuck)
+    awaited = [name for name in check.after if not reported.get(name)]
+    return CheckResult(
+        "skip", f"not begun in {patience}" + "".join(f", for lack of {name}" for name in awaited)
+    )
+
+
+def _run_worker(request: WorkerRequest) -> tuple[str, bool]:
+    """What it printed, and whether it ended by itself."""
+    limit = request.setting.time_limit
+    deadline = time.monotonic() + max(limit - _TIME_TO_KILL, limit / 2)
+    try:
+        worker = subprocess.Popen(
+            [request.setting.python or sys.executable, "-c", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=request.setting.environment,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"cannot start a process: {error.strerror}", True
+    try:
+        output = worker.communicate(codec.dumps(request), deadline - time.monotonic())[0]
+        return output.decode(errors="replace"), True
+    except subprocess.TimeoutExpired as late:
+        return (late.output or b"").decode(errors="replace"), False
+    finally:
+        if worker.returncode is None:
+            _kill(worker)
+
+
+def _kill(worker: subprocess.Popen[bytes]) -> None:
+    """The ranks of the all-reduce are in other groups; their guardian sees to them."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(worker.pid, signal.SIGKILL)
+    for pipe in filter(None, (worker.stdin, worker.stdout)):
+        with contextlib.suppress(OSError):
+            pipe.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in the kernel stays
+        worker.wait(_TIME_TO_KILL / 2)
