@@ -14,13 +14,13 @@ import dlaunch
 from dlaunch.launcher.cli import dialects, options, redact
 from dlaunch.launcher.config import SUBCOMMANDS
 
-# Each name's module, which offers `command() -> click.Command`.
-_MODULES = {
-    "health-check": "dlaunch.launcher.cli.health_check",
-    "status": "dlaunch.launcher.cli.status",
-    "stacks": "dlaunch.launcher.cli.stacks",
-    "stop": "dlaunch.launcher.cli.stop",
-    "store": "dlaunch.launcher.cli.serve",
+# Each name's module, and the function there that makes its click.Command.
+_COMMANDS = {
+    "health-check": ("health_check", "command"),
+    "status": ("job_commands", "status_command"),
+    "stacks": ("job_commands", "stacks_command"),
+    "stop": ("job_commands", "stop_command"),
+    "store": ("serve", "command"),
 }
 _COMPLETE = "_DLAUNCH_COMPLETE"
 
@@ -74,8 +74,10 @@ def _run_command() -> click.Command:
 def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     """The command, its name and its arguments. A script called `store` is given as `./store`."""
     first = arguments[0] if arguments else ""
-    if first in _MODULES:
-        return importlib.import_module(_MODULES[first]).command(), f"dlaunch {first}", arguments[1:]
+    if first in _COMMANDS:
+        module, function = _COMMANDS[first]
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), function)()
+        return command, f"dlaunch {first}", arguments[1:]
     arguments = arguments[1:] if first == "run" else arguments
     return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
 

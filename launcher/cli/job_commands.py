@@ -1,69 +1,176 @@
-"""What `status`, `stacks` and `stop` share: their options, and how they fail."""
+"""`dlaunch status`, `stacks` and `stop`."""
 
 from __future__ import annotations
 
 import io
+import json
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 from click.core import ParameterSource
+from rich.live import Live
 
+from dlaunch.launcher import formatting
 from dlaunch.launcher.cli import options, redact
 from dlaunch.launcher.control import display, snapshot
-from dlaunch.launcher.control.errors import EXIT_NO_JOB, ControlError
-from dlaunch.launcher.control.lookup import Undecided
+from dlaunch.launcher.control.client import JobUnreachable
+from dlaunch.launcher.control.lookup import (
+    EXIT_NO_JOB,
+    ControlError,
+    FoundJob,
+    JobSelector,
+    NoSingleJob,
+    NoSuchJob,
+    find,
+)
+from dlaunch.launcher.control.snapshot import Snapshot
+from dlaunch.launcher.control.stop import stop
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.failure.stalls import grouped_stacks
 from dlaunch.store.errors import DlaunchError
 
-_FINDING = """Without JOB_ID this is your one running job. Under Slurm, JOB_ID may be Slurm's.
+_WHICH_JOB = """Without JOB_ID this is your one running job. Under Slurm, JOB_ID may be Slurm's.
 For a job that has no record in your home folder, add --store."""
+_REFRESH = 1.0
+_NODES_PER_SECOND = 100  # a large job is asked less often
 
 
-def build(
-    name: str, act: Callable[[Mapping[str, Any]], int], about: str, *more: click.Option
-) -> click.Command:
-    def callback(**values: Any) -> int:
+def status_command() -> click.Command:
+    return _command(
+        "status",
+        _status,
+        "Show a job's ranks. If it has ended or cannot be reached, show its record.",
+        click.Option(["--watch"], is_flag=True, help="Keep showing it until it ends."),
+        click.Option(
+            ["--json", "as_json"], is_flag=True, help="Print JSON; with --watch, one document a line."
+        ),
+    )
+
+
+def stacks_command() -> click.Command:
+    return _command("stacks", _stacks, "Print every rank's Python stack, the equal ones once.")
+
+
+def stop_command() -> click.Command:
+    about = "End a job as TERM would, giving its ranks their --grace, and wait until it has ended."
+    return _command("stop", _stop, about)
+
+
+def _status(selector: JobSelector, *, watch: bool, as_json: bool) -> None:
+    try:
+        found = find(selector)
+    except NoSingleJob as error:
+        jobs = [snapshot.of_record(run, error.now) for run in error.runs]
+        if as_json:
+            click.echo(json.dumps(snapshot.as_json(None, jobs), indent=None if watch else 2))
+        if error.running:
+            raise
+        if not as_json:
+            click.echo(f"{error}{'; the most recent:' if jobs else ''}")
+            if jobs:
+                display.console().print(display.listing(jobs))
+        return
+    others = [snapshot.of_record(run, found.now) for run in found.others]
+    snapshots = _follow(found) if watch else [snapshot.take(found)]
+    if as_json:
+        for job in snapshots:
+            click.echo(json.dumps(snapshot.as_json(job, others), indent=None if watch else 2))
+    else:
+        _show(snapshots, others, in_place=watch)
+
+
+def _follow(found: FoundJob) -> Iterator[Snapshot]:
+    while True:
+        yield (job := snapshot.take(found))
+        if job.is_over:
+            return
+        time.sleep(max(_REFRESH, len(job.nodes) / _NODES_PER_SECOND))
+        found = found.reread()
+
+
+def _show(snapshots: Iterable[Snapshot], others: Sequence[Snapshot], *, in_place: bool) -> None:
+    console = display.console()
+    if in_place and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for job in snapshots:
+                live.update(display.status(job, others), refresh=True)
+        return
+    for number, job in enumerate(snapshots):
+        console.line(1 if number else 0)
+        console.print(display.status(job, others))
+
+
+def _stacks(selector: JobSelector) -> None:
+    job = snapshot.take(find(selector), "stacks")
+    if job.is_over:
+        raise NoSuchJob(f"job {job.job_id} {display.headline(job)}; see: dlaunch status {job.job_id}")
+    if not job.is_live:
+        raise JobUnreachable(f"cannot ask job {job.job_id}: {job.problem or 'it has no store yet'}")
+    refusing = [node for node in job.nodes if node.refusal]
+    if refusing and len(refusing) == len(job.nodes):
+        raise ControlError(f"job {job.job_id} shows no stacks: {refusing[0].refusal}")
+    withheld = {rank.rank for node in refusing for rank in node.ranks}
+    lines = grouped_stacks([rank for rank in job.ranks if rank.rank not in withheld])
+    if not lines:
+        activities = formatting.some(sorted({node.activity for node in job.nodes}), limit=2)
+        lines = [f"job {job.job_id} has no ranks now: {activities}"]
+    if refusing:
+        hosts = formatting.some(sorted({node.host for node in refusing}))
+        lines.append(f"the job shows no stacks of {hosts}: {refusing[0].refusal}")
+    click.echo(display.harmless("\n".join([*lines, *display.silent_nodes(job)])))
+
+
+def _stop(selector: JobSelector) -> None:
+    click.echo(display.harmless(stop(find(selector), _say)))
+
+
+def _command(name: str, act: Callable[..., None], about: str, *flags: click.Option) -> click.Command:
+    """`act` takes the job's selector, and `flags` by their names."""
+
+    def callback(
+        job_id: str | None, store: str | None, token_file: str | None, no_auth: bool, **given: bool
+    ) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # ranks may print what this locale cannot
             sys.stdout.reconfigure(errors="replace")
         try:
-            _check(values)
-            return act(values)
-        except Undecided as undecided:
-            return _offer(undecided, name)
+            selector = JobSelector(job_id or "", store or "", token_file, no_auth)
+            _check(selector)
+            act(selector, **given)
+        except NoSingleJob as error:
+            return _ask_for_job_id(error, name)
         except DlaunchError as error:
-            say(str(error))
+            _say(str(error))
             if isinstance(error, ControlError):
                 return error.exit_code
             return EXIT_USAGE if isinstance(error, UsageError) else EXIT_LAUNCHER
+        return 0
 
-    parameters = [click.Argument(["job_id"], required=False), *more, *options.store_options()]
-    return click.Command(name, None, callback, parameters, f"{about}\n\n{_FINDING}")
+    parameters = [click.Argument(["job_id"], required=False), *flags, *options.store_options()]
+    return click.Command(name, None, callback, parameters, f"{about}\n\n{_WHICH_JOB}")
 
 
-def say(text: str) -> None:
+def _say(text: str) -> None:
     click.echo(f"dlaunch: {display.harmless(redact.masked(text))}", err=True)
 
 
-def _check(values: Mapping[str, Any]) -> None:
-    if "://" in (values["job_id"] or ""):
-        raise UsageError(
-            f"expected a job's id, not the URL {values['job_id']}; is --store missing before it?"
-        )
-    store = values["store"] or ""
+def _check(selector: JobSelector) -> None:
+    job_id, store = selector.job_id, selector.store
+    if "://" in job_id:
+        raise UsageError(f"expected a job's id, not the URL {job_id}; is --store missing before it?")
     for name in ("token_file", "no_auth"):
         typed = click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
         if typed and (not store or store.lower().startswith(("redis://", "rediss://"))):
             raise UsageError(f"--{name.replace('_', '-')} goes with --store tcp://HOST:PORT")
 
 
-def _offer(undecided: Undecided, name: str) -> int:
-    if not undecided.running:
-        say(str(undecided))
+def _ask_for_job_id(error: NoSingleJob, name: str) -> int:
+    if not error.running:
+        _say(str(error))
         return EXIT_NO_JOB
-    same_id = len({run.job_id for run in undecided.runs}) < len(undecided.runs)
-    say(f"{undecided}; name one: dlaunch {name} JOB_ID{' --store URL' if same_id else ''}")
-    jobs = [snapshot.of_record(run, undecided.now) for run in undecided.runs]
+    same_id = len({run.job_id for run in error.runs}) < len(error.runs)
+    _say(f"{error}; name one: dlaunch {name} JOB_ID{' --store URL' if same_id else ''}")
+    jobs = [snapshot.of_record(run, error.now) for run in error.runs]
     display.console(stderr=True).print(display.listing(jobs))
     return EXIT_USAGE

@@ -1,4 +1,4 @@
-"""Reaches a job through its store, and puts questions to its agents."""
+"""Connects to a job through its store, and puts questions to its agents."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.control.errors import NoSuchJob, OutOfReach
-from dlaunch.launcher.control.lookup import Target
+from dlaunch.launcher.control.lookup import ControlError, FoundJob, NoSuchJob
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.failure.views import NodeView
 from dlaunch.launcher.record.entry import Secret
@@ -17,13 +16,17 @@ from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.store import Store, StoreDenied, StoreTimeout, StoreUnavailable, connect
 from dlaunch.store.address import StoreAddress
 
-_CONNECT = 1.0
+_CONNECT_TIMEOUT = 1.0
 # For nodes that have in all likelihood gone, and so have no ranks to take time over.
-_SHORT_PATIENCE = 2.0
+_SHORT_TIMEOUT = 2.0
+
+
+class JobUnreachable(ControlError):
+    """The job may be running, but cannot be asked from here."""
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedNode:
     """A node that should answer."""
 
     host: str
@@ -31,86 +34,86 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Contact:
+class JobClient:
     job_id: str
-    store: str
-    keys: Store
-    plan: JobState | None
-    nodes: dict[str, Expected]  # by id, the leader first
-    patience: float
+    address: str
+    store: Store  # within the job's prefix
+    state: JobState | None
+    nodes: dict[str, ExpectedNode]  # by id, the leader first
+    timeout: float
     control_keys: dict[str, str] = field(repr=False)  # by node id, from the records that we can read
 
-    def ask(self, node_ids: Sequence[str], query: Query, patience: float) -> dict[str, NodeView]:
-        return queries.ask(self.keys, node_ids, query, patience, self.control_keys)
+    def ask(self, node_ids: Sequence[str], query: Query, timeout: float) -> dict[str, NodeView]:
+        return queries.ask(self.store, node_ids, query, timeout, self.control_keys)
 
 
 @contextlib.contextmanager
-def reach(target: Target) -> Iterator[Contact]:
-    """Raises OutOfReach if the store cannot be reached, now or during the block."""
-    secret = _way_in(target)
+def connect_to(found: FoundJob) -> Iterator[JobClient]:
+    """Raises JobUnreachable if the store cannot be reached, now or during the block."""
+    secret = _store_credentials(found)
     try:
-        store = _connect(secret, target)
+        store = _connect(secret, found)
         with contextlib.closing(store):
-            yield _roll(target, store, str(StoreAddress.parse(secret.url)))
+            yield _make_client(found, store, str(StoreAddress.parse(secret.url)))
     except (StoreUnavailable, StoreTimeout) as error:
-        raise OutOfReach(str(error)) from None
+        raise JobUnreachable(str(error)) from None
 
 
-def _way_in(target: Target) -> Secret:
-    if target.named_store:
-        return target.named_store
-    assert target.run is not None, "a job is found by its store or by its record"
-    nodes = [node for node in reversed(target.run.nodes) if node.entry.exit_code is None]
+def _store_credentials(found: FoundJob) -> Secret:
+    if found.named_store:
+        return found.named_store
+    assert found.run is not None, "a job is found by its store or by its record"
+    nodes = [node for node in reversed(found.run.nodes) if node.entry.exit_code is None]
     nodes = [node for node in nodes if node.entry.process.is_alive() is not False]
     for node in nodes:
         here = not node.entry.store_is_local or node.entry.process.shares_our_loopback()
         if here and (secret := node.secret()) and secret.url:
             return secret
-    if nodes and nodes[0].entry.store_is_local and nodes[0].seems_alive(target.now):
-        raise OutOfReach(f"its store can be reached only on {nodes[0].entry.view.host}; run this there")
-    raise OutOfReach("")
+    if nodes and nodes[0].entry.store_is_local and nodes[0].seems_alive(found.now):
+        raise JobUnreachable(f"its store can be reached only on {nodes[0].entry.view.host}; run this there")
+    raise JobUnreachable("")
 
 
-def _connect(secret: Secret, target: Target) -> Store:
+def _connect(secret: Secret, found: FoundJob) -> Store:
     try:
-        return connect(secret.url, token=secret.token, timeout=_CONNECT)
+        return connect(secret.url, token=secret.token, timeout=_CONNECT_TIMEOUT)
     except StoreDenied as error:
-        if target.named_store:
+        if found.named_store:
             raise
-        raise OutOfReach(f"another store has taken its address ({error})") from None
+        raise JobUnreachable(f"another store has taken its address ({error})") from None
 
 
-def _roll(target: Target, store: Store, address: str) -> Contact:
-    job_id = target.job_id or _served_job(store, address)
-    keys = wire.job_keys(store, job_id)
-    plan, leader = queries.read_state(keys), queries.read_leader(keys)
-    if not (plan or leader or target.run):
+def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
+    job_id = found.job_id or _served_job_id(store, address)
+    store = wire.job_keys(store, job_id)
+    state, leader = queries.read_state(store), queries.read_leader(store)
+    if not (state or leader or found.run):
         raise NoSuchJob(f"the store {address} knows no job {job_id}")
     nodes = {}
-    is_over = plan is not None and plan.phase == "done"
+    is_over = state is not None and state.phase == "done"
     if leader and not is_over:
-        nodes[leader] = Expected("")
-    if plan and not is_over:
+        nodes[leader] = ExpectedNode("")
+    if state and not is_over:
         first = 0
-        for seat in plan.slots:
-            if seat.id not in plan.departed:
-                nodes[seat.id] = Expected(seat.host, range(first, first + seat.nproc))
-            first += seat.nproc
-    # Spares and nodes that wait have no seat; only the record knows them.
+        for slot in state.slots:
+            if slot.id not in state.departed:
+                nodes[slot.id] = ExpectedNode(slot.host, range(first, first + slot.nproc))
+            first += slot.nproc
+    # Spares and nodes that wait have no slot; only the record knows them.
     recorded = (
-        [node.entry.view for node in target.run.nodes if node.seems_alive(target.now)] if target.run else []
+        [node.entry.view for node in found.run.nodes if node.seems_alive(found.now)] if found.run else []
     )
     for view in recorded:
         if view.id not in nodes or not nodes[view.id].host:
-            nodes[view.id] = Expected(view.host)
-    doubtful = is_over or (target.run is not None and not recorded)
-    patience = _SHORT_PATIENCE if doubtful else queries.PATIENCE
-    return Contact(job_id, address, keys, plan, nodes, patience, _control_keys(target))
+            nodes[view.id] = ExpectedNode(view.host)
+    doubtful = is_over or (found.run is not None and not recorded)
+    timeout = _SHORT_TIMEOUT if doubtful else queries.PATIENCE
+    return JobClient(job_id, address, store, state, nodes, timeout, _control_keys(found))
 
 
-def _control_keys(target: Target) -> dict[str, str]:
+def _control_keys(found: FoundJob) -> dict[str, str]:
     control_keys = {}
-    for node in target.run.nodes if target.run else ():
+    for node in found.run.nodes if found.run else ():
         if secret := node.secret():
             if not secret.control_key:  # the job has none, and may have thousands of records
                 break
@@ -118,7 +121,7 @@ def _control_keys(target: Target) -> dict[str, str]:
     return control_keys
 
 
-def _served_job(store: Store, address: str) -> str:
+def _served_job_id(store: Store, address: str) -> str:
     try:
         return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
     except StoreTimeout:

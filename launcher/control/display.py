@@ -57,7 +57,7 @@ def listing(jobs: Iterable[Snapshot]) -> Table:
     return table
 
 
-def silence(job: Snapshot) -> list[str]:
+def silent_nodes(job: Snapshot) -> list[str]:
     if not job.silent:
         return []
     hosts = formatting.some([node.host or "the leading node" for node in job.silent])
@@ -73,7 +73,7 @@ def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableTyp
         yield _text(f"This is its record, since it cannot be asked: {job.problem}", "yellow")
     if job.ranks or any(node.ranks for node in job.silent):
         yield _ranks(job)
-    yield from (_text(line, "red") for line in silence(job))
+    yield from (_text(line, "red") for line in silent_nodes(job))
     if job.state != "ended":
         yield from map(_text, _activities(job))
     if not job.is_live:

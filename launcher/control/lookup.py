@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from dlaunch.launcher.control.errors import NoSuchJob
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, UsageError
 from dlaunch.launcher.record import archive, retention
 from dlaunch.launcher.record.archive import Run
 from dlaunch.launcher.record.entry import Secret
@@ -17,18 +15,41 @@ from dlaunch.store.address import StoreAddress
 from dlaunch.store.errors import DlaunchError, StoreError
 from dlaunch.store.token import find_token
 
+EXIT_NO_JOB = 1
 _RECENT = 10
 
 
+class ControlError(DlaunchError):
+    """A command could not do as asked."""
+
+    exit_code = EXIT_LAUNCHER
+
+
+class NoSuchJob(ControlError):
+    """No job has that id, or it is not running."""
+
+    exit_code = EXIT_NO_JOB
+
+
 @dataclass(frozen=True)
-class Target:
+class JobSelector:
+    """With neither an id nor a store, it is the user's one running job."""
+
+    job_id: str = ""
+    store: str = field(default="", repr=False)
+    token_file: str | None = None
+    no_auth: bool = False
+
+
+@dataclass(frozen=True)
+class FoundJob:
     job_id: str  # empty: whichever job serves the named store
     now: float  # by the records' clock
     run: Run | None = None
     others: list[Run] = field(default_factory=list)  # that answer to the same id, newest first
     named_store: Secret | None = None
 
-    def reread(self) -> Target:
+    def reread(self) -> FoundJob:
         """The same run, as its record stands now."""
         if self.run is None:
             return self
@@ -38,7 +59,7 @@ class Target:
         return dataclasses.replace(self, run=next(same, self.run), now=archive.clock(os.path.dirname(folder)))
 
 
-class Undecided(DlaunchError):
+class NoSingleJob(DlaunchError):
     """Several jobs are running, or none is. `runs` are those, or else the most recent."""
 
     def __init__(self, runs: Sequence[Run], now: float, *, running: bool) -> None:
@@ -46,8 +67,8 @@ class Undecided(DlaunchError):
         self.runs, self.now, self.running = runs, now, running
 
 
-def find(values: Mapping[str, Any]) -> Target:
-    job_id, named = values["job_id"] or "", _named_store(values)
+def find(selector: JobSelector) -> FoundJob:
+    job_id, named = selector.job_id, _named_store(selector)
     runs, now, where = _own_runs(job_id)
     if named:
         runs = [run for run in runs if _is_at(run, named.url)]
@@ -55,21 +76,21 @@ def find(values: Mapping[str, Any]) -> Target:
     if len(running) > 1:
         running = [run for run in running if run.job_id == job_id] or running
     if len(running) > 1:
-        raise Undecided(running, now, running=True)
+        raise NoSingleJob(running, now, running=True)
     if running or (job_id and runs):
         run = (running or runs)[0]
         others = [other for other in runs if other is not run and (job_id or other.job_id == run.job_id)]
-        if named and running and not _names_a_secret(values):
+        if named and running and not _has_credentials(selector):
             named = None  # the job may have a token of its own, which its record holds
-        return Target(run.job_id, now, run, others, named)
+        return FoundJob(run.job_id, now, run, others, named)
     if named:
-        return Target(job_id, now, named_store=named)
+        return FoundJob(job_id, now, named_store=named)
     if job_id:
         raise NoSuchJob(
             f"there is no record of job {job_id} {where}. `dlaunch status` lists your jobs; "
             "for one that was started with another home folder, add --store URL"
         )
-    raise Undecided(runs[:_RECENT], now, running=False)
+    raise NoSingleJob(runs[:_RECENT], now, running=False)
 
 
 def answers_to(name: str, job_id: str) -> bool:
@@ -108,19 +129,19 @@ def _is_at(run: Run, url: str) -> bool:
     return is_ours and entry.store == str(StoreAddress.parse(url))
 
 
-def _names_a_secret(values: Mapping[str, Any]) -> bool:
-    given = (values["token_file"], values["no_auth"], os.environ.get("DLAUNCH_TOKEN"), "@" in values["store"])
+def _has_credentials(selector: JobSelector) -> bool:
+    given = (selector.token_file, selector.no_auth, os.environ.get("DLAUNCH_TOKEN"), "@" in selector.store)
     return any(given)
 
 
-def _named_store(values: Mapping[str, Any]) -> Secret | None:
-    if not (url := values["store"]):
+def _named_store(selector: JobSelector) -> Secret | None:
+    if not (url := selector.store):
         return None
-    if values["no_auth"] and values["token_file"]:
+    if selector.no_auth and selector.token_file:
         raise UsageError("--no-auth and --token-file contradict each other; give only one")
     try:
-        if values["no_auth"] or StoreAddress.parse(url).scheme != "tcp":
+        if selector.no_auth or StoreAddress.parse(url).scheme != "tcp":
             return Secret(url, "")
-        return Secret(url, find_token(values["token_file"], create=False) or "")
+        return Secret(url, find_token(selector.token_file, create=False) or "")
     except StoreError as error:
         raise UsageError(str(error)) from None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from dlaunch.launcher.control.client import Contact, Expected, reach
-from dlaunch.launcher.control.errors import OutOfReach
-from dlaunch.launcher.control.lookup import Target
+from dlaunch.launcher.control.client import ExpectedNode, JobClient, JobUnreachable, connect_to
+from dlaunch.launcher.control.lookup import FoundJob
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView
@@ -17,6 +17,12 @@ from dlaunch.launcher.rendezvous import queries
 
 # "dead": it left no verdict and has stopped writing its record. "unknown": it may have died just now.
 State = Literal["running", "ended", "dead", "unknown"]
+
+_JSON_VERSION = 1
+_RANK_FIELDS = (
+    *("rank", "host", "pid", "state", "status", "cpu_percent", "memory"),
+    *("collective", "waited", "collectives", "idle"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Snapshot:
     elapsed: float | None = None
     problem: str = ""  # why the agents could not be asked
     nodes: list[NodeView] = field(default_factory=list)
-    silent: list[Expected] = field(default_factory=list)
+    silent: list[ExpectedNode] = field(default_factory=list)
     output: dict[int, list[str]] = field(default_factory=dict)
     notes: list[tuple[float, str]] = field(default_factory=list)  # with their ages, oldest first
     exit_code: int | None = None
@@ -50,19 +56,19 @@ class Snapshot:
         return self.state in ("ended", "dead")
 
 
-def take(target: Target, kind: Literal["status", "stacks"] = "status") -> Snapshot:
+def take(found: FoundJob, kind: Literal["status", "stacks"] = "status") -> Snapshot:
     try:
-        with reach(target) as contact:
-            if snapshot := _ask(target, contact, kind):
+        with connect_to(found) as client:
+            if snapshot := _ask(found, client, kind):
                 return snapshot
         problem = (
-            f"none of the nodes of job {contact.job_id} answers at {contact.store}; it has probably died"
+            f"none of the nodes of job {client.job_id} answers at {client.address}; it has probably died"
         )
-    except OutOfReach as error:
+    except JobUnreachable as error:
         problem = str(error)
-    if (target := target.reread()).run is None:
-        raise OutOfReach(problem)
-    snapshot = of_record(target.run, target.now)
+    if (found := found.reread()).run is None:
+        raise JobUnreachable(problem)
+    snapshot = of_record(found.run, found.now)
     if snapshot.state == "ended":
         return snapshot
     state = "unknown" if snapshot.state == "running" else snapshot.state
@@ -99,32 +105,65 @@ def _outlived_the_rest(run: Run) -> bool:
     return run.last.written - ended > run.last.entry.period
 
 
-def _ask(target: Target, contact: Contact, kind: Literal["status", "stacks"]) -> Snapshot | None:
+def _ask(found: FoundJob, client: JobClient, kind: Literal["status", "stacks"]) -> Snapshot | None:
     answers = {}
-    if contact.nodes:
-        answers = contact.ask(list(contact.nodes), queries.Query(kind), contact.patience)
+    if client.nodes:
+        answers = client.ask(list(client.nodes), queries.Query(kind), client.timeout)
     if not answers:
-        plan = queries.read_state(contact.keys)
-        if plan and plan.phase == "done" and plan.outcome and target.run is None:
-            return _of_outcome(contact, plan.outcome)
+        state = queries.read_state(client.store)
+        if state and state.phase == "done" and state.outcome and found.run is None:
+            return _of_outcome(client, state.outcome)
         return None
-    recorded = Snapshot(contact.job_id, "running")
-    if target.run and any(node.entry.view.id in answers for node in target.run.nodes):
-        recorded = of_record(target.run, target.now)
+    recorded = Snapshot(client.job_id, "running")
+    if found.run and any(node.entry.view.id in answers for node in found.run.nodes):
+        recorded = of_record(found.run, found.now)
     return Snapshot(
-        contact.job_id,
+        client.job_id,
         "running",
-        contact.store,
+        client.address,
         recorded.program,
         is_live=True,
         elapsed=recorded.elapsed,
         nodes=sorted(answers.values(), key=lambda view: view.attempt),
-        silent=[node for node_id, node in contact.nodes.items() if node_id not in answers],
+        silent=[node for node_id, node in client.nodes.items() if node_id not in answers],
         output=recorded.output,
         notes=recorded.notes,
     )
 
 
-def _of_outcome(contact: Contact, outcome: Outcome) -> Snapshot:
-    text = verdict.describe(outcome, outcome.cause, f"job {contact.job_id}") if outcome.cause else ""
-    return Snapshot(contact.job_id, "ended", contact.store, exit_code=outcome.exit_code, verdict=text)
+def _of_outcome(client: JobClient, outcome: Outcome) -> Snapshot:
+    text = verdict.describe(outcome, outcome.cause, f"job {client.job_id}") if outcome.cause else ""
+    return Snapshot(client.job_id, "ended", client.address, exit_code=outcome.exit_code, verdict=text)
+
+
+def as_json(job: Snapshot | None, others: Sequence[Snapshot]) -> dict[str, Any]:
+    """For `dlaunch status --json`. Within a version, fields are only ever added."""
+    return {
+        "version": _JSON_VERSION,
+        "job": job and _job_as_json(job),
+        "others": [_job_as_json(other) for other in others],
+    }
+
+
+def _job_as_json(job: Snapshot) -> dict[str, Any]:
+    nodes = [
+        (node.host, job.is_live, node.activity, [rank.rank for rank in node.ranks]) for node in job.nodes
+    ]
+    nodes += [(node.host, False, "", list(node.ranks)) for node in job.silent]
+    return {
+        "job_id": job.job_id,
+        "state": job.state,
+        "live": job.is_live,
+        "age": job.age,
+        "elapsed": job.elapsed,
+        "problem": job.problem,
+        "store": job.store,
+        "program": job.program,
+        "attempts": job.attempt + 1 if job.nodes else None,
+        "exit_code": job.exit_code,
+        "verdict": job.verdict,
+        "nodes": [dict(zip(("host", "answered", "activity", "ranks"), node, strict=True)) for node in nodes],
+        "ranks": [{name: getattr(rank, name) for name in _RANK_FIELDS} for rank in job.ranks],
+        "output": {str(rank): lines for rank, lines in sorted(job.output.items())},
+        "notes": [{"age": age, "text": text} for age, text in job.notes],
+    }

@@ -1,0 +1,108 @@
+"""Asks a job to stop, and waits until it has ended."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import time
+from collections.abc import Callable
+
+from dlaunch.launcher.control import display, snapshot
+from dlaunch.launcher.control.client import JobClient, JobUnreachable, connect_to
+from dlaunch.launcher.control.lookup import ControlError, FoundJob
+from dlaunch.launcher.rendezvous import queries
+from dlaunch.launcher.rendezvous.queries import Query
+from dlaunch.store import StoreUnavailable
+
+_POLL = 0.1
+_LIVENESS_CHECK = 3.0
+_FIRST_TIMEOUT = 2.0
+_NODES_ASKED = 8
+_EXIT_TIMEOUT = 5.0  # from the job's end until its agents have written their records and gone
+
+
+def stop(found: FoundJob, say: Callable[[str], None]) -> str:
+    """Returns what became of the job. `say` is told when the wait begins."""
+    try:
+        with connect_to(found) as client:
+            stopped = bool(client.nodes) and _stop_and_wait(found, client, say)
+        problem = "none of its nodes answers"
+    except JobUnreachable as error:
+        stopped, problem = False, str(error) or "it has no store yet"
+    if stopped:
+        _wait_for_agents(found)
+        return f"job {client.job_id} has ended"
+    job = snapshot.take(found) if found.run is None else _recorded(found)
+    if not job.is_over:
+        raise JobUnreachable(f"cannot stop job {job.job_id}: {problem}")
+    return f"nothing to stop: job {job.job_id} {display.headline(job)}"
+
+
+def _recorded(found: FoundJob) -> snapshot.Snapshot:
+    found = found.reread()
+    assert found.run is not None
+    return snapshot.of_record(found.run, found.now)
+
+
+def _stop_and_wait(found: FoundJob, client: JobClient, say: Callable[[str], None]) -> bool:
+    try:
+        if not _deliver(client):
+            return _is_done(client)
+        say(f"stopping job {client.job_id}; its ranks have their --grace to save")
+        return _wait(client)
+    except StoreUnavailable as error:
+        # A store that a node serves goes with the job. Silence may be the network, and Redis may be back.
+        has_gone = error.reason in ("gone", "refused") and client.address.startswith("tcp://")
+        if not has_gone and not (found.run and _recorded(found).is_over):
+            raise
+        return True
+
+
+def _deliver(client: JobClient) -> bool:
+    """One node is enough. The others are asked only if the first is silent."""
+    first, *rest = sorted(client.nodes, key=lambda node_id: node_id not in client.control_keys)
+    query = Query("stop", _user_at_host())
+    answers = client.ask([first], query, _FIRST_TIMEOUT if rest else client.timeout)
+    if not answers and rest:
+        answers = client.ask(rest[-_NODES_ASKED:], query, client.timeout)
+    if answers and all(view.refusal for view in answers.values()):
+        raise ControlError(f"job {client.job_id} did not stop: {next(iter(answers.values())).refusal}")
+    return bool(answers)
+
+
+def _wait(client: JobClient) -> bool:
+    """The grace may be of any length, so wait for as long as some node is there to see it out."""
+    checked = time.monotonic()
+    while not _is_done(client):
+        time.sleep(_POLL)
+        if time.monotonic() - checked > _LIVENESS_CHECK:
+            if not queries.ask(client.store, list(client.nodes), Query("progress"), _LIVENESS_CHECK):
+                return _is_done(client) or not any(node.ranks for node in client.nodes.values())
+            checked = time.monotonic()
+    return True
+
+
+def _is_done(client: JobClient) -> bool:
+    before, state = client.state, queries.read_state(client.store)
+    if state is None or state == before:
+        return False
+    return state.phase == "done" or (
+        before is not None and before.phase != "done" and state.run != before.run
+    )
+
+
+def _wait_for_agents(found: FoundJob) -> None:
+    """So that the next command sees the verdict, and the next launch finds the port free."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT
+    while (found := found.reread()).run and time.monotonic() < deadline:
+        if not any(node.seems_alive(found.now) or node.entry.process.is_alive() for node in found.run.nodes):
+            return
+        time.sleep(_POLL)
+
+
+def _user_at_host() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's uid may have no name
+        user = f"uid {os.getuid()}"
+    return f"{user}@{os.uname().nodename}"
