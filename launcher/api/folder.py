@@ -38,8 +38,8 @@ class CallFolder:
         return self.path / "call.pickle"
 
     @property
-    def ending(self) -> Path:
-        return self.path / "ending.json"
+    def outcome(self) -> Path:
+        return self.path / "outcome.json"
 
     def result(self, rank: int) -> Path:
         return self.path / f"result-{rank}.pickle"

@@ -67,12 +67,12 @@ def launch(
         if not job.follow(timeout):
             late = f"the ranks had not finished after {formatting.duration(timeout or 0)}, and were stopped"
             raise LaunchTimeout("\n".join(filter(None, [late, job.stacks()])))
-        if not folder.ending.exists():
+        if not folder.outcome.exists():
             raise DlaunchError("the process that supervised the ranks died, and they were killed with it")
-        ending = codec.loads(CallOutcome, folder.ending.read_bytes())
-        if cause := ending.outcome.cause:
-            raise _error_for(ending.outcome, cause, folder, classes)
-        return [_result(folder, rank, classes) for rank in range(ending.nproc)]
+        finished = codec.loads(CallOutcome, folder.outcome.read_bytes())
+        if cause := finished.outcome.cause:
+            raise _error_for(finished.outcome, cause, folder, classes)
+        return [_result(folder, rank, classes) for rank in range(finished.nproc)]
 
 
 def _check(fn: object, nproc: Any, args: object, env: Mapping[Any, Any], timeout: object) -> None:

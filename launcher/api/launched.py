@@ -8,6 +8,6 @@ if __name__ == "__main__":
         request = json.load(file)
     sys.path[:], sys.argv[:] = request["path"], request["argv"]
 
-    from dlaunch.launcher.api.rank import answer_call
+    from dlaunch.launcher.api.rank import run_call
 
-    answer_call(file.name)
+    run_call(file.name)

@@ -13,7 +13,7 @@ from dlaunch.launcher.api.folder import CallFolder
 from dlaunch.store.errors import DlaunchError
 
 
-def answer_call(request: str) -> None:
+def run_call(request: str) -> None:
     folder, rank = CallFolder(Path(request).parent), int(os.environ["RANK"])
     classes: list[type] = []
     try:
@@ -29,7 +29,7 @@ def answer_call(request: str) -> None:
         # Plain pickle, as in torch.save() or all_gather_object(), looks a notebook's classes up there.
         in_main = {kind.__qualname__: kind for kind in classes if kind.__module__ == "__main__"}
         vars(sys.modules["__main__"]).update(in_main)
-        _leave_result(fn(*args, **kwargs), folder, rank, classes)
+        _write_result(fn(*args, **kwargs), folder, rank, classes)
     except SystemExit:
         raise
     except BaseException as error:
@@ -40,7 +40,7 @@ def answer_call(request: str) -> None:
         raise
 
 
-def _leave_result(result: object, folder: CallFolder, rank: int, classes: list[type]) -> None:
+def _write_result(result: object, folder: CallFolder, rank: int, classes: list[type]) -> None:
     try:
         with folder.result(rank).open("wb") as file:
             replies.dump(result, file, classes)

@@ -72,11 +72,11 @@ def _hear(lifeline: int, caller: int) -> bool:
 def _run_job(folder: CallFolder) -> None:
     try:
         config = _configure(folder)
-        ending = CallOutcome(config.nproc, launch.run_node(config))
+        finished = CallOutcome(config.nproc, launch.run_node(config))
     except (DlaunchError, OSError) as error:
-        ending = CallOutcome(0, launch.failed_start(error))
+        finished = CallOutcome(0, launch.failed_start(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    folder.ending.write_bytes(codec.dumps(ending))
+    folder.outcome.write_bytes(codec.dumps(finished))
 
 
 def _configure(folder: CallFolder) -> JobConfig:

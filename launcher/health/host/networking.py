@@ -7,14 +7,13 @@ import os
 import socket
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from concurrent.futures import TimeoutError as LookupTimeout
 
 from dlaunch.collectives import network
 from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
-from dlaunch.store import DlaunchError, Store, StoreDenied, StoreError, StoreUnavailable, connect
+from dlaunch.store import DlaunchError, Store, StoreDenied, StoreError, StoreUnavailable, connect, net
 from dlaunch.store.address import StoreAddress
+from dlaunch.store.retry import BlockingCall, Deadline
 
 _SLOW_LOOKUP = 2.0
 # Each variable that names interfaces, and the devices on which no job gets past a wrong one.
@@ -32,29 +31,19 @@ _SLOW_TRIP = 0.5  # agents post once a second
 
 
 def name_resolution(setting: Setting) -> CheckResult:
-    name, pool = socket.gethostname(), ThreadPoolExecutor(2)
-    lookups = pool.map(_resolved, (name, "localhost"), timeout=_SLOW_LOOKUP)
-    pool.shutdown(wait=False)  # a resolver can take half a minute to give up
-    try:
-        addresses, loopback = lookups
-    except LookupTimeout:
-        detail = (
-            f"looking up {name} takes over {formatting.duration(_SLOW_LOOKUP)}, which delays libraries' start"
-        )
+    name = socket.gethostname()
+    lookups = BlockingCall(lambda: net.resolve(name)), BlockingCall(lambda: net.resolve("localhost"))
+    deadline = Deadline(_SLOW_LOOKUP)  # a resolver can take half a minute to give up
+    if not all(lookup.wait(deadline.left) for lookup in lookups):
+        slow = formatting.duration(_SLOW_LOOKUP)
         fix = f"mend the servers in /etc/resolv.conf, or: {_listing('127.0.1.1', name)}"
-        return CheckResult("warn", detail, fix)
+        return CheckResult("warn", f"looking up {name} takes over {slow}, which delays libraries' start", fix)
+    addresses, loopback = (lookup.result() for lookup in lookups)
     if not loopback:
         return CheckResult("warn", "localhost does not resolve", _listing("127.0.0.1", "localhost"))
     if not addresses:
         return CheckResult("ok", f"{name} does not resolve, which does no harm: ranks are given addresses")
     return CheckResult("ok", f"{name} is {formatting.some(addresses, limit=2)}")
-
-
-def _resolved(name: str) -> list[str]:
-    try:
-        return list(dict.fromkeys(str(entry[4][0]) for entry in socket.getaddrinfo(name, None)))
-    except (OSError, UnicodeError):
-        return []
 
 
 def _listing(address: str, name: str) -> str:
@@ -156,14 +145,14 @@ def _is_asked_for(port: str) -> bool:
 def store(setting: Setting) -> CheckResult:
     if not setting.store:
         return CheckResult("skip", "a job of one node starts its own")
-    patience = min(_STORE_TIMEOUT, setting.time_limit / 3)
+    timeout = min(_STORE_TIMEOUT, setting.time_limit / 3)
     try:
         address = StoreAddress.parse(setting.store)  # printed without its password
     except DlaunchError as error:
         return CheckResult("fail", str(error), "give --store as tcp://HOST:PORT or redis://HOST:PORT")
     try:
-        with connect(setting.store, token=setting.token, timeout=patience) as connected:
-            trip = _round_trip(connected, patience)
+        with connect(setting.store, token=setting.token, timeout=timeout) as connected:
+            trip = _round_trip(connected, timeout)
     except StoreDenied as error:
         fix = "give every node the store's token, by --token-file or DLAUNCH_TOKEN"
         return CheckResult("fail", str(error), "correct the password in the URL" if address.redis else fix)
@@ -182,13 +171,13 @@ def store(setting: Setting) -> CheckResult:
     return CheckResult("ok", detail)
 
 
-def _round_trip(connected: Store, patience: float) -> float:
+def _round_trip(connected: Store, timeout: float) -> float:
     key, value = f"health/{os.urandom(8).hex()}", os.urandom(16)
     connected.set(key, value)
     trips = []
     for _ in range(_TRIPS):
         began = time.perf_counter()
-        if connected.get(key, patience) != value:
+        if connected.get(key, timeout) != value:
             raise StoreError("the store returned another value than it was given")
         trips.append(time.perf_counter() - began)
     connected.delete(key)

@@ -41,10 +41,8 @@ def memory(setting: Setting, proc: str = "/proc") -> CheckResult:
     fix = "end what holds it (`ps -eo rss,pid,user,cmd --sort=-rss | head`), or lower --nproc"
     limit, folder = memory_limit()
     if limit and (room := max(0, limit - _held(folder))) < free:
-        free, detail = (
-            room,
-            f"{formatting.size(room)} free under a cgroup's limit of {formatting.size(limit)}",
-        )
+        free = room
+        detail = f"{formatting.size(room)} free under a cgroup's limit of {formatting.size(limit)}"
         fix = "raise the limit (docker run --memory, sbatch --mem, the pod's limits.memory), or lower --nproc"
     if free >= _MODEST_MEMORY * setting.nproc:
         return CheckResult("ok", detail)

@@ -7,12 +7,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.health.findings import Check
 from dlaunch.launcher.health.host.check_worker import MARK, CheckEvent, WorkerRequest
 from dlaunch.launcher.health.host.checks import CheckResult, CheckSpec, HostReport, Setting, checks_for
+from dlaunch.store.retry import Deadline
 
 # The current folder is taken off the path: a file there may have the name of a module of ours.
 _WORKER = (
@@ -38,14 +38,13 @@ def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
         except ValueError:
             other_lines.append(line)
     checks = checks_for(setting, quick=quick)
-    patience = formatting.duration(setting.time_limit)
+    limit = formatting.duration(setting.time_limit)
     results = {
-        check.name: reported.get(check.name) or _absent(check, reported, on_time, patience)
-        for check in checks
+        check.name: reported.get(check.name) or _absent(check, reported, on_time, limit) for check in checks
     }
     if not reported or (on_time and not all(reported.get(check.name) for check in checks)):
         python = setting.python or sys.executable
-        why = (other_lines or ["it was killed"])[-1] if on_time else f"Python did not start in {patience}"
+        why = (other_lines or ["it was killed"])[-1] if on_time else f"Python did not start in {limit}"
         fix = f"see that this works in the ranks' environment: {python} -m dlaunch --help"
         if setting.python and on_time and not reported:
             why, fix = f"{python} cannot run dlaunch: {why}", _IMPORT_FIX
@@ -58,22 +57,20 @@ def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
 
 
 def _absent(
-    check: CheckSpec, reported: dict[str, CheckResult | None], on_time: bool, patience: str
+    check: CheckSpec, reported: dict[str, CheckResult | None], on_time: bool, limit: str
 ) -> CheckResult:
     if on_time or not reported:
         return CheckResult("skip", "the examination ended before this check did")
     if check.name in reported:
-        return CheckResult("fail", f"the check hangs: no answer in {patience}", check.if_stuck)
-    awaited = [name for name in check.after if not reported.get(name)]
-    return CheckResult(
-        "skip", f"not begun in {patience}" + "".join(f", for lack of {name}" for name in awaited)
-    )
+        return CheckResult("fail", f"the check hangs: no answer in {limit}", check.if_stuck)
+    awaited = "".join(f", for lack of {name}" for name in check.after if not reported.get(name))
+    return CheckResult("skip", f"not begun in {limit}{awaited}")
 
 
 def _run_worker(request: WorkerRequest) -> tuple[str, bool]:
     """What it printed, and whether it ended by itself."""
     limit = request.setting.time_limit
-    deadline = time.monotonic() + max(limit - _TIME_TO_KILL, limit / 2)
+    deadline = Deadline(max(limit - _TIME_TO_KILL, limit / 2))
     try:
         worker = subprocess.Popen(
             [request.setting.python or sys.executable, "-c", _WORKER],
@@ -86,7 +83,7 @@ def _run_worker(request: WorkerRequest) -> tuple[str, bool]:
     except OSError as error:
         return f"cannot start a process: {error.strerror}", True
     try:
-        output = worker.communicate(codec.dumps(request), deadline - time.monotonic())[0]
+        output = worker.communicate(codec.dumps(request), deadline.left)[0]
         return output.decode(errors="replace"), True
     except subprocess.TimeoutExpired as late:
         return (late.output or b"").decode(errors="replace"), False

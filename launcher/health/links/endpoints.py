@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import queue
+import functools
 import socket
-import threading
 import time
 from collections.abc import Sequence
 
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Check, Fault, Findings
-from dlaunch.launcher.health.links.prober import PATIENCE, why_not_connected
+from dlaunch.launcher.health.links.prober import TIMEOUT, why_not_connected
 from dlaunch.launcher.health.links.speed import delay
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError
+from dlaunch.store.retry import BlockingCall, Deadline
 
 _AT_ONCE = 256
 _ADDRESSES_TO_WAIT_FOR = 2  # a name often has one of each family
@@ -42,12 +42,12 @@ def parse_endpoints(text: str) -> list[tuple[str, int]]:
     return list(dict.fromkeys(endpoints))
 
 
-def probe_endpoints(endpoints: Sequence[tuple[str, int]], patience: float = PATIENCE) -> Findings:
+def probe_endpoints(endpoints: Sequence[tuple[str, int]], timeout: float = TIMEOUT) -> Findings:
     """Each endpoint stands as a host, named HOST:PORT."""
     start = time.monotonic()
     checks = []
     for first in range(0, len(endpoints), _AT_ONCE):
-        checks += _probe_together(endpoints[first : first + _AT_ONCE], patience)
+        checks += _probe_together(endpoints[first : first + _AT_ONCE], timeout)
     return Findings(
         [check.host for check in checks],
         checks,
@@ -56,39 +56,31 @@ def probe_endpoints(endpoints: Sequence[tuple[str, int]], patience: float = PATI
     )
 
 
-def _probe_together(endpoints: Sequence[tuple[str, int]], patience: float) -> list[Check]:
-    # Daemon threads, since nothing interrupts a name look-up.
-    answers: list[queue.SimpleQueue[Check]] = [queue.SimpleQueue() for _ in endpoints]
-    for endpoint, answer in zip(endpoints, answers, strict=True):
-        threading.Thread(target=_probe, args=(*endpoint, patience, answer), daemon=True).start()
-    limit = (_ADDRESSES_TO_WAIT_FOR + 0.5) * patience
-    deadline = time.monotonic() + limit
-    checks = []
-    for endpoint, answer in zip(endpoints, answers, strict=True):
-        try:
-            checks.append(answer.get(timeout=max(0.0, deadline - time.monotonic())))
-        except queue.Empty:
-            why = f"no answer in {duration(limit)}, from it or from the name server"
-            checks.append(_failure(*endpoint, "silent", why))
-    return checks
+def _probe_together(endpoints: Sequence[tuple[str, int]], timeout: float) -> list[Check]:
+    calls = [BlockingCall(functools.partial(_probe, *endpoint, timeout)) for endpoint in endpoints]
+    limit = (_ADDRESSES_TO_WAIT_FOR + 0.5) * timeout
+    deadline, why = Deadline(limit), f"no answer in {duration(limit)}, from it or from the name server"
+    return [
+        call.result() if call.wait(deadline.left) else _failure(*endpoint, "silent", why)
+        for endpoint, call in zip(endpoints, calls, strict=True)
+    ]
 
 
-def _probe(host: str, port: int, patience: float, answer: queue.SimpleQueue[Check]) -> None:
+def _probe(host: str, port: int, timeout: float) -> Check:
     try:
-        latency = _connect(host, port, patience)
+        latency = _connect(host, port, timeout)
     except (OSError, UnicodeError) as error:
-        answer.put(_failure(host, port, *why_not_connected(error, patience)))
-    else:
-        answer.put(Check("endpoint", join_host_port(host, port), "ok", f"connected in {delay(latency)}"))
+        return _failure(host, port, *why_not_connected(error, timeout))
+    return Check("endpoint", join_host_port(host, port), "ok", f"connected in {delay(latency)}")
 
 
-def _connect(host: str, port: int, patience: float) -> float:
+def _connect(host: str, port: int, timeout: float) -> float:
     """Seconds that the handshake took, without the name look-up."""
     errors = []
     for family, kind, protocol, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
         try:
             with socket.socket(family, kind, protocol) as connection:
-                connection.settimeout(patience)
+                connection.settimeout(timeout)
                 start = time.monotonic()
                 connection.connect(address)
                 # Dialling a free local port can connect the socket to itself.
@@ -98,7 +90,7 @@ def _connect(host: str, port: int, patience: float) -> float:
         except OSError as error:
             errors.append(error)
     # A refusal says more than the lack of a route for the other address family.
-    raise min(errors, key=lambda error: why_not_connected(error, patience)[0] in ("no-route", "other"))
+    raise min(errors, key=lambda error: why_not_connected(error, timeout)[0] in ("no-route", "other"))
 
 
 def _failure(host: str, port: int, fault: Fault, why: str) -> Check:

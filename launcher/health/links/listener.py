@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dlaunch.launcher.health.links import wire
+from dlaunch.store import net
 
 _MOST_UNAUTHENTICATED = 128
 _CONNECTION_TIMEOUT = 20.0
@@ -30,10 +31,7 @@ class Listener:
 
     def __init__(self, secret: str, clock: Callable[[], float] = time.time) -> None:
         self._secret, self._clock = secret, clock
-        if socket.has_dualstack_ipv6():
-            self._socket = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-        else:
-            self._socket = socket.create_server(("", 0))
+        self._socket = net.listen("", 0)
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
         self._closing, self._closer = socket.socketpair()
@@ -122,14 +120,14 @@ class Listener:
 
 
 def _count_bytes(connection: socket.socket, deadline: float) -> None:
-    most, window, patience = wire.REQUEST.unpack(wire.receive(connection, wire.REQUEST.size, deadline))
+    most, window, timeout = wire.REQUEST.unpack(wire.receive(connection, wire.REQUEST.size, deadline))
     most = min(most, wire.MOST_BYTES)
     buffer = bytearray(min(most, wire.CHUNK_SIZE) or 1)
     start, arrived = time.monotonic(), 0
     connection.sendall(wire.YES)
     with contextlib.suppress(TimeoutError):
         while arrived < most:
-            wire.limit_wait(connection, min(deadline, start + (window if arrived else patience) / 1000))
+            wire.limit_wait(connection, min(deadline, start + (window if arrived else timeout) / 1000))
             size = connection.recv_into(buffer)
             if not size:
                 return

@@ -17,7 +17,7 @@ from dlaunch.launcher.health.links import wire
 from dlaunch.launcher.health.links.schedule import Round
 from dlaunch.store.address import join_host_port
 
-PATIENCE = 2.0  # outlasts one lost SYN, which is sent again after a second
+TIMEOUT = 2.0  # outlasts one lost SYN, which is sent again after a second
 _PING_TIME = 0.05
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 1.0
 _ROUND_TRIPS_TO_SPEED_UP = 20
@@ -31,13 +31,13 @@ def probe_round(
     host: str,
     listeners: Mapping[str, tuple[str, int]],
     secret: str,
-    patience: float = PATIENCE,
+    timeout: float = TIMEOUT,
 ) -> list[Link]:
     """Run the probes of a round that start at `host`. `listeners` has each host's address and port."""
     targets = [target for source, target in round_.probes if source == host]
 
     def run(target: str) -> Link:
-        return probe(host, target, listeners[target], secret, bandwidth=round_.bandwidth, patience=patience)
+        return probe(host, target, listeners[target], secret, bandwidth=round_.bandwidth, timeout=timeout)
 
     with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
         return list(pool.map(run, targets))
@@ -50,29 +50,29 @@ def probe(
     secret: str,
     *,
     bandwidth: bool = True,
-    patience: float = PATIENCE,
+    timeout: float = TIMEOUT,
 ) -> Link:
-    """Whatever the network does, return within four times `patience` and a second."""
+    """Whatever the network does, return within four times `timeout` and a second."""
 
     def broken(fault: Fault, why: str) -> Link:
         return Link(source, target, "broken", detail=f"{why} ({join_host_port(*address)})", fault=fault)
 
     try:
-        connection = socket.create_connection(address, patience)
+        connection = socket.create_connection(address, timeout)
     except (OSError, UnicodeError) as error:
-        return broken(*why_not_connected(error, patience))
+        return broken(*why_not_connected(error, timeout))
     with connection:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # Discard what is unsent at the end, or it would crawl through a slow link during the next probe.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             if not _authenticate(connection, secret, deadline):
                 return broken("stranger", "something else answers there")
             latency, offset = _ping(connection, deadline)
             window = min(max(_SHORTEST_WINDOW, _ROUND_TRIPS_TO_SPEED_UP * latency), _LONGEST_WINDOW)
             most = wire.MOST_BYTES if bandwidth else _LARGER_THAN_A_FRAME
-            arrived, seconds = _send_bulk(connection, most, window, patience)
+            arrived, seconds = _send_bulk(connection, most, window, timeout)
         except TimeoutError:
             return broken("stalled", "connects, then falls silent")
         except OSError:
@@ -83,11 +83,11 @@ def probe(
     return Link(source, target, "ok", latency, rate, clock_offset=offset, clock_error=latency / 2)
 
 
-def why_not_connected(error: OSError | UnicodeError, patience: float) -> tuple[Fault, str]:
+def why_not_connected(error: OSError | UnicodeError, timeout: float) -> tuple[Fault, str]:
     if isinstance(error, socket.gaierror | UnicodeError):
         return "unresolved", "the name does not resolve"
     if isinstance(error, TimeoutError):
-        return "silent", f"no answer in {duration(patience)}"
+        return "silent", f"no answer in {duration(timeout)}"
     if isinstance(error, ConnectionRefusedError):
         return "refused", "connection refused"
     if isinstance(error, PermissionError):
@@ -122,10 +122,10 @@ def _ping(connection: socket.socket, deadline: float) -> tuple[float, float]:
     return min(samples)
 
 
-def _send_bulk(connection: socket.socket, most: int, window: float, patience: float) -> tuple[int, float]:
+def _send_bulk(connection: socket.socket, most: int, window: float, timeout: float) -> tuple[int, float]:
     """The receiver does the counting: a sender only sees how fast its own buffer fills."""
-    deadline = time.monotonic() + window + 2 * patience
-    connection.sendall(wire.BULK + wire.REQUEST.pack(most, int(window * 1000), int(patience * 1000)))
+    deadline = time.monotonic() + window + 2 * timeout
+    connection.sendall(wire.BULK + wire.REQUEST.pack(most, int(window * 1000), int(timeout * 1000)))
     wire.receive(connection, 1, deadline)
     zeros = memoryview(bytes(min(most, wire.CHUNK_SIZE)))
     poller = select.poll()

@@ -6,10 +6,11 @@ with the time. BULK and a request end the exchange: after another YES the prober
 
 from __future__ import annotations
 
-import hmac
 import socket
 import struct
 import time
+
+from dlaunch.store.tcp import protocol
 
 GREETING = b"dlaunch-link-1\n"
 NONCE_SIZE, PROOF_SIZE = 16, 32
@@ -25,7 +26,7 @@ CHUNK_SIZE = 1 << 20
 
 
 def proof(secret: str, nonce: bytes) -> bytes:
-    return hmac.digest(secret.encode(errors="surrogateescape"), GREETING + nonce, "sha256")
+    return protocol.proof(secret, GREETING, nonce)
 
 
 def limit_wait(connection: socket.socket, deadline: float) -> None:

@@ -14,42 +14,11 @@ from dlaunch.launcher import codec
 from dlaunch.launcher.health.host import HostReport, Setting, examine
 from support import devices, needs
 from support.jobs import eventually, write_script
+from support.programs import program
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
 STANDINS = Path(__file__).parents[2] / "collectives/standins"
-# Between mpi4py and the real MPI.
-SPOILER = r"""
-#include <stdlib.h>
-#include <string.h>
-#include <dlfcn.h>
-int MPI_Allreduce_c(void *send, float *recv, long count, int type, int op, int comm) {
-    void *mpi = dlopen("libmpi.so.12", RTLD_LAZY);
-    int (*real)(void *, float *, long, int, int, int) = dlsym(mpi, "PMPI_Allreduce_c");
-    int code = real(send, recv, count, type, op, comm);
-    if (count > 1000 && !strcmp(getenv("RANK"), "1")) recv[1000] += 1;
-    return code;
-}
-"""
-# The rest of libcuda. Its kernel miscounts on the GPU that STAND_IN_MISCOUNTS numbers.
-CUDA = r"""
-#include "stand_in.h"
-int cuCtxGetDevice(int *device);
-int cuMemAlloc_v2(void **address, size_t bytes) { return !(*address = malloc(bytes)); }
-int cuMemFree_v2(void *address) { return free(address), 0; }
-int cuMemcpyHtoD_v2(void *to, void *from, size_t bytes) { return !memcpy(to, from, bytes); }
-int cuMemcpyDtoH_v2(void *to, void *from, size_t bytes) { return !memcpy(to, from, bytes); }
-int cuModuleLoadData(void **module, char *text) { return 0; }
-int cuModuleGetFunction(void **function, void *module, char *name) { return 0; }
-int cuLaunchKernel(void *f, int blocks, int y, int z, int width, int h, int d, int m, void *s, void **given) {
-    float *results = *(float **)given[0];
-    int device;
-    cuCtxGetDevice(&device);
-    for (int i = 0; i < blocks * width; i++) results[i] = 4 * *(int *)given[1] * *(float *)given[2];
-    results[7] += '0' + device == *setting("STAND_IN_MISCOUNTS");
-    return 0;
-}
-"""
 
 
 def examined(env=None, *, quick=False, **setting):
@@ -80,7 +49,9 @@ def test_a_healthy_host_fails_nothing_and_keeps_no_record(tmp_path, monkeypatch)
 
 
 def test_wrong_sums_name_the_rank_and_the_numbers(tmp_path):
-    _, checks = examined({"LD_PRELOAD": stand_in(tmp_path, "spoiler.so", SPOILER) + "/spoiler.so"})
+    _, checks = examined(
+        {"LD_PRELOAD": devices.built("spoiler.so", program("health/spoiler.c")) + "/spoiler.so"}
+    )
     assert (checks["all-reduce"].status, checks["all-reduce"].detail) == (
         "fail",
         "rank 1 got 1 wrong of 1021 float32 sums from mpi: [1000] is 52, not 51",
@@ -137,19 +108,7 @@ def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):
     needs.root()
     hanging = "#include <unistd.h>\n__attribute__((constructor)) void start(void) { for (;;) pause(); }"
     write_script(tmp_path, "nameserver 127.0.0.1\noptions timeout:30\n", "resolv.conf")
-    script = write_script(
-        tmp_path,
-        """
-        import socket
-        from dlaunch.launcher import codec
-        from dlaunch.launcher.health.host import Setting, examine
-
-        silent = socket.socket(type=socket.SOCK_DGRAM)
-        silent.bind(("127.0.0.1", 53))
-        socket.sethostname("unlisted")
-        print(codec.dumps(examine("here", Setting(device="gpu", time_limit=7), quick=False)).decode())
-        """,
-    )
+    script = program("health/examine_with_silent_resolver.py")
     setup = f'{needs.program("ip")} link set lo up && mount --bind resolv.conf /etc/resolv.conf && exec "$@"'
     command = ["unshare", "--mount", "--net", "--uts", "sh", "-c", setup, "sh", sys.executable, script]
     folder = stand_in(tmp_path, "libnvidia-ml.so.1", hanging)
@@ -184,7 +143,7 @@ def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
         if name != "ncclGetVersion"
     )
     env = devices.nvidia(2) | {nccl.WHERE.variable: stand_in(tmp_path, nccl.WHERE.file, idle)}
-    driver = devices.built("libcuda.so.1", devices.DRIVERS / "cuda.c", write_script(tmp_path, CUDA, "more.c"))
+    driver = devices.built("libcuda.so.1", devices.DRIVERS / "cuda.c", program("health/miscounting_cuda.c"))
     env |= {"LD_LIBRARY_PATH": f"{driver}:{env['LD_LIBRARY_PATH']}", "STAND_IN_MISCOUNTS": "1"}
     report, checks = examined(env, device="gpu", nproc=2)
     assert report.versions["NCCL"] == "2.30.0"

@@ -13,53 +13,21 @@ from dlaunch.launcher import cgroups
 from dlaunch.launcher.health.host import Setting, networking, resources, storage
 from support import devices, needs
 from support.jobs import Job, write_script
+from support.programs import program
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
-NVML = r"""
-#include "nvml_stand_in.h"
-typedef unsigned long long Count;
-/* STAND_IN_FAULT is "ECC THROTTLE HELD_GIB PENDING FAILED", and applies to the second GPU. */
-static Count fault(Handle gpu, int which) {
-    Count all[5] = {0};
-    if (gpu_of(gpu) == 1)
-        sscanf(setting("STAND_IN_FAULT"), "%llu %llu %llu %llu %llu", all, all+1, all+2, all+3, all+4);
-    return all[which];
-}
-int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strcpy(text, "580.1"), SUCCESS; }
-int nvmlDeviceGetTotalEccErrors(Handle gpu, int uncorrected, int ever, Count *count) {
-    return *count = uncorrected && !ever ? fault(gpu, 0) : 99, SUCCESS;
-}
-int nvmlDeviceGetCurrentClocksThrottleReasons(Handle gpu, Count *bits) { return *bits = fault(gpu, 1), 0; }
-int nvmlDeviceGetMemoryInfo(Handle gpu, Count *memory) {
-    return memory[0] = 80ULL << 30, memory[2] = fault(gpu, 2) << 30, SUCCESS;
-}
-int nvmlDeviceGetRemappedRows(Handle gpu, int *fixed, int *unfixed, int *pending, int *failed) {
-    return *pending = fault(gpu, 3), *failed = fault(gpu, 4), SUCCESS;
-}
-"""
-EACH_ENVIRONMENT = """
-    import importlib, json, os, sys
-    from dlaunch.launcher.health.host import Setting
 
-    module, function = sys.argv[1].split(".")
-    probe = getattr(importlib.import_module("dlaunch.launcher.health.host." + module), function)
-    for setting, variables in json.loads(sys.argv[2]):
-        os.environ.update(variables)
-        print(json.dumps(vars(probe(Setting(**setting)))))
-        for name in variables:
-            del os.environ[name]
-"""
-
-
-def readings(function, cases, env):
+def results(function, cases, env):
     """Cases of (setting, variables), in one new process."""
-    output = devices.python(EACH_ENVIRONMENT, function, json.dumps(cases), env=env)
+    output = devices.python(
+        program("health/check_each_environment.py").read_text(), function, json.dumps(cases), env=env
+    )
     return [json.loads(line) for line in output.splitlines()]
 
 
-def expect(reading, status, detail="", fix=""):
-    found = reading if isinstance(reading, dict) else vars(reading)
+def expect(result, status, detail="", fix=""):
+    found = result if isinstance(result, dict) else vars(result)
     assert found["status"] == status and detail in found["detail"] and fix in (found["fix"] or ""), found
     assert bool(found["fix"]) == (status in ("warn", "fail")), found
 
@@ -114,24 +82,24 @@ def test_locked_memory_matters_only_with_rdma(lower, tmp_path):
 
 
 def test_a_port_that_is_down_counts_when_it_should_be_up(tmp_path, monkeypatch):
-    def reading():
+    def result():
         return networking.infiniband(Setting(), str(tmp_path))
 
     for variable in ("NCCL_IB_HCA", "UCX_NET_DEVICES"):
         monkeypatch.delenv(variable, raising=False)
-    expect(reading(), "skip")
+    expect(result(), "skip")
     add_port(tmp_path, "mlx5_0", "ACTIVE")
     add_port(tmp_path, "mlx5_1", "DOWN", link_layer="Ethernet")
     add_port(tmp_path, "mlx5_2", "DOWN", phys_state="3: Disabled")
-    expect(reading(), "ok", "1 of 3 ports active at 400 Gb/sec")
+    expect(result(), "ok", "1 of 3 ports active at 400 Gb/sec")
     add_port(tmp_path, "mlx5_3", "DOWN")
-    expect(reading(), "warn", "mlx5_3:1 is DOWN", "ibstat mlx5_3 1")
+    expect(result(), "warn", "mlx5_3:1 is DOWN", "ibstat mlx5_3 1")
     add_port(tmp_path, "mlx5_3", "INIT")
-    expect(reading(), "warn", "mlx5_3:1 is INIT", "subnet manager")
+    expect(result(), "warn", "mlx5_3:1 is INIT", "subnet manager")
     monkeypatch.setenv("NCCL_IB_HCA", "^mlx5_0,mlx5_1")
-    expect(reading(), "warn")
+    expect(result(), "warn")
     monkeypatch.setenv("NCCL_IB_HCA", "=mlx5_0,mlx5_1")
-    expect(reading(), "fail", "mlx5_1:1 is DOWN")
+    expect(result(), "fail", "mlx5_1:1 is DOWN")
 
 
 @pytest.mark.parametrize(
@@ -158,18 +126,7 @@ def test_the_advertised_address_must_be_on_an_interface():
 
 def test_room_in_shared_memory_and_on_disk(tmp_path):
     needs.root()
-    source = f"""
-        import json, os, subprocess
-        from dlaunch.launcher.health.host import Setting, storage
-
-        probes = storage.shared_memory, storage.disk, storage.fast_collectives
-        for options in ("size=1m", "size=64m", "size=1g", "ro"):
-            for folder in ("/dev/shm", {str(tmp_path)!r}):
-                subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", folder], check=True)
-            setting = Setting(2, log_dir={str(tmp_path / "not/yet")!r})
-            print(json.dumps([vars(probe(setting)) for probe in probes]))
-    """
-    command = ["unshare", "--mount", sys.executable, write_script(tmp_path, source)]
+    command = ["unshare", "--mount", sys.executable, program("health/check_small_mounts.py"), tmp_path]
     lines = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.splitlines()
     tiny, dockers, ample, read_only = map(json.loads, lines)
     expect(tiny[0], "fail", "1 MiB free", "--shm-size")
@@ -204,7 +161,7 @@ def test_the_store_must_answer_and_accept_the_token(tmp_path):
 
 
 def test_a_faulty_gpu_is_named_with_its_fault(tmp_path):
-    env = devices.nvidia(2, sources=(write_script(tmp_path, NVML, "health.c"),))
+    env = devices.nvidia(2, sources=(program("health/faulty_nvml.c"),))
     two, uuid = {"device": "gpu", "nproc": 2}, devices.gpu_uuid(1)
     cases = [
         (two, {"STAND_IN_FAULT": "0 5 1"}, "ok", "2 x Stand-in GPU, driver 580.1", ""),
@@ -220,22 +177,22 @@ def test_a_faulty_gpu_is_named_with_its_fault(tmp_path):
         (two, {"STAND_IN_NVML_ERROR": "9"}, "fail", "Driver Not Loaded", "driver"),
         ({}, {"STAND_IN_GPUS": "wl"}, "fail", "is lost", "dmesg"),
     ]
-    found = readings("accelerators.accelerators", [case[:2] for case in cases], env)
-    for reading, case in zip(found, cases, strict=True):
-        expect(reading, *case[2:])
+    found = results("accelerators.accelerators", [case[:2] for case in cases], env)
+    for result, case in zip(found, cases, strict=True):
+        expect(result, *case[2:])
     assert found[0]["versions"]["NVIDIA driver"] == "580.1"
 
 
 def test_what_a_driver_does_not_report_is_said():
-    (reading,) = readings("accelerators.accelerators", [({}, {})], devices.nvidia(1))
-    expect(reading, "ok", "does not report ECC errors, throttling, memory in use")
+    (result,) = results("accelerators.accelerators", [({}, {})], devices.nvidia(1))
+    expect(result, "ok", "does not report ECC errors, throttling, memory in use")
 
 
 def test_the_bundled_mpi_must_not_shadow_the_sites(tmp_path):
     write_files(tmp_path / "lib", **{"libmpi.so.12": ""})
     site = {"MPI_HOME": str(tmp_path)}
     cases = [({}, {}), ({}, site), ({}, {**site, "MPI4PY_LIBMPI": "chosen"})]
-    plain, shadowed, chosen = readings("libraries.mpi", cases, {"PATH": os.path.dirname(sys.executable)})
+    plain, shadowed, chosen = results("libraries.mpi", cases, {"PATH": os.path.dirname(sys.executable)})
     expect(plain, "ok", "libmpi.so")
     assert plain["versions"]["MPI"].startswith("MPICH ")
     expect(shadowed, "warn", "shadows", f"export MPI4PY_LIBMPI={tmp_path}/lib/libmpi.so.12")

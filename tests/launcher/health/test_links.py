@@ -19,24 +19,9 @@ from dlaunch.launcher.health.links.prober import probe, probe_round
 from dlaunch.launcher.health.links.schedule import Round
 from support import needs
 from support.hosts import Cluster
+from support.programs import program
 
-PATIENT = 30
-
-LISTEN = """
-import sys
-from dlaunch.launcher.health.links.listener import Listener
-with Listener("secret") as listener:
-    print(listener.port, flush=True)
-    sys.stdin.read()
-"""
-PROBE = """
-import dataclasses, json, sys
-from dlaunch.launcher.health.links.prober import probe
-for line in sys.stdin:
-    address, patience = json.loads(line)
-    link = probe("a", "b", tuple(address), "secret", patience=patience)
-    print(json.dumps(dataclasses.asdict(link)), flush=True)
-"""
+LONG_TIMEOUT = 30
 
 
 @pytest.fixture
@@ -52,12 +37,12 @@ def closed_port():
         yield holder.getsockname()[1]
 
 
-def reach(port, secret="secret", patience=PATIENT):
-    return probe("a", "b", ("127.0.0.1", port), secret, bandwidth=False, patience=patience)
+def reach(port, secret="secret", timeout=LONG_TIMEOUT):
+    return probe("a", "b", ("127.0.0.1", port), secret, bandwidth=False, timeout=timeout)
 
 
 def dial(listener):
-    return socket.create_connection(("127.0.0.1", listener.port), PATIENT)
+    return socket.create_connection(("127.0.0.1", listener.port), LONG_TIMEOUT)
 
 
 def rest_of(connection):
@@ -69,13 +54,13 @@ def rest_of(connection):
 
 
 def nonce_of(connection):
-    greeting = wire.receive(connection, len(wire.GREETING) + wire.NONCE_SIZE, time.monotonic() + PATIENT)
+    greeting = wire.receive(connection, len(wire.GREETING) + wire.NONCE_SIZE, time.monotonic() + LONG_TIMEOUT)
     return greeting[-wire.NONCE_SIZE :]
 
 
 def test_a_probe_measures_latency_bandwidth_and_the_clock():
     with Listener("secret", clock=lambda: time.time() + 100) as listener:
-        link = probe("a", "b", ("127.0.0.1", listener.port), "secret", patience=PATIENT)
+        link = probe("a", "b", ("127.0.0.1", listener.port), "secret", timeout=LONG_TIMEOUT)
     assert link.state == "ok" and link.latency > 0 and link.bandwidth > 0
     assert link.clock_offset == pytest.approx(100, abs=link.clock_error + 1e-3)
 
@@ -83,7 +68,7 @@ def test_a_probe_measures_latency_bandwidth_and_the_clock():
 def test_a_host_runs_only_its_own_probes_of_a_round(listener, closed_port):
     listeners = {"b": ("127.0.0.1", listener.port), "c": ("127.0.0.1", closed_port)}
     round_ = Round([("a", "b"), ("b", "a"), ("a", "c")], bandwidth=False)
-    links = probe_round(round_, "a", listeners, "secret", PATIENT)
+    links = probe_round(round_, "a", listeners, "secret", LONG_TIMEOUT)
     assert [(link.target, link.state, link.fault, link.bandwidth) for link in links] == [
         ("b", "ok", None, None),
         ("c", "broken", "refused", None),
@@ -135,7 +120,7 @@ def test_a_frozen_listener_is_told_from_another_service():
         thread.start()
         assert reach(server.getsockname()[1]).fault == "stranger"
         thread.join()
-        assert reach(server.getsockname()[1], patience=0.2).fault == "stalled"
+        assert reach(server.getsockname()[1], timeout=0.2).fault == "stalled"
 
 
 def test_each_fault_of_a_real_network_is_named(tmp_path):
@@ -144,28 +129,28 @@ def test_each_fault_of_a_real_network_is_named(tmp_path):
         near, far = cluster.hosts
 
         def start(host, script):
-            command = [*host.wrap, sys.executable, "-c", script]
+            command = [*host.wrap, sys.executable, program(script)]
             return cluster.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             )
 
-        prober, port = start(near, PROBE), int(start(far, LISTEN).stdout.readline())
+        prober, port = start(near, "health/probe.py"), int(start(far, "health/listen.py").stdout.readline())
 
-        def measure(address=far.address, patience=PATIENT):
-            print(json.dumps([[address, port], patience]), file=prober.stdin, flush=True)
+        def measure(address=far.address, timeout=LONG_TIMEOUT):
+            print(json.dumps([[address, port], timeout]), file=prober.stdin, flush=True)
             return Link(**json.loads(prober.stdout.readline()))
 
         assert [measure().state, measure(far.address6).state] == ["ok", "ok"]
         assert measure("unlisted").fault == "unresolved"
         near.sh("ip route add unreachable 10.77.0.99")
         assert measure("10.77.0.99").fault == "no-route"
-        for rule, patience, fault in [
-            (f"tcp dport {port} reject with tcp reset", PATIENT, "refused"),
+        for rule, timeout, fault in [
+            (f"tcp dport {port} reject with tcp reset", LONG_TIMEOUT, "refused"),
             (f"tcp dport {port} drop", 0.2, "silent"),
             ("meta length gt 1000 drop", 1.5, "large-packets"),
         ]:
             cluster.filter(far, rule)
-            assert measure(patience=patience).fault == fault
+            assert measure(timeout=timeout).fault == fault
             far.sh("nft flush ruleset")
 
         near.sh(f"{tc} qdisc add dev {near.interface} root tbf rate 1mbit burst 4k latency 200ms")
@@ -176,7 +161,7 @@ def test_each_fault_of_a_real_network_is_named(tmp_path):
 def test_endpoints_are_reachable_or_say_why_not(closed_port):
     with socket.create_server(("127.0.0.1", 0)) as server:
         up, down = f"localhost:{server.getsockname()[1]}", f"127.0.0.1:{closed_port}"
-        findings = probe_endpoints(parse_endpoints(f"{up}, {down},{up},a..b:1"), PATIENT)
+        findings = probe_endpoints(parse_endpoints(f"{up}, {down},{up},a..b:1"), LONG_TIMEOUT)
     assert (findings.hosts, findings.bad_nodes) == ([up, down, "a..b:1"], [down, "a..b:1"])
     working, refused, unresolved = findings.checks
     assert working.status == "ok" and "connected in" in working.detail
