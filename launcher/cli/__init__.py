@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import os
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 import dlaunch
 from dlaunch.launcher.cli import dialects, options, redact
 from dlaunch.launcher.config import SUBCOMMANDS
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.cli.dialects.reading import TypedFlags
 
 # Each name's module, and the function there that makes its click.Command.
 _COMMANDS = {
@@ -34,14 +38,20 @@ Options stop at the script. Each has a variable too: --log-dir is DLAUNCH_LOG_DI
 """
 
 
-def _run(**values: Any) -> NoReturn:
-    if (script := values["command"][:1]) and redact.masked(script[0]) != script[0]:
-        raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
+def _run(foreign: TypedFlags | None, /, **values: Any) -> int:
     from dlaunch.launcher.cli import run
     from dlaunch.launcher.config.request import LaunchRequest
 
     request = LaunchRequest.from_options(values)
-    sys.exit(run.show_plan(request) if values["dry_run"] else run.run(request, values["report"]))
+    if foreign is not None:
+        from dlaunch.launcher.cli.dialects import reading
+
+        request, notes = reading.translate(request, foreign, click.get_current_context())
+        for note in notes:
+            click.echo(f"dlaunch: {note}", err=True)
+    if (script := request.command[:1]) and redact.masked(script[0]) != script[0]:
+        raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
+    return run.show_plan(request) if values["dry_run"] else run.run(request, values["report"])
 
 
 def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> None:
@@ -50,7 +60,8 @@ def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> No
         context.exit()
 
 
-def _run_command() -> click.Command:
+def run_command(arguments: list[str]) -> click.Command:
+    """It also understands whatever flags of other launchers `arguments` hold."""
     width = max(map(len, SUBCOMMANDS))
     listing = "".join(f"\n  {name:{width}}  {summary}" for name, summary in SUBCOMMANDS.items())
     version = click.Option(
@@ -61,14 +72,34 @@ def _run_command() -> click.Command:
         callback=_show_version,
         help="Show the version and exit.",
     )
+    parameters, foreign = [*options.run_options(), version], None
+    if dialects.are_used(parameters, arguments):
+        from dlaunch.launcher.cli.dialects import reading
+
+        try:
+            foreign = reading.scan(parameters, arguments)
+        except click.UsageError as error:
+            return _refusing(error.message)
+        parameters = reading.passing_over(parameters, foreign)
     return click.Command(
         "dlaunch",
         {"allow_interspersed_args": False},
-        _run,
-        [*options.run_options(), version],
+        functools.partial(_run, foreign),
+        parameters,
         f"{_ABOUT}\n\b\nCommands:{listing}",
         no_args_is_help=True,
     )
+
+
+def _refusing(message: str) -> click.Command:
+    """A command that fails as any bad usage does, whatever else the words hold."""
+
+    def fail(words: object) -> NoReturn:
+        raise click.UsageError(message)
+
+    words = click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
+    settings = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+    return click.Command("dlaunch", settings, fail, [words], add_help_option=False)
 
 
 def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
@@ -79,7 +110,7 @@ def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
         command = getattr(importlib.import_module(f"{__name__}.{module}"), function)()
         return command, f"dlaunch {first}", arguments[1:]
     arguments = arguments[1:] if first == "run" else arguments
-    return dialects.accepting(_run_command(), arguments), "dlaunch", arguments
+    return run_command(arguments), "dlaunch", arguments
 
 
 def _with_suggestion(error: click.NoSuchOption, arguments: list[str]) -> click.UsageError:

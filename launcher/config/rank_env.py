@@ -47,6 +47,11 @@ def is_identity(name: str) -> bool:
     return name in IDENTITY or (name.startswith(_OTHER_LAUNCHERS) and not name.startswith("PMIX_MCA_"))
 
 
+def is_inside_a_job() -> bool:
+    """A launch from within a rank inherits the variables that were meant for that rank's launcher."""
+    return NODE_MARK in os.environ
+
+
 def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """What all ranks of all attempts share. It is in place before anything is preloaded."""
     env = {name: value for name, value in inherited.items() if not is_identity(name)}

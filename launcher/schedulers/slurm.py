@@ -14,7 +14,7 @@ from dlaunch.collectives.external.slurm_counts import parse_counts
 from dlaunch.collectives.external.slurm_port import store_port
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config import SUBCOMMANDS
-from dlaunch.launcher.config.rank_env import NODE_MARK
+from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.schedulers import slurm_allocation
@@ -41,7 +41,7 @@ _PER_TASK = (
 
 
 def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
-    if NODE_MARK in os.environ or not os.environ["SLURM_JOB_ID"]:  # a rank's variables are its agent's
+    if is_inside_a_job() or not os.environ["SLURM_JOB_ID"]:
         return request
     allocation = slurm_allocation.read_allocation()
     if allocation is None:

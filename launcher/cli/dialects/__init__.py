@@ -1,13 +1,13 @@
-"""The command lines of torchrun, Paddle's launcher and mpiexec, translated into our own options.
+"""The command lines of torchrun, Paddle's launcher and mpiexec, translated into a launch request.
 
-`reading` finds their flags among the words, one module for each launcher says what they mean, and what
-our options cannot say travels on as `config.Habits`. A command line of our own imports none of that.
+`reading` finds their flags among the words, and one module for each launcher says what they mean. A command
+line of our own imports none of that: this module is enough to recognise one.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 
@@ -15,18 +15,23 @@ import click
 NPROC_KINDS = ("cpu", "gpu", "xpu")
 
 
-def accepting(command: click.Command, arguments: Sequence[str]) -> click.Command:
-    """Make the launch command understand whatever other launchers' flags `arguments` hold."""
-    if _is_plain(command, arguments) and not any(name.startswith("PET_") for name in os.environ):
-        return command
-    from dlaunch.launcher.cli.dialects import reading
+def are_used(parameters: Sequence[click.Parameter], arguments: Sequence[str]) -> bool:
+    """Whether the words or the environment may hold anything but our own `parameters`."""
+    own, words = own_options(parameters), iter(arguments)
+    for word in words:
+        if ends_options(word):
+            break
+        name, equals, value = word.partition("=")
+        if own.get(name) and not equals:
+            value = next(words, "")
+        if not (name in own or joins_own_options(word, own)) or (name == "--nproc" and value in NPROC_KINDS):
+            return True
+    return any(name.startswith("PET_") for name in os.environ)
 
-    return reading.extend(command, arguments)
 
-
-def own_options(command: click.Command) -> dict[str, bool]:
+def own_options(parameters: Sequence[click.Parameter]) -> dict[str, bool]:
     """Whether each takes a value."""
-    options = [option for option in command.params if isinstance(option, click.Option)]
+    options = [option for option in parameters if isinstance(option, click.Option)]
     known = {name: not (option.is_flag or option.count) for option in options for name in option.opts}
     return {"-h": False, "--help": False, **known}
 
@@ -35,14 +40,6 @@ def ends_options(word: str) -> bool:
     return word in ("-", "--") or not word.startswith("-")
 
 
-def _is_plain(command: click.Command, arguments: Sequence[str]) -> bool:
-    own, words = own_options(command), iter(arguments)
-    for word in words:
-        if ends_options(word):
-            break
-        name, equals, value = word.partition("=")
-        if own.get(name) and not equals:
-            value = next(words, "")
-        if name not in own or (name == "--nproc" and value in NPROC_KINDS):
-            return False
-    return True
+def joins_own_options(word: str, own: Mapping[str, bool]) -> bool:
+    """As -vm does."""
+    return all(f"-{letter}" in own for letter in word[1:])

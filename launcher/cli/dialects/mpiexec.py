@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.cli.dialects.translation import ForeignArg, Translation
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.cli.dialects.translation import (
+    Dialect,
+    Flag,
+    ForeignArg,
+    ForeignArgs,
+    Translation,
+)
+from dlaunch.launcher.config.rank_env import is_inside_a_job
+from dlaunch.launcher.config.request import LaunchRequest
 
 _ADVICE = {
     "H host hosts": "use --hosts A,B:4",
@@ -32,9 +41,10 @@ def refuse(word: str) -> None:
         raise click.UsageError(f"mpiexec's {word} is not supported: {advice}")
 
 
-def translate(job: Translation, given: ForeignArg) -> None:
+def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     """It counts the ranks of the whole job, where --nproc counts those of a node."""
-    total, slots = given.number(1), _slots(job, given)
+    given = flags["n"]
+    total, slots = given.number(1), _slots(request, given)
     unknown, left = slots.count(None), total - sum(filter(None, slots))
     if not unknown and left:
         raise click.UsageError(f"{given} contradicts the hosts' {total - left} slots; leave one of them out")
@@ -43,36 +53,29 @@ def translate(job: Translation, given: ForeignArg) -> None:
             f"{given} cannot be shared evenly by {formatting.count(len(slots), 'node')}; "
             "use --nproc N, the ranks on each node"
         )
-    if unknown:
-        job.set("nproc", given, left // unknown)
+    return translation.set(request, "nproc", given, left // unknown) if unknown else request
 
 
-def _slots(job: Translation, given: ForeignArg) -> list[int | None]:
+def _slots(request: LaunchRequest, given: ForeignArg) -> list[int | None]:
     """For each node, the ranks that a list of hosts gives it."""
-    values = job.values
-    fewest, most = values["nnodes"] or (0, 0)
+    fewest, most = request.nnodes or (0, 0)
     if fewest < most:
         raise click.UsageError(f"{given} fixes the job's size, but --nnodes lets it vary; use --nproc N")
-    if job.lists_hosts:
+    if request.lists_hosts:
         from dlaunch.launcher.remote.hostfile import parse_hosts, read_hostfile
 
-        try:
-            hosts = (
-                read_hostfile(values["hostfile"]) if values["hosts"] is None else parse_hosts(values["hosts"])
-            )
-        except UsageError as error:
-            raise click.UsageError(str(error)) from None
+        hosts = read_hostfile(request.hostfile or "") if request.hosts is None else parse_hosts(request.hosts)
         return [host.slots for host in hosts[: most or None]]
-    return [None] * (most or _slurm_nodes(job))
+    return [None] * (most or _slurm_nodes())
 
 
-def _slurm_nodes(job: Translation) -> int:
-    if not job.env.get("SLURM_JOB_ID") or job.is_inside_a_job:
+def _slurm_nodes() -> int:
+    if not os.environ.get("SLURM_JOB_ID") or is_inside_a_job():
         return 1
     from dlaunch.launcher.schedulers.slurm_allocation import read_allocation
 
-    try:
-        allocation = read_allocation()
-    except UsageError as error:
-        raise click.UsageError(str(error)) from None
+    allocation = read_allocation()
     return len(allocation.hosts) if allocation else 1
+
+
+DIALECT = Dialect("mpiexec", (Flag("n", ("-n", "-np", "--np", "--n")),), translate, mixes=True)

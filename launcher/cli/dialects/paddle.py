@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping
+from dataclasses import replace
 
 import click
 
-from dlaunch.launcher.cli.dialects.translation import LAST_PORT, ForeignArg, Translation
+from dlaunch.launcher.cli.dialects.translation import (
+    LAST_PORT,
+    Dialect,
+    Flag,
+    ForeignArg,
+    ForeignArgs,
+    Translation,
+)
 from dlaunch.launcher.config.output import OutputConfig
+from dlaunch.launcher.config.request import LaunchRequest
 
+_NAMES = (
+    *("master", "rank", "ips", "host", "start_port", "sort_ip", "job_id", "run_mode", "legacy"),
+    *("devices", "gpus", "xpus", "npus", "max_restart", "elastic_level", "elastic_timeout"),
+    *("log_level", "log_overwrite", "enable_gpu_log"),
+    *("auto_parallel_config", "auto_cluster_config", "auto_tuner_json"),
+    *("servers", "trainers", "trainer_num", "server_num", "gloo_port", "with_gloo"),
+)
 _START_PORT = 6070
 _SAME = {
     "nnodes": "nnodes",
@@ -41,33 +57,33 @@ _UNSUPPORTED = {
 }
 
 
-def translate(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
-    job.habits["output"] = OutputConfig(log_path="workerlog.${local_rank}")
+def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
+    request = replace(request, output=OutputConfig(log_path="workerlog.${local_rank}"))
     for name, given in flags.items():
         if name in _SAME:
-            job.set(_SAME[name], given, given.value)
+            request = translation.set(request, _SAME[name], given, given.value)
         elif name == "nproc_per_node":
-            job.set("nproc", given, given.number(1))
+            request = translation.set(request, "nproc", given, given.number(1))
         elif name == "job_id":
-            job.name_job(given)
+            request = translation.name_job(request, given)
         elif name == "rank" and given.number(-1) >= 0:
-            job.set("node_rank", given, given.value)
+            request = translation.set(request, "node_rank", given, given.value)
         elif name == "run_mode" and given.value != "collective":
             given.refuse(_COLLECTIVE_ONLY)
         elif name in _REFUSED:
             given.refuse(_REFUSED[name])
         elif name in _UNNEEDED:
-            job.unneeded(given, _UNNEEDED[name])
+            translation.unneeded(given, _UNNEEDED[name])
         elif name in _UNSUPPORTED:
-            job.unsupported(given, _UNSUPPORTED[name])
-    _choose_devices(job, flags)
-    _meet(job, flags)
+            translation.unsupported(given, _UNSUPPORTED[name])
+    request = _choose_devices(request, flags, translation)
+    return _meet(request, flags, translation)
 
 
-def _choose_devices(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
+def _choose_devices(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     names = [name for name in flags if name in _DEVICE_FLAGS]
     if not names:
-        return
+        return request
     if len(names) > 1:
         raise click.UsageError(f"--{names[0]} and --{names[1]} both list the devices; give only one")
     given, kind = flags[names[0]], _DEVICE_FLAGS[names[0]]
@@ -76,55 +92,65 @@ def _choose_devices(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
     devices = [int(number) for number in given.value.rstrip(",").split(",")]
     if len(set(devices)) < len(devices):
         given.reject("each device once")
-    if "device" in job.typed and job.values["device"] not in ("auto", *([kind] if kind else ["gpu", "xpu"])):
-        raise click.UsageError(f"{given} contradicts --device {job.values['device']}; give only one")
-    if job.values["nproc"] is None or ("nproc" not in job.typed and "nproc_per_node" not in flags):
-        job.values["nproc"] = len(devices)
-    if job.values["nproc"] > len(devices):
+    fitting = ("auto", kind) if kind else ("auto", "gpu", "xpu")
+    if "device" in translation.typed and request.device not in fitting:
+        raise click.UsageError(f"{given} contradicts --device {request.device}; give only one")
+    is_counted = "nproc" in translation.typed or "nproc_per_node" in flags
+    nproc = request.nproc if request.nproc and is_counted else len(devices)
+    if nproc > len(devices):
         raise click.UsageError(
-            f"{given} has too few devices for {job.values['nproc']} ranks; list more, or leave the number out"
+            f"{given} has too few devices for {nproc} ranks; list more, or leave the number out"
         )
-    job.habits.update(devices=tuple(devices), device_kind=kind)
+    return replace(request, nproc=nproc, devices=tuple(devices), device_kind=kind)
 
 
-def _meet(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
+def _meet(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     master, ips = flags.get("master"), flags.get("ips")
     for name in ("host", "start_port"):
         if name in flags and (not ips or (master and name == "start_port")):
-            job.unneeded(flags[name], "each node finds its own address and free ports")
-    hosts = _take_place(job, ips, flags.get("host")) if ips else []
-    if master and not job.meets_elsewhere(master):
+            translation.unneeded(flags[name], "each node finds its own address and free ports")
+    if ips:
+        request = _number_nodes(request, ips, flags.get("host"), translation)
+    if master and not translation.meets_elsewhere(request, master):
         if master.value.startswith("etcd://"):
             master.refuse("give a node's HOST:PORT, or --store redis://HOST:PORT, which outlives any node")
         host, port = master.address(None)
-        if job.most_nodes > 1:
-            job.meet_at(host, port or master.reject("a port other than 0"), "choose another port in --master")
-    elif len(hosts) > 1 and not job.values["store"]:
+        if request.max_nodes > 1:
+            port = port or master.reject("a port other than 0")
+            request = translation.meet_at(request, host, port, "choose another port in --master")
+    elif ips and len(hosts := _listed_hosts(ips)) > 1 and not request.store:
         start = flags.get("start_port")
-        job.meet_at(
-            hosts[0], start.number(1, LAST_PORT) if start else _START_PORT, "choose another --start_port"
-        )
-    if job.most_nodes > 1 and not (job.values["store"] or job.lists_hosts or "SLURM_JOB_ID" in job.env):
+        port = start.number(1, LAST_PORT) if start else _START_PORT
+        request = translation.meet_at(request, hosts[0], port, "choose another --start_port")
+    if request.max_nodes > 1 and not (request.store or request.lists_hosts or "SLURM_JOB_ID" in os.environ):
         raise click.UsageError(
             "several nodes need a place to meet: add --master HOST:PORT, naming one of them"
         )
+    return request
 
 
-def _take_place(job: Translation, ips: ForeignArg, host: ForeignArg | None) -> list[str]:
-    """The command runs on each of these hosts, and a host's place in the list is its rank."""
+def _listed_hosts(ips: ForeignArg) -> list[str]:
     hosts = [name.strip() for name in ips.value.rstrip(",").split(",")]
     if not all(re.fullmatch(r"[\w.-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*", name) for name in hosts):
         ips.reject("the nodes' addresses without ports, such as 10.0.0.1,10.0.0.2")
-    if job.lists_hosts:
+    return hosts
+
+
+def _number_nodes(
+    request: LaunchRequest, ips: ForeignArg, host: ForeignArg | None, translation: Translation
+) -> LaunchRequest:
+    """The command runs on each of these hosts, and a host's place in the list is its rank."""
+    hosts = _listed_hosts(ips)
+    if request.lists_hosts:
         raise click.UsageError(f"{ips.source} and --hosts or --hostfile both list the hosts; give only one")
-    job.set("nnodes", ips, str(len(hosts)))
-    if len(hosts) == 1 or job.values["node_rank"] is not None:
+    request = translation.set(request, "nnodes", ips, str(len(hosts)))
+    if len(hosts) == 1 or request.node_rank is not None:
         if host:
-            job.unneeded(host, "this node's place is known without it")
-        return hosts
+            translation.unneeded(host, "this node's place is known without it")
+        return request
     from dlaunch.store.net import own_address
 
-    named = host.value if host else job.env.get("POD_IP")
+    named = host.value if host else os.environ.get("POD_IP")
     if host or named in hosts:
         places = [place for place, name in enumerate(hosts) if name == named]
     else:
@@ -134,5 +160,12 @@ def _take_place(job: Translation, ips: ForeignArg, host: ForeignArg | None) -> l
             f"{host or 'this host'} is {'more than one' if places else 'none'} of {ips}; "
             "add --rank N with its place in the list, counted from 0"
         )
-    job.values["node_rank"] = places[0]
-    return hosts
+    return replace(request, node_rank=places[0])
+
+
+DIALECT = Dialect(
+    "Paddle's launcher",
+    tuple(Flag(name, (f"--{name}",)) for name in _NAMES),
+    translate,
+    shares=("nnodes", "nproc_per_node", "log_dir"),
+)

@@ -1,147 +1,141 @@
-"""Finds the other launchers' flags among the words and variables, and has them translated."""
+"""Finds the other launchers' flags among the words and variables, and has their dialects translate them."""
 
 from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection, Sequence
 
 import click
 from click.core import ParameterSource
 
-from dlaunch.launcher.cli.dialects import (
-    NPROC_KINDS,
-    ends_options,
-    flags,
-    mpiexec,
-    own_options,
-    paddle,
-    torchrun,
-)
-from dlaunch.launcher.cli.dialects.flags import MPIEXEC, PADDLE, TORCHRUN, Flag
-from dlaunch.launcher.cli.dialects.translation import ForeignArg, Translation
+from dlaunch.launcher.cli import dialects, options
+from dlaunch.launcher.cli.dialects import mpiexec, paddle, torchrun
+from dlaunch.launcher.cli.dialects.translation import Dialect, Flag, ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.config.rank_env import is_inside_a_job
+from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.errors import UsageError
 
+# A word belongs to the first that has a flag for it.
+DIALECTS = (torchrun.DIALECT, paddle.DIALECT, mpiexec.DIALECT)
+
+_BY_SPELLING = {word: flag for each in reversed(DIALECTS) for flag in each.flags for word in flag.spellings}
 _CLOSE = 0.8  # how alike a mistyped flag and the one that we suggest must be
-# Paddle's launcher spells these as torchrun does.
-_SHARED = ("nnodes", "nproc_per_node", "log_dir")
+
+TypedFlags = Sequence[tuple[Flag, ForeignArg]]
 
 
-def extend(command: click.Command, arguments: Sequence[str]) -> click.Command:
-    """click learns only to pass over the flags that were typed, so they stay out of --help."""
-    try:
-        typed = _scan(command, arguments)
-    except click.UsageError as error:
-        return _refusing(error.message)
-    own = {option.name or "": option for option in command.params}
-    spelled = {given.source: flag for flag, given in typed}
-    command.params = [option for option in command.params if not spelled.keys() & option.opts]
-    for number, (word, flag) in enumerate(spelled.items()):
-        names = [word, f"foreign_{number}"]
-        is_flag = None if flag.takes_value else True  # False would make the value optional
-        command.params.append(click.Option(names, is_flag=is_flag, hidden=True, expose_value=False))
-    launch = command.callback
-    assert launch is not None
-
-    def translated(**values: Any) -> Any:
-        source = click.get_current_context().get_parameter_source
-        sources = {name: source(name) for name in values}
-        job = Translation(
-            {"nproc": None, **values},
-            {name: option.type for name, option in own.items()},
-            {name for name in values if sources[name] == ParameterSource.COMMANDLINE},
-            {name for name in values if sources[name] == ParameterSource.ENVIRONMENT},
-            os.environ,
-        )
-        _translate(job, dict(typed))
-        for note in job.notes:
-            click.echo(f"dlaunch: {note}", err=True)
-        return launch(**job.result())
-
-    command.callback = translated
-    return command
-
-
-def _translate(job: Translation, typed: Mapping[Flag, ForeignArg]) -> None:
-    def of(launcher: str) -> dict[str, ForeignArg]:
-        return {flag.name: given for flag, given in typed.items() if flag.launcher == launcher}
-
-    torch_flags, paddle_flags, mpi_flags = of(TORCHRUN), of(PADDLE), of(MPIEXEC)
-    if paddle_flags.keys() == {"host"}:  # mpiexec has one too, with another meaning
-        mpiexec.refuse(paddle_flags["host"].source)
-    if paddle_flags:
-        if stray := [given.source for name, given in torch_flags.items() if name not in _SHARED]:
-            raise click.UsageError(
-                f"{stray[0]} is a flag of {TORCHRUN} and {next(iter(paddle_flags.values())).source} one of "
-                f"{PADDLE}; keep to one of the two, or use dlaunch's own options"
-            )
-        paddle.translate(job, {**torch_flags, **paddle_flags})
-    else:
-        variables = {} if mpi_flags or job.is_inside_a_job else _pet_variables(job.env)
-        torchrun.translate(job, {**variables, **torch_flags})
-    if mpi_flags:
-        mpiexec.translate(job, mpi_flags["n"])
-
-
-def _pet_variables(env: Mapping[str, str]) -> dict[str, ForeignArg]:
-    found = {}
-    for flag in flags.FLAGS:
-        name = f"PET_{flag.name.upper()}"
-        if flag.launcher == TORCHRUN and (value := env.get(name, "").strip()):
-            given = ForeignArg(name, value, typed=False)
-            if flag.takes_value or given.number():
-                found[flag.name] = given
-    return found
-
-
-def _scan(command: click.Command, arguments: Sequence[str]) -> list[tuple[Flag, ForeignArg]]:
+def scan(parameters: Sequence[click.Parameter], arguments: Sequence[str]) -> TypedFlags:
     """In the order typed, up to the script, or to a word that is left for click to complain of."""
-    own, words = own_options(command), iter(arguments)
+    own, words = dialects.own_options(parameters), iter(arguments)
     typed: list[tuple[Flag, ForeignArg]] = []
     for word in words:
-        if ends_options(word):
+        if dialects.ends_options(word):
             break
         name, equals, value = word.partition("=")
         if name in own:
             if own[name] and not equals:
                 value = next(words, "")
-            if name == "--nproc" and value in NPROC_KINDS:
+            if name == "--nproc" and value in dialects.NPROC_KINDS:
                 del own[name]  # from here on it is an abbreviation
-                typed.append((flags.BY_SPELLING["--nproc-per-node"], ForeignArg(name, value)))
+                typed.append((_BY_SPELLING["--nproc-per-node"], ForeignArg(name, value)))
             continue
-        if word[:2] in flags.BY_SPELLING and word[2:3].isdecimal():  # -n4, -r3
+        if word[:2] in _BY_SPELLING and word[2:3].isdecimal():  # -n4, -r3
             name, equals, value = word[:2], "=", word[2:]
         if flag := _identify(name, own):
             if flag.takes_value and not equals:
                 value = next(words, "")
             typed.append((flag, ForeignArg(name, value.strip())))
-        elif not all(f"-{letter}" in own for letter in word[1:]):  # -vm is two of ours
+        elif not dialects.joins_own_options(word, own):
             break
     return typed
 
 
-def _identify(name: str, own: Mapping[str, bool]) -> Flag | None:
-    if flag := flags.BY_SPELLING.get(name):
+def _identify(name: str, own: Collection[str]) -> Flag | None:
+    if flag := _BY_SPELLING.get(name):
         return flag
     mpiexec.refuse(name)
-    meanings = flags.expansions(name, own)
+    meanings = _expansions(name, own)
     if len(meanings) > 1:
         choices = ", ".join(flag.spellings[0] for flag in meanings)
         raise click.UsageError(f"{name} could be any of {choices}; spell it out")
     if meanings:
         return meanings[0]
-    close = difflib.get_close_matches(name, [*own, *flags.BY_SPELLING], 1, _CLOSE)
+    close = difflib.get_close_matches(name, [*own, *_BY_SPELLING], 1, _CLOSE)
     if close and close[0] not in own and not difflib.get_close_matches(name, own, 1, _CLOSE):
         raise click.UsageError(f"No such option: {name}. Did you mean {close[0]}?")
     return None
 
 
-def _refusing(message: str) -> click.Command:
-    """A command that fails as any bad usage does, whatever else the words hold."""
+def _expansions(word: str, own: Collection[str]) -> list[Flag]:
+    """What an abbreviation may stand for, as argparse allows.
 
-    def fail(words: object) -> NoReturn:
-        raise click.UsageError(message)
+    The start of an option that only we have is a slip of the finger, and no abbreviation.
+    """
+    if not word.startswith("--") or any(name.startswith(word) and name not in _BY_SPELLING for name in own):
+        return []
+    for dialect in DIALECTS:
+        if found := [flag for flag in dialect.flags if any(each.startswith(word) for each in flag.spellings)]:
+            return found
+    return []
 
-    words = click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]...")
-    settings = {"ignore_unknown_options": True, "allow_interspersed_args": False}
-    return click.Command("dlaunch", settings, fail, [words], add_help_option=False)
+
+def passing_over(parameters: Sequence[click.Parameter], typed: TypedFlags) -> list[click.Parameter]:
+    """click learns only to pass over the flags that were typed, so they stay out of --help."""
+    spelled = {given.source: flag for flag, given in typed}
+    extended = [option for option in parameters if not spelled.keys() & option.opts]
+    for number, (word, flag) in enumerate(spelled.items()):
+        names = [word, f"foreign_{number}"]
+        is_flag = None if flag.takes_value else True  # False would make the value optional
+        extended.append(click.Option(names, is_flag=is_flag, hidden=True, expose_value=False))
+    return extended
+
+
+def translate(
+    request: LaunchRequest, typed: TypedFlags, context: click.Context
+) -> tuple[LaunchRequest, list[str]]:
+    """The request with the flags worked in, and notes for the user. `context` has parsed our own options."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    translation = Translation(
+        {option.name or "": option.type for option in options.run_options()},
+        {name for name, source in sources.items() if source == ParameterSource.COMMANDLINE},
+        {name for name, source in sources.items() if source == ParameterSource.ENVIRONMENT},
+        context.params["dry_run"],
+    )
+    try:
+        for dialect, flags in _by_dialect(typed):
+            request = dialect.translate(request, flags, translation)
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
+    return request, translation.notes
+
+
+def _by_dialect(typed: TypedFlags) -> list[tuple[Dialect, ForeignArgs]]:
+    """The one launcher that the line was written for, and then any whose flags mix with it."""
+    found = {each: {flag.name: given for flag, given in typed if flag in each.flags} for each in DIALECTS}
+    if found[paddle.DIALECT].keys() == {"host"}:  # mpiexec has one too, with another meaning
+        mpiexec.refuse(found[paddle.DIALECT]["host"].source)
+    mixed_in: list[tuple[Dialect, ForeignArgs]] = [
+        (each, found[each]) for each in DIALECTS if found[each] and each.mixes
+    ]
+    *others, main = [each for each in DIALECTS if found[each] and not each.mixes] or DIALECTS[:1]
+    flags = {} if mixed_in or is_inside_a_job() else _variables(main)
+    for other in others:
+        if stray := [given.source for name, given in found[other].items() if name not in main.shares]:
+            raise click.UsageError(
+                f"{stray[0]} is a flag of {other.launcher} and {next(iter(found[main].values())).source} "
+                f"one of {main.launcher}; keep to one of the two, or use dlaunch's own options"
+            )
+        flags |= found[other]
+    return [(main, flags | found[main]), *mixed_in]
+
+
+def _variables(dialect: Dialect) -> dict[str, ForeignArg]:
+    found = {}
+    for flag in dialect.flags if dialect.variable_prefix else ():
+        name = dialect.variable_prefix + flag.name.upper()
+        if value := os.environ.get(name, "").strip():
+            given = ForeignArg(name, value, typed=False)
+            if flag.takes_value or given.number():
+                found[flag.name] = given
+    return found

@@ -2,92 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from dataclasses import replace
 
 import click
 
-from dlaunch.launcher.cli.dialects.translation import LAST_PORT, ForeignArg, Translation
+from dlaunch.launcher.cli.dialects.translation import LAST_PORT, ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.config.request import LaunchRequest
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400
 _KEEP_ALIVE = {"keep_alive_interval": 5, "keep_alive_max_attempt": 3}
 _TIMEOUTS = {"timeout": "join_timeout", "join_timeout": "join_timeout", "last_call_timeout": "last_call"}
 
 
-def translate(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
+def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     flags = {name: given for name, given in flags.items() if given.value or name == "standalone"}
     if standalone := flags.get("standalone"):
-        if job.most_nodes > 1 or job.lists_hosts:
+        if request.max_nodes > 1 or request.lists_hosts:
             raise click.UsageError(f"{standalone.source} is for a job of one node; leave it out")
         for name in ("rdzv_backend", "rdzv_endpoint", "master_addr"):
             if (given := flags.pop(name, None)) and given.typed:
-                job.unneeded(given, f"with {standalone.source} there is no other node to meet")
+                translation.unneeded(given, f"with {standalone.source} there is no other node to meet")
         if "master_port" in flags and standalone.typed and not flags["master_port"].typed:
             del flags["master_port"]
-    if not job.lists_hosts:
-        job.values["nnodes"] = job.values["nnodes"] or (1, 1)
+    if not request.lists_hosts:
+        request = replace(request, nnodes=request.nnodes or (1, 1))
     if given := flags.get("rdzv_id"):
-        job.name_job(given)
+        request = translation.name_job(request, given)
     if given := flags.get("rdzv_conf"):
-        _tune(job, given)
+        request = _tune(request, given, translation)
     if given := flags.get("master_port"):
-        job.habits["master_port"] = given.number(0, LAST_PORT)
+        request = replace(request, master_port=given.number(0, LAST_PORT))
     backend = flags.get("rdzv_backend")
     if backend is None or backend.value == "static":
-        _static(job, flags)
-    else:
-        _dynamic(job, flags, backend)
+        return _static(request, flags, translation)
+    return _dynamic(request, flags, backend, translation)
 
 
-def _static(job: Translation, flags: Mapping[str, ForeignArg]) -> None:
+def _static(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     """The address is that of the ranks' own store, so ours takes the next port."""
-    port = job.habits.get("master_port", _MASTER_PORT if job.most_nodes > 1 else 0)
+    port = request.master_port if "master_port" in flags or request.max_nodes == 1 else _MASTER_PORT
     host, given = "127.0.0.1", flags.get("rdzv_endpoint") or flags.get("master_addr")
     if endpoint := flags.get("rdzv_endpoint"):
         host, port = endpoint.address(port)
         for name, used in (("master_addr", host), ("master_port", str(port))):
             if name in flags and flags[name].typed and flags[name].value.strip("[]") != used:
-                job.unneeded(flags[name], f"{endpoint} takes its place")
-        job.habits["master_port"] = port
+                translation.unneeded(flags[name], f"{endpoint} takes its place")
+        request = replace(request, master_port=port)
     elif given:
         host = _host(given)
-    if job.meets_elsewhere(given) or (given is None and "SLURM_JOB_ID" in job.env):
-        return
+    if translation.meets_elsewhere(request, given) or (given is None and "SLURM_JOB_ID" in os.environ):
+        return request
     if given:
-        job.habits["master_address"] = host
-    if job.most_nodes > 1:
-        job.habits["master_port"] = port
+        request = replace(request, master_address=host)
+    if request.max_nodes > 1:
+        request = replace(request, master_port=port)
         named_by = endpoint or flags.get("master_port")
         if named_by and not 0 < port < LAST_PORT:
             named_by.reject(f"a port from 1 to {LAST_PORT - 1}, since the nodes meet on the next one")
         flag = "port in --rdzv-endpoint" if endpoint else "--master-port"
-        job.meet_at(host, port + 1, f"it is the one after MASTER_PORT, so choose another {flag}")
+        request = translation.meet_at(
+            request, host, port + 1, f"it is the one after MASTER_PORT, so choose another {flag}"
+        )
+    return request
 
 
-def _dynamic(job: Translation, flags: Mapping[str, ForeignArg], backend: ForeignArg) -> None:
+def _dynamic(
+    request: LaunchRequest, flags: ForeignArgs, backend: ForeignArg, translation: Translation
+) -> LaunchRequest:
     """The address is that of the launchers' store."""
     endpoint, master = flags.get("rdzv_endpoint"), flags.get("master_addr")
     # torchrun pays no heed to it here, so working scripts may give every node the same one.
-    if job.values["node_rank"] is not None:
-        job.values["node_rank"] = None
+    if request.node_rank is not None:
+        request = replace(request, node_rank=None)
         rank = flags.get("node_rank", ForeignArg("--node-rank", ""))
-        job.unneeded(rank, f"with {backend} the nodes are given their ranks when they meet")
+        translation.unneeded(rank, f"with {backend} the nodes are given their ranks when they meet")
     if master and endpoint and master.typed:
-        job.unneeded(master, "MASTER_ADDR is the address of whichever node has rank 0")
+        translation.unneeded(master, "MASTER_ADDR is the address of whichever node has rank 0")
     if backend.value != "c10d":
-        if job.most_nodes > 1 and not job.values["store"]:
+        if request.max_nodes > 1 and not request.store:
             backend.refuse("use c10d, or give --store redis://HOST:PORT for a store that outlives any node")
-        job.unneeded(backend, "dlaunch has a store of its own")
-        return
+        translation.unneeded(backend, "dlaunch has a store of its own")
+        return request
     given = endpoint or master
-    master_port = job.habits.get("master_port")
     host, port = endpoint.address(_C10D_PORT) if endpoint else (master and _host(master), _C10D_PORT)
-    if job.meets_elsewhere(given) or job.most_nodes == 1 or (not given and "SLURM_JOB_ID" in job.env):
-        return
+    left_to_slurm = not given and "SLURM_JOB_ID" in os.environ
+    if translation.meets_elsewhere(request, given) or request.max_nodes == 1 or left_to_slurm:
+        return request
     if endpoint and not port:
         endpoint.reject("a port other than 0, so that the other nodes can find it")
-    if port == master_port == LAST_PORT:
+    if port == request.master_port == LAST_PORT:
         flags["master_port"].reject("another port than that of the endpoint")
-    job.meet_at(host or "localhost", port + (port == master_port), "choose another --rdzv-endpoint")
+    port += port == request.master_port
+    return translation.meet_at(request, host or "localhost", port, "choose another --rdzv-endpoint")
 
 
 def _host(given: ForeignArg) -> str:
@@ -99,7 +106,7 @@ def _host(given: ForeignArg) -> str:
     return host
 
 
-def _tune(job: Translation, conf: ForeignArg) -> None:
+def _tune(request: LaunchRequest, conf: ForeignArg, translation: Translation) -> LaunchRequest:
     keep_alive = {}
     for pair in filter(None, map(str.strip, conf.value.split(","))):
         key, equals, value = map(str.strip, pair.partition("="))
@@ -109,11 +116,14 @@ def _tune(job: Translation, conf: ForeignArg) -> None:
         if key in _TIMEOUTS:
             # torchrun reads `timeout` for one backend and `join_timeout` for another, so scripts give both.
             if key != "timeout" or "join_timeout" not in conf.value:
-                job.set(_TIMEOUTS[key], given, value)
+                request = translation.set(request, _TIMEOUTS[key], given, value)
         elif key in _KEEP_ALIVE:
             keep_alive[key] = given.number(1)
         else:
-            job.unneeded(given, "--join-timeout, --last-call and --node-timeout steer dlaunch's rendezvous")
+            translation.unneeded(
+                given, "--join-timeout, --last-call and --node-timeout steer dlaunch's rendezvous"
+            )
     if keep_alive:
         interval, attempts = {**_KEEP_ALIVE, **keep_alive}.values()
-        job.set("node_timeout", conf, str(interval * attempts))
+        request = translation.set(request, "node_timeout", conf, str(interval * attempts))
+    return request

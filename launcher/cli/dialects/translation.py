@@ -1,20 +1,38 @@
-"""Our options' values while another launcher's flags are worked into them."""
+"""What a dialect is, and what it works with: a launcher's flags, and where each setting came from."""
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import click
 
-from dlaunch.launcher.config.rank_env import NODE_MARK
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError
 
 LAST_PORT = 65535
+
+
+@dataclass(frozen=True, eq=False)
+class Flag:
+    name: str  # as its launcher's parser calls it
+    spellings: tuple[str, ...]
+    takes_value: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    launcher: str  # as messages name it
+    flags: tuple[Flag, ...]
+    translate: Callable[[LaunchRequest, ForeignArgs, Translation], LaunchRequest]
+    variable_prefix: str = ""  # if its flags can also be given as variables
+    shares: tuple[str, ...] = ()  # the flags of an earlier dialect that it has too
+    mixes: bool = False  # its flags may stand beside another launcher's
 
 
 @dataclass(frozen=True)
@@ -46,47 +64,51 @@ class ForeignArg:
             raise click.UsageError(f"{self.source}: {error}") from None
 
 
+ForeignArgs = Mapping[str, ForeignArg]  # by their flags' names
+
+
 @dataclass
 class Translation:
-    """What is typed outranks any variable, and a DLAUNCH_ variable outranks another launcher's."""
+    """Gathers the notes for the user, and settles which source of a setting wins.
 
-    values: dict[str, Any]
+    What is typed outranks any variable, and a DLAUNCH_ variable outranks another launcher's.
+    """
+
     types: Mapping[str, Any]  # click's, of our options
     typed: Collection[str]  # our options that were typed
     from_variables: Collection[str]  # and those that their variables gave
-    env: Mapping[str, str]
-    habits: dict[str, Any] = field(default_factory=dict)  # fields of LaunchRequest
+    dry_run: bool
     notes: list[str] = field(default_factory=list)
-    _settled_by: dict[str, ForeignArg] = field(default_factory=dict)
-
-    def result(self) -> dict[str, Any]:
-        return {**self.values, **self.habits}
+    _set_by: dict[str, ForeignArg] = field(default_factory=dict)
 
     def is_set(self, name: str) -> bool:
-        return name in self.typed or name in self.from_variables or name in self._settled_by
+        return name in self.typed or name in self.from_variables or name in self._set_by
 
-    def set(self, name: str, given: ForeignArg, value: object) -> bool:
+    def is_outranked(self, name: str, given: ForeignArg) -> bool:
+        return self.is_set(name) and not given.typed
+
+    def set(self, request: LaunchRequest, name: str, given: ForeignArg, value: Any) -> LaunchRequest:
         """Give one of our options a value, unless it is outranked. Text is read as the option reads it."""
-        if self.is_set(name) and not given.typed:
-            return False
+        if self.is_outranked(name, given):
+            return request
         if isinstance(value, str):
             try:
                 value = self.types[name].convert(value, None, None)
             except click.BadParameter as error:
                 raise click.UsageError(f"{given.source}: {error.message}") from None
-        earlier = self._settled_by.get(name)
-        if (name in self.typed or (earlier and earlier.typed)) and self.values[name] != value:
+        earlier = self._set_by.get(name)
+        if (name in self.typed or (earlier and earlier.typed)) and getattr(request, name) != value:
             other = earlier or f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{given} contradicts {other}; give only one")
-        self.values[name], self._settled_by[name] = value, given
-        return True
+        self._set_by[name] = given
+        return replace(request, **{name: value})
 
-    def name_job(self, given: ForeignArg) -> None:
+    def name_job(self, request: LaunchRequest, given: ForeignArg) -> LaunchRequest:
         """Other launchers take any text, while our ids name folders."""
         plain = re.sub(r"^[.-]|[^\w.@+=:-]", "_", given.value, flags=re.ASCII)[:100]
         if plain != given.value:
             plain += f"-{zlib.crc32(given.value.encode(errors='replace')):08x}"
-        self.set("job_id", given, plain)
+        return self.set(request, "job_id", given, plain)
 
     def unneeded(self, given: ForeignArg, reason: str) -> None:
         self.notes.append(f"{given.source} is not needed: {reason}")
@@ -95,35 +117,22 @@ class Translation:
         """For what a job computes the same without. `ForeignArg.refuse` is for the rest."""
         self.notes.append(f"{given.source} is not supported, and the job runs without it: {instead}")
 
-    @property
-    def most_nodes(self) -> int:
-        return int((self.values["nnodes"] or (1, 1))[1])
-
-    @property
-    def lists_hosts(self) -> bool:
-        return self.values["hosts"] is not None or self.values["hostfile"] is not None
-
-    @property
-    def is_inside_a_job(self) -> bool:
-        """A rank inherits the variables that were meant for its launcher."""
-        return NODE_MARK in self.env
-
-    def meets_elsewhere(self, given: ForeignArg | None) -> bool:
+    def meets_elsewhere(self, request: LaunchRequest, given: ForeignArg | None) -> bool:
         """Whether our own options say where. A variable counts: a URL with a password is moved into one."""
-        elsewhere = self.lists_hosts or bool(self.values["store"])
+        elsewhere = request.lists_hosts or bool(request.store)
         if elsewhere and given and given.typed:
             self.unneeded(given, "the nodes meet where --store, --hosts or --hostfile says")
         return elsewhere
 
-    def meet_at(self, host: str, port: int, if_busy: str) -> None:
+    def meet_at(self, request: LaunchRequest, host: str, port: int, busy_port_hint: str) -> LaunchRequest:
         """Put the store there. Such nodes are often pods, which share no home and so no token file."""
-        url = self.values["store"] = f"tcp://{join_host_port(host, port)}"
-        self.habits["busy_port_hint"] = if_busy
-        if self.values["token_file"] or self.values["no_auth"] or self.env.get("DLAUNCH_TOKEN", "").strip():
-            return
-        self.values["no_auth"] = self.habits["open_store"] = True
+        url = f"tcp://{join_host_port(host, port)}"
+        request = replace(request, store=url, busy_port_hint=busy_port_hint)
+        if request.token_file or request.no_auth or os.environ.get("DLAUNCH_TOKEN", "").strip():
+            return request
         self.notes.append(
             f"warning: this job runs unauthenticated: anyone who reaches {url} can disturb it, and remote "
             "`dlaunch stop` and `dlaunch stacks` are off. "
             "The same DLAUNCH_TOKEN on every node changes both."
         )
+        return replace(request, no_auth=True, open_store=True)

@@ -1,4 +1,4 @@
-"""Translation alone: words and variables in, our options' values out."""
+"""Translation alone: words and variables in, a launch request out."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import click
 import pytest
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.cli import dialects, options
+from dlaunch.launcher.cli import run, run_command
 from dlaunch.launcher.config.request import LaunchRequest
 from support import needs
 
@@ -29,15 +29,14 @@ def launcher_of(request):
 @pytest.fixture
 def translate(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(run, "run", lambda request, report: request)
 
     def translate(line, **env):
         words = shlex.split(line)
-        command = click.Command("dlaunch", {"allow_interspersed_args": False}, dict, options.run_options())
         with monkeypatch.context() as patch:
             for name, value in env.items():
                 patch.setenv(name, value)
-            values = dialects.accepting(command, words).main(words, standalone_mode=False)
-        request = LaunchRequest.from_options(values)
+            request = run_command(words).main(words, standalone_mode=False)
         assert codec.loads(LaunchRequest, codec.dumps(request)) == request  # as it travels over ssh
         settings = {**vars(request), **vars(request.output)}
         return {**settings, "launcher": launcher_of(request), "notes": capsys.readouterr().err}
