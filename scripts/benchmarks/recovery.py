@@ -13,7 +13,7 @@ import sys
 from functools import partial
 
 from measure import COMMAND_SECONDS, JOBS, interleave, machine, positive, program, user_environment
-from results import Row, faster, headline, report
+from results import faster, headline, report
 
 # Without it torchrun's restarted ranks read the addresses of the dead ones.
 TORCHRUN_ENV = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
@@ -52,13 +52,10 @@ def main() -> int:
     headline(
         f"Recover from a killed rank, {options.ranks} ranks", "torchrun", times["peer"].median / ours.median
     )
-    rows = [
-        faster(case, ours, "torchrun", times["peer"], 10),
-        Row(case, ours.milliseconds(), "", "", "under 1 s", ours.median < 1),
-    ]
+    row = faster(case, ours, "torchrun", times["peer"], 10)
     print(f"{machine('torch')}.")
     print(f"{options.ranks} ranks; the median and range of {options.repeats} interleaved runs.\n")
-    return report(rows)
+    return report([row._replace(target=f"{row.target}, under 1 s", met=row.met and ours.median < 1)])
 
 
 if __name__ == "__main__":

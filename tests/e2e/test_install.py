@@ -67,7 +67,7 @@ def test_the_wheel_built_from_the_sdist_holds_every_source_file_and_no_other(whe
 
 def test_the_documented_install_without_mpich_names_every_other_dependency():
     declared = {re.match(r"[\w.-]+", line)[0] for line in requires("dlaunch") if "extra ==" not in line}
-    named = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "docs/mpi.md").read_text())[1]
+    named = re.search(r"--no-deps \.\npip install (.*)", (ROOT / "docs/reference/mpi.md").read_text())[1]
     assert set(named.split()) == declared - {"mpich"}
 
 
@@ -81,7 +81,7 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
     assert "trained on 8 ranks" in job.stdout
     assert list(empty.iterdir()) == []
 
-    # As docs/mpi.md removes the bundled MPI. A system's own library would be found next, so hide it.
+    # As docs/reference/mpi.md removes the bundled MPI. A system's own library would be found next, so hide it.
     call(environment / "bin/python", "-m", "pip", "uninstall", "-y", "mpich")
     assert not list(environment.glob("lib/libmpi*"))
     options = {
