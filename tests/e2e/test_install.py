@@ -81,7 +81,7 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
     assert "trained on 8 ranks" in job.stdout
     assert list(empty.iterdir()) == []
 
-    # As docs/reference/mpi.md removes the bundled MPI. A system's own library would be found next, so hide it.
+    # As docs/reference/mpi.md removes the bundled MPI. A system's own would be found next, so hide it.
     call(environment / "bin/python", "-m", "pip", "uninstall", "-y", "mpich")
     assert not list(environment.glob("lib/libmpi*"))
     options = {
