@@ -1,22 +1,24 @@
-"""A group of ranks: its collectives, and the groups made from it."""
+"""The public communicator, and the registry of those that stem from one world."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from dlaunch.collectives import device_engines
 from dlaunch.collectives.arguments import integer, member
-from dlaunch.collectives.calls import collective, complete_handles
+from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.device_engines import DeviceEngines
-from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.operations import Operations, no_short_cut
+from dlaunch.collectives.group import Group, collective, complete_handles
+from dlaunch.collectives.group_factory import form_group
+from dlaunch.collectives.operations import Operations
+from dlaunch.collectives.progress import inside
+from dlaunch.store import Store
 
-if TYPE_CHECKING:
-    from dlaunch.collectives.registry import Registry
-    from dlaunch.store import Store
+Ranks = tuple[int, ...]
+Ring = int | str  # the user's ring id, or the name of a split
 
 
 class Communicator(Operations):
@@ -26,21 +28,16 @@ class Communicator(Operations):
     among all the job's ranks on its node.
     """
 
-    _devices: DeviceEngines
-
-    def __init__(self, registry: Registry, host: Engine, world_ranks: tuple[int, ...], name: str) -> None:
-        self._devices = DeviceEngines(registry.membership, world_ranks, name)
-        super().__init__(host, registry.membership.rank if registry.membership.checked else None)
-        self.local_rank = registry.membership.local_rank
-        self.local_size = registry.membership.local_size
-        self._registry = registry
-        self._world_ranks = world_ranks
-        self._name = name
+    def __init__(self, registry: Registry, group: Group) -> None:
+        super().__init__(group)
+        assert group.devices
+        self.local_rank, self.local_size = registry.context.local_place
+        self._registry, self._devices = registry, group.devices
         self._splits = 0
         self._parts: dict[int, tuple[weakref.ref[Communicator], DeviceEngines]] = {}  # by the split's number
 
     def __repr__(self) -> str:
-        state = ", closed" if self._unusable else ", over shared memory" * self._host.shares_memory
+        state = ", closed" if self._group.unusable else ", over shared memory" * self._host.shares_memory
         return f"<Communicator rank {self.rank} of {self.size}, {self.backend} on {self.device}{state}>"
 
     def __reduce__(self) -> str:
@@ -59,15 +56,15 @@ class Communicator(Operations):
     @property
     def store(self) -> Store:
         """A key-value store that all the job's ranks share, empty at the start of each attempt."""
-        self._check_usable()
-        return self._registry.membership.user_store
+        self._group.check_usable()
+        return self._registry.context.user_store
 
     def group(self, ranks: Iterable[int], ring_id: int = 0) -> Communicator:
         """The communicator of these ranks, numbered in this order. Only its members call this.
 
         The same ranks and ring id give the same object. Another ring id gives an independent one.
         """
-        self._check_usable()
+        self._group.check_usable()
         if not isinstance(ranks, Iterable):
             raise UsageError(f"ranks must be a list of ranks, not {ranks!r}")
         members = [member(rank, "each of ranks", self.size) for rank in ranks]
@@ -75,8 +72,8 @@ class Communicator(Operations):
             raise UsageError(f"ranks must not repeat: {members}")
         if self.rank not in members:
             raise UsageError(f"rank {self.rank} is not in {members}; only a group's members call group()")
-        key = tuple(self._world_ranks[rank] for rank in members), integer(ring_id, "ring_id")
-        return self._registry.cached(*key) or self._run("group", self._registry.create, *key)
+        key = tuple(self._group.ranks[rank] for rank in members), integer(ring_id, "ring_id")
+        return self._registry.cached(*key) or self._group.run("group", self._registry.create, *key)
 
     @collective
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
@@ -104,15 +101,76 @@ class Communicator(Operations):
         if color is None:
             return None
         members = sorted((other[1], rank) for rank, other in enumerate(choices) if other[0] == choice[0])
-        world_ranks = tuple(self._world_ranks[rank] for _, rank in members)
-        made = self._registry.create(world_ranks, f"{self._name}/split-{self._splits}")
+        world_ranks = tuple(self._group.ranks[rank] for _, rank in members)
+        made = self._registry.create(world_ranks, f"{self._group.name}/split-{self._splits}")
         self._parts[self._splits] = weakref.ref(made), made._devices
         return made
 
     def close(self) -> None:
         """Release the communicator, on every member. Closing the world closes all. Exiting does it too."""
-        if not self._unusable:
-            complete_handles(self)
-            self._unusable = "this communicator is closed"
-            self._try_all_reduce = no_short_cut  # which would keep the engine's memory
+        if not self._group.unusable:
+            complete_handles(self._group)
+            self._group.disable("this communicator is closed")
             self._registry.release(self)
+
+
+class Registry:
+    """Communicators by their ranks in the job and their ring."""
+
+    def __init__(self, context: RankContext, timeout: float) -> None:
+        self.context, self._timeout = context, timeout
+        self._open = weakref.WeakValueDictionary[tuple[Ranks, Ring], Communicator]()
+        # A group can be asked for again, so it is kept. A split cannot, and MPI has only about 2,000
+        # communicators to give, so the engine of one that the user has dropped is closed.
+        self._kept: set[Communicator] = set()
+        self._owners: dict[Group, weakref.ref[Communicator]] = {}
+        self.world = self._add(form_group(context, tuple(range(context.size)), 0, timeout), 0)
+
+    def cached(self, ranks: Ranks, ring: Ring) -> Communicator | None:
+        return self._open.get((ranks, ring))
+
+    def create(self, ranks: Ranks, ring: Ring) -> Communicator:
+        self._close_dropped()
+        world, is_split = self.world._group, isinstance(ring, str)
+        return self._add(
+            form_group(self.context, ranks, ring, self._timeout, world=world, once=is_split), ring
+        )
+
+    def release(self, communicator: Communicator) -> None:
+        for key, other in list(self._open.items()):
+            if other is communicator:
+                del self._open[key]
+            elif communicator is self.world:
+                other.close()
+        self._kept.discard(communicator)
+        del self._owners[communicator._group]
+        with inside("close"):
+            communicator._devices.close()
+            communicator._host.close()
+            if communicator is self.world:
+                device_engines.close_all()
+                self._close_dropped()
+                self.context.close()
+
+    def disable(self, reason: str) -> None:
+        for group in self._owners:
+            group.disable(reason)
+
+    def _add(self, group: Group, ring: Ring) -> Communicator:
+        communicator = self._open[group.ranks, ring] = Communicator(self, group)
+        self._owners[group] = weakref.ref(communicator)
+        if isinstance(ring, int):
+            self._kept.add(communicator)
+        return communicator
+
+    def _close_dropped(self) -> None:
+        for group in [group for group, owner in self._owners.items() if owner() is None]:
+            del self._owners[group]
+            group.host.close()
+
+
+def subgroup(world: Communicator, ranks: Ranks) -> Group:
+    """As `world.group(ranks)` for sorted, valid ranks, without the cost of checking them each time."""
+    if len(ranks) == world.size:
+        return world._group
+    return (world._registry.cached(ranks, 0) or world.group(ranks))._group

@@ -5,41 +5,41 @@ So a job that only sends host arrays loads no vendor's library, and an unused gr
 
 from __future__ import annotations
 
-import atexit
-import functools
 import os
 import sys
 from typing import TYPE_CHECKING
 
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.on_device import copy_on_device
-from dlaunch.collectives.arrays.staging import Form
+from dlaunch.collectives.arrays.staging import ArraySpec
+from dlaunch.collectives.bootstrap.unified import GroupSpec
+from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
-from dlaunch.collectives.engines.device import DeviceEngine
-from dlaunch.collectives.engines.device_link import Link, end_process
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.solo import SoloEngine
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.progress import progress
-from dlaunch.collectives.vendors.vendor import vendor_named
+from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
-    from dlaunch.collectives.membership import Membership
+    from dlaunch.collectives.engines.ccl.engine import CclEngine
 
 Ranks = tuple[int, ...]
 
 _SOLO = SoloEngine(copy_on_device)
 # In the order of their making, which all their members share: a library's destroy may wait for the others'.
-_connected: dict[DeviceEngine, None] = {}
+_connected: dict[CclEngine, None] = {}
+os.register_at_fork(after_in_child=_connected.clear)
 
 
 class DeviceEngines:
-    def __init__(self, membership: Membership, world_ranks: Ranks, name: str) -> None:
-        self.whole: DeviceEngine | None = None
+    def __init__(self, context: RankContext, world_ranks: Ranks, name: str, timeout: float) -> None:
+        self.whole: CclEngine | None = None
         self.pinned: Device | None = None  # by the first call on device memory
-        self._membership, self._world_ranks, self._name = membership, world_ranks, name
-        self._engines: dict[str, DeviceEngine] = {}
+        self.timeout = timeout
+        self._context, self._world_ranks, self._name = context, world_ranks, name
+        self._engines: dict[str, CclEngine] = {}
         self._failures: dict[str, str] = {}
 
     @property
@@ -50,11 +50,11 @@ class DeviceEngines:
     def connected(self) -> bool:
         return bool(self._engines)
 
-    def check(self, form: Form) -> None:
+    def check(self, spec: ArraySpec) -> None:
         """Refuse an array on any device but the communicator's."""
-        if form.device == (device := self.device):
+        if spec.device == (device := self.device):
             return
-        if form.device_kind not in ("gpu", "xpu"):
+        if spec.device_kind not in ("gpu", "xpu"):
             remedy = "pass an array in host memory, or on the rank's accelerator"
         elif device == HOST:
             remedy = (
@@ -63,14 +63,14 @@ class DeviceEngines:
         elif self.pinned:
             remedy = "move it there, or make another group after dlaunch.device.set"
         else:
-            remedy = f"move it there, or first call dlaunch.device.set({form.device!r})"
-        raise UsageError(f"this array is on {form.device}, and the communicator on {device}; {remedy}")
+            remedy = f"move it there, or first call dlaunch.device.set({spec.device!r})"
+        raise UsageError(f"this array is on {spec.device}, and the communicator on {device}; {remedy}")
 
-    def localised(self, form: Form) -> Form:
+    def localised(self, spec: ArraySpec) -> ArraySpec:
         """A peer's array on its device, as it arrives on this rank's."""
-        if form.device_kind != (device := self.device).kind:
-            raise UsageError(f"a peer sends an array on {form.device}, and this rank is on {device}")
-        return form._replace(device=str(device))
+        if spec.device_kind != (device := self.device).kind:
+            raise UsageError(f"a peer sends an array on {spec.device}, and this rank is on {device}")
+        return spec._replace(device=str(device))
 
     def for_all(self) -> Engine:
         if len(self._world_ranks) == 1:
@@ -81,7 +81,7 @@ class DeviceEngines:
 
     def for_pair(self, peer: int) -> tuple[Engine, int]:
         """An engine that two ranks can make without the others, and the peer's rank in it."""
-        pair = tuple(sorted((self._membership.rank, self._world_ranks[peer])))
+        pair = tuple(sorted((self._context.rank, self._world_ranks[peer])))
         engine = self._engine(f"{pair[0]}-{pair[1]}", pair)
         return engine, 1 - engine.rank
 
@@ -92,24 +92,28 @@ class DeviceEngines:
             _connected.pop(engine, None)
             engine.close()
 
-    def _engine(self, label: str, ranks: Ranks) -> DeviceEngine:
+    def _engine(self, label: str, ranks: Ranks) -> CclEngine:
         if label in self._failures:  # an id is good for one try
             raise CommunicationError(self._failures[label])
         if label not in self._engines:
             self._engines[label] = engine = self._connect(label, ranks)
             _connected[engine] = None
             progress.on_device = True
-            _close_at_exit()
+            at_exit(ExitStage.WORK, _close_at_exit)
         return self._engines[label]
 
-    def _connect(self, label: str, ranks: Ranks) -> DeviceEngine:
-        device, membership = self.device, self._membership
-        vendor = vendor_named(str(selection.library(device)))
+    def _connect(self, label: str, ranks: Ranks) -> CclEngine:
+        from dlaunch.collectives.engines.ccl.comm import CclComm
+        from dlaunch.collectives.engines.ccl.engine import CclEngine
+        from dlaunch.collectives.engines.ccl.library import load_ccl
+
+        device, context = self.device, self._context
+        ccl = load_ccl(str(selection.library(device)))
         self.pinned = device
         try:
-            group_id = membership.share_id(f"{vendor.name}/{self._name}/{label}", ranks, vendor.make_id)
-            rank = ranks.index(membership.rank)
-            return DeviceEngine(Link(vendor, group_id, rank, len(ranks), device.index, membership.timeout))
+            spec = GroupSpec(f"{ccl.name}/{self._name}/{label}", ranks, self.timeout)
+            group_id, rank = context.share_id(spec, ccl.make_id), ranks.index(context.rank)
+            return CclEngine(CclComm(ccl, group_id, rank, len(ranks), device.index, self.timeout))
         except DlaunchError as error:
             self._failures[label] = str(error)
             raise
@@ -121,16 +125,10 @@ def close_all() -> None:
         engine.close()
 
 
-@functools.cache
 def _close_at_exit() -> None:
     """Work that is still queued when a process ends would leave its peers waiting."""
-
-    def close() -> None:
-        try:
-            close_all()
-        except CommunicationError as error:  # Python would print it, and still exit with 0
-            sys.stdout.flush()
-            end_process(str(error))
-
-    atexit.register(close)
-    os.register_at_fork(after_in_child=_connected.clear)
+    try:
+        close_all()
+    except CommunicationError as error:  # Python would print it, and still exit with 0
+        sys.stdout.flush()
+        end_process(str(error))

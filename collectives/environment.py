@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass, field
 
@@ -29,6 +30,7 @@ _VARIABLES = {
     "key_prefix": PREFIX + "KEYS",
     "shm_prefix": PREFIX + "SHM",
     "device": PREFIX + "DEVICE",
+    "layout": PREFIX + "LAYOUT",
 }
 
 
@@ -44,6 +46,7 @@ class JobEnvironment:
     key_prefix: str  # job/run/attempt
     shm_prefix: str  # files in /dev/shm whose names start with this are removed with the attempt
     device: str  # "cpu", "gpu" or "xpu"
+    layout: list[list[int]]  # [nodes, ranks on each] for each run of equal nodes; empty if not known
 
     def variables(self) -> dict[str, str]:
         return {variable: str(getattr(self, name)) for name, variable in _VARIABLES.items()}
@@ -55,4 +58,5 @@ class JobEnvironment:
             return None
         text = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
         rank, size, local_rank, local_size = (int(text.pop(name)) for name in list(_VARIABLES)[:4])
-        return cls(rank, size, local_rank, local_size, **text)
+        layout = json.loads(text.pop("layout") or "[]")
+        return cls(rank, size, local_rank, local_size, layout=layout, **text)

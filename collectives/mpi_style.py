@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from dlaunch.collectives.arguments import integer
 from dlaunch.collectives.arrays.library import Array
-from dlaunch.collectives.arrays.staging import Form, Operand, Result, inspect
+from dlaunch.collectives.arrays.staging import ArraySpec, Operand, Output, inspect
 from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.group import Group, group_of
 from dlaunch.collectives.operations import Operations
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class MPICommunicator:
         elif mpi and isinstance(comm, mpi.Intracomm) and comm:
             from dlaunch.collectives.engines.mpi import MPIEngine
 
-            self._operations = Operations(MPIEngine(comm))
+            self._operations = Operations(Group(MPIEngine(comm)))
         else:
             raise UsageError(
                 f"expected dlaunch.init() or a live communicator like MPI.COMM_WORLD, not {comm!r}"
@@ -73,7 +74,7 @@ class MPICommunicator:
             if color is not None and integer(color, "color") < 0:
                 raise UsageError(f"MPI takes no negative color, such as {color}; None joins no group")
             chosen = mpi.UNDEFINED if color is None else color
-            part = self._operations._run("split", self.comm.Split, chosen, integer(key, "key"))
+            part = group_of(self._operations).run("split", self.comm.Split, chosen, integer(key, "key"))
         return MPICommunicator(part) if part else None
 
     def _transfer(
@@ -83,13 +84,14 @@ class MPICommunicator:
             if "op" in options:
                 options["op"] = _op_name(options["op"])
             source = Operand(src)
-            library, _, form = inspect(dest)
-            _check_sizes(source.form, form, src_blocks, dest_blocks)
-            result = Result(library, form, dest)
+            library, _, spec = inspect(dest)
+            _check_sizes(source.spec, spec, src_blocks, dest_blocks)
+            result = Output(library, spec, dest)
             if result.fault:
                 raise result.fault
         except UsageError as fault:
-            self._operations._tell_refusal(name, fault)
+            if (group := group_of(self._operations)).checked:
+                group.compare(name, fault)
             raise
         getattr(self._operations, name)(
             source.library.reshape(source.buffer.owner, (source.buffer.count,)),
@@ -100,7 +102,7 @@ class MPICommunicator:
         self.total_bytes_transferred += (source.buffer.nbytes + result.buffer.nbytes) * (self.Get_size() - 1)
 
 
-def _check_sizes(src: Form, dest: Form, src_blocks: int, dest_blocks: int) -> None:
+def _check_sizes(src: ArraySpec, dest: ArraySpec, src_blocks: int, dest_blocks: int) -> None:
     if src.dtype != dest.dtype:
         raise UsageError(f"the source is {src.dtype.name} but the destination is {dest.dtype.name}")
     block, rest = divmod(src.elements, src_blocks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
@@ -11,42 +11,37 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy import ndarray
 
-from dlaunch.collectives.announcement import (
-    FRAME_BYTES,
-    Offer,
+from dlaunch.collectives.arguments import member
+from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, HOST, Buffer
+from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
+from dlaunch.collectives.arrays.staging import ArraySpec, Operand, Output
+from dlaunch.collectives.engines.engine import check_op
+from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.group import Group, Handle, collective, point_to_point
+from dlaunch.collectives.header import (
+    HEADER_BYTES,
+    PendingOperand,
+    as_buffer,
     concatenation,
     decode,
     decode_all,
     encode,
-    framed,
 )
-from dlaunch.collectives.arguments import member
-from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, HOST, Buffer
-from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
-from dlaunch.collectives.arrays.staging import Form, Operand, Result
-from dlaunch.collectives.calls import Channel, Handle, collective, point_to_point
-from dlaunch.collectives.device_engines import DeviceEngines
-from dlaunch.collectives.engines.engine import Engine, check_op
-from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.progress import progress
 
 A = TypeVar("A")
 
 
-class Operations(Channel):
+class Operations:
     """Every rank makes the same calls in the same order. Inputs stay unchanged unless passed as `out`."""
 
-    _devices: DeviceEngines | None = None  # None over a foreign MPI communicator
-
-    def __init__(self, host: Engine, checked_as: int | None = None) -> None:
-        super().__init__(host, checked_as)
-        self._try_all_reduce = host.try_all_reduce if self._checked_as is None else no_short_cut
-        self.rank = host.rank
-        self.size = host.size
-        self._announced: dict[int, Form] = {}  # by sender: a message that `recv` has not taken yet
-        self._frames = bytearray(FRAME_BYTES * self.size)  # where a collective's announcements arrive
-        self._frames_buffer = Buffer.over(self._frames)
-        self._first_frame = self._frames_buffer.split([FRAME_BYTES])[0]
+    def __init__(self, group: Group) -> None:
+        self._group, self._host = group, group.host
+        self.rank, self.size = group.rank, group.size
+        self._incoming: dict[int, ArraySpec] = {}  # by sender: a message that `recv` has not taken yet
+        self._headers = bytearray(HEADER_BYTES * self.size)  # where a collective's headers arrive
+        self._headers_buffer = Buffer.over(self._headers)
+        self._first_header = self._headers_buffer.split([HEADER_BYTES])[0]
 
     @overload
     def all_reduce(
@@ -58,16 +53,16 @@ class Operations(Channel):
 
     def all_reduce(self, x: Array, op: str = "sum", *, out: Array = None, async_op: bool = False) -> Any:
         """Combine all ranks' arrays by sum, prod, min, max or avg. `async_op` returns a handle at once."""
-        # The hot path. It repeats what `_run` does, since each Python call shows beside a small all-reduce.
-        if type(x) is ndarray and type(op) is str and not async_op and not self._unusable:
+        # The hot path. It repeats `Group.run`, since each Python call shows beside a small all-reduce.
+        if type(x) is ndarray and type(op) is str and not async_op:
             result = np.empty(x.shape, x.dtype) if out is None else out
             progress.entered += 1
             progress.current = "all_reduce"
             try:
-                if type(result) is ndarray and self._try_all_reduce(x, result, op):
+                if type(result) is ndarray and self._group.try_all_reduce(x, result, op):
                     return result
             except self._host.errors as error:
-                raise self._failure("all_reduce", error) from None
+                raise self._group.failure("all_reduce", error) from None
             finally:
                 progress.current = None
             progress.entered -= 1
@@ -81,12 +76,12 @@ class Operations(Channel):
         return self._all_reduce(x, op, out, async_op)
 
     def _try_on_device(self, x: Array, op: str, out: Array) -> Array | None:
-        """The same short cut for device memory, where the host's work limits small all-reduces."""
-        devices = self._devices
-        if not devices or not devices.whole or self._unusable or self._checked_as is not None:
+        """The same fast path for device memory, where the host's work limits small all-reduces."""
+        group, devices = self._group, self._group.devices
+        if not devices or not devices.whole or group.unusable or group.checked:
             return None
         library = library_of(x)
-        seen = library.glance(x)
+        seen = library.describe_fast(x)
         if seen is None or seen[3] != devices.pinned or type(op) is not str:
             return None
         send, count, dtype, device, stream = seen
@@ -101,15 +96,15 @@ class Operations(Channel):
         finally:
             progress.current = None
         if out is not None:
-            library.note_written(out)
+            library.mark_written(out)
         return result
 
     @collective
     def _all_reduce(self, x: Array, op: str, out: Array, async_op: bool) -> Any:
         source = self._operand(x)
-        check_op(op, source.form.dtype)
-        engine = self._engine(source.form)
-        result = Result(source.library, source.form, out, source, in_place=True)
+        check_op(op, source.spec.dtype)
+        engine = self._group.engine_for(source.spec)
+        result = Output(source.library, source.spec, out, source, in_place=True)
         if async_op:
             return Handle(self, engine.start_all_reduce(source.buffer, result.buffer, op), result)
         engine.all_reduce(source.buffer, result.buffer, op)
@@ -120,70 +115,72 @@ class Operations(Channel):
         """As all_reduce, but only `root` gets the result; the others get None."""
         root = member(root, "root", self.size)
         source = self._operand(x)
-        check_op(op, source.form.dtype)
+        check_op(op, source.spec.dtype)
         result = (
-            Result(source.library, source.form, out, source, in_place=True) if self.rank == root else None
+            Output(source.library, source.spec, out, source, in_place=True) if self.rank == root else None
         )
-        self._engine(source.form).reduce(source.buffer, result.buffer if result else None, op, root)
+        self._group.engine_for(source.spec).reduce(source.buffer, result.buffer if result else None, op, root)
         return result.finish() if result else None
 
     @collective
     def reduce_scatter(self, x: Array, op: str = "sum", axis: int = 0, *, out: Array = None) -> Array:
         """This rank's piece of the reduced array, divided as numpy.array_split does."""
         source = self._operand(x, axis)
-        check_op(op, source.form.dtype)
-        pieces = source.form.divided(self.size)
-        result = Result(source.library, pieces[self.rank], out, source)
-        self._engine(source.form).reduce_scatter(source.buffer, result.buffer, op, _counts(pieces))
+        check_op(op, source.spec.dtype)
+        pieces = source.spec.divided(self.size)
+        result = Output(source.library, pieces[self.rank], out, source)
+        self._group.engine_for(source.spec).reduce_scatter(source.buffer, result.buffer, op, _counts(pieces))
         return result.finish()
 
     @collective
     def all_gather(self, x: Array, axis: int = 0, *, out: Array = None) -> Array:
         """All ranks' arrays, concatenated along `axis`, where their lengths may differ."""
-        return self._all_gather(Offer(partial(self._operand, x, axis, scalar_as_row=True)), out)[0]
+        return self._all_gather(partial(self._operand, x, axis, scalar_as_row=True), out)[0]
 
-    def _all_gather(self, offer: Offer, out: Array = None) -> tuple[Array, list[Form]]:
-        source, forms = self._announce_to_all(offer)
-        result = Result(source.library, concatenation(source.form, forms), out, source)
-        self._engine(source.form).all_gather(source.buffer, result.buffer, _counts(forms))
-        return result.finish(), forms
+    def _all_gather(self, make: Callable[[], Operand], out: Array = None) -> tuple[Array, list[ArraySpec]]:
+        source, specs = self._all_gather_headers(make)
+        result = Output(source.library, concatenation(source.spec, specs), out, source)
+        self._group.engine_for(source.spec).all_gather(source.buffer, result.buffer, _counts(specs))
+        return result.finish(), specs
 
     @collective
     def gather(self, x: Array, axis: int = 0, root: int = 0) -> Array | None:
         """As all_gather, but only `root` gets the result; the others get None."""
         root = member(root, "root", self.size)
-        source, forms = self._announce_to_all(Offer(partial(self._operand, x, axis, scalar_as_row=True)))
-        whole = concatenation(source.form, forms)
-        result = Result(source.library, whole, None, source) if self.rank == root else None
-        pieces = result.buffer.split(_counts(forms)) if result else []
-        self._engine(source.form).exchange({root: source.buffer}, dict(enumerate(pieces)))
+        source, specs = self._all_gather_headers(partial(self._operand, x, axis, scalar_as_row=True))
+        whole = concatenation(source.spec, specs)
+        result = Output(source.library, whole, None, source) if self.rank == root else None
+        pieces = result.buffer.split(_counts(specs)) if result else []
+        self._group.engine_for(source.spec).exchange({root: source.buffer}, dict(enumerate(pieces)))
         return result.finish() if result else None
 
     @collective
     def broadcast(self, x: Array, root: int = 0, *, out: Array = None) -> Array:
         """The root's array. Off the root, `x` may be None, and only chooses the result's array type."""
         root = member(root, "root", self.size)
-        return self._broadcast(Offer(partial(self._operand, x)) if self.rank == root else None, root, x, out)
+        return self._broadcast(partial(self._operand, x), root, x, out)
 
-    def _broadcast(self, offer: Offer | None, root: int, like: Array = None, out: Array = None) -> Array:
-        source, form = self._announce_from(root, offer)
-        result = (
-            Result(source.library, form, out, source, in_place=True) if source else _arrival(form, like, out)
-        )
-        self._engine(form).broadcast(source.buffer if source else None, result.buffer, root)
+    def _broadcast(
+        self, make: Callable[[], Operand], root: int, like: Array = None, out: Array = None
+    ) -> Array:
+        source, spec = self._broadcast_header(make, root)
+        if source:
+            result = Output(source.library, spec, out, source, in_place=True)
+        else:
+            result = _output_for(spec, like, out)
+        self._group.engine_for(spec).broadcast(source.buffer if source else None, result.buffer, root)
         return result.finish()
 
     @collective
     def scatter(self, x: Array, axis: int = 0, root: int = 0) -> Array:
         """This rank's piece of the root's array, as numpy.array_split cuts. `x` is as for broadcast."""
         root = member(root, "root", self.size)
-        offer = Offer(partial(self._operand, x, axis)) if self.rank == root else None
-        source, form = self._announce_from(root, offer)
-        pieces = form.divided(self.size)
+        source, spec = self._broadcast_header(partial(self._operand, x, axis), root)
+        pieces = spec.divided(self.size)
         own = pieces[self.rank]
-        result = Result(source.library, own, None, source) if source else _arrival(own, x)
+        result = Output(source.library, own, None, source) if source else _output_for(own, x)
         sends = source.buffer.split(_counts(pieces)) if source else []
-        self._engine(form).exchange(dict(enumerate(sends)), {root: result.buffer})
+        self._group.engine_for(spec).exchange(dict(enumerate(sends)), {root: result.buffer})
         return result.finish()
 
     @collective
@@ -198,23 +195,23 @@ class Operations(Channel):
                     f"all_to_all takes a list of {self.size} arrays, one for each rank, not {given}"
                 )
             operands = [self._operand(x) for x in xs]
-            _check_one_place([operand.form for operand in operands])
+            _check_one_device_kind([operand.spec for operand in operands])
             sources.extend(operands)
             return sources[0]
 
-        offer = Offer(stage)
-        told = [encode(source.form) for source in sources] or [offer.frame] * self.size
-        heard = bytearray(FRAME_BYTES * self.size)
+        pending = PendingOperand(stage)
+        sent = [encode(source.spec) for source in sources] or [pending.header] * self.size
+        received = bytearray(HEADER_BYTES * self.size)
         sends, recvs = (
-            Buffer.over(data).split([FRAME_BYTES] * self.size) for data in (b"".join(told), heard)
+            Buffer.over(data).split([HEADER_BYTES] * self.size) for data in (b"".join(sent), received)
         )
         self._host.exchange(dict(enumerate(sends)), dict(enumerate(recvs)))
-        own, forms = offer.operand().form, decode_all(heard)
-        _check_one_place(forms)
-        engine = self._engine(own)
+        own, specs = pending.operand().spec, decode_all(received)
+        _check_one_device_kind(specs)
+        engine = self._group.engine_for(own)
         results = [
-            Result(source.library, self._localised(form), None, source)
-            for source, form in zip(sources, forms, strict=True)
+            Output(source.library, self._group.localised(spec), None, source)
+            for source, spec in zip(sources, specs, strict=True)
         ]
         engine.exchange(
             {peer: source.buffer for peer, source in enumerate(sources)},
@@ -227,22 +224,22 @@ class Operations(Channel):
         """Send to one rank. It may block until that rank calls `recv`."""
         dst = self._peer(dst, "dst")
         source = self._operand(x)
-        self._host.send(framed(encode(source.form)), dst)
-        engine, peer = self._line_to(dst, source.form)
+        self._host.send(as_buffer(encode(source.spec)), dst)
+        engine, peer = self._group.engine_to(dst, source.spec)
         engine.send(source.buffer, peer)
 
     @point_to_point
     def recv(self, src: int, out: Array = None) -> Array:
         """The next array that `src` sent. If `out` does not fit, the message stays for the next call."""
         src = self._peer(src, "src")
-        if src not in self._announced:
-            frame = bytearray(FRAME_BYTES)
-            self._host.recv(Buffer.over(frame), src)
-            self._announced[src] = self._localised(decode(frame, src))
-        result = _arrival(self._announced[src], None, out)
+        if src not in self._incoming:
+            header = bytearray(HEADER_BYTES)
+            self._host.recv(Buffer.over(header), src)
+            self._incoming[src] = self._group.localised(decode(header, src))
+        result = _output_for(self._incoming[src], None, out)
         if result.fault:
             raise result.fault
-        engine, peer = self._line_to(src, self._announced.pop(src))
+        engine, peer = self._group.engine_to(src, self._incoming.pop(src))
         engine.recv(result.buffer, peer)
         return result.finish()
 
@@ -255,9 +252,7 @@ class Operations(Channel):
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """A copy of the root's picklable object."""
         root = member(root, "root", self.size)
-        return pickle.loads(
-            self._broadcast(Offer(partial(_pickled, obj)) if self.rank == root else None, root)
-        )
+        return pickle.loads(self._broadcast(partial(_pickled, obj), root))
 
     @collective
     def all_gather_object(self, obj: Any) -> list[Any]:
@@ -265,32 +260,15 @@ class Operations(Channel):
         return self._all_gather_object(obj)
 
     def _all_gather_object(self, obj: Any) -> list[Any]:
-        data, forms = self._all_gather(Offer(partial(_pickled, obj)))
+        data, specs = self._all_gather(partial(_pickled, obj))
         return [
-            pickle.loads(piece.data) for piece in np.split(data, np.cumsum(_counts(forms[:-1]), dtype=int))
+            pickle.loads(piece.data) for piece in np.split(data, np.cumsum(_counts(specs[:-1]), dtype=int))
         ]
-
-    def _engine(self, form: Form) -> Engine:
-        return self._host if form.device == HOST else self._devices_for(form).for_all()
-
-    def _line_to(self, peer: int, form: Form) -> tuple[Engine, int]:
-        return (self._host, peer) if form.device == HOST else self._devices_for(form).for_pair(peer)
-
-    def _localised(self, form: Form) -> Form:
-        return form if form.device == HOST else self._devices_for(form).localised(form)
-
-    def _devices_for(self, form: Form) -> DeviceEngines:
-        if self._devices is None:
-            raise UsageError(
-                f"this array is on {form.device}, and mpi4py's communicator works on host memory only; "
-                "wrap dlaunch.init() instead"
-            )
-        return self._devices
 
     def _operand(self, x: Array, axis: int | None = None, *, scalar_as_row: bool = False) -> Operand:
         operand = Operand(x, axis, scalar_as_row=scalar_as_row)
-        if operand.form.device != HOST:  # refuse it now, before the peers are told to expect it
-            self._devices_for(operand.form).check(operand.form)
+        if operand.spec.device != HOST:  # refuse it now, before the peers are told to expect it
+            self._group.check_device(operand.spec)
         return operand
 
     def _peer(self, value: int, name: str) -> int:
@@ -299,44 +277,42 @@ class Operations(Channel):
             raise UsageError(f"{name} is this rank itself ({peer}), which would wait for ever")
         return peer
 
-    def _announce_to_all(self, offer: Offer) -> tuple[Operand, list[Form]]:
-        self._host.all_gather(framed(offer.frame), self._frames_buffer, [FRAME_BYTES] * self.size)
-        return offer.operand(), decode_all(self._frames)
+    def _all_gather_headers(self, make: Callable[[], Operand]) -> tuple[Operand, list[ArraySpec]]:
+        pending = PendingOperand(make)
+        self._host.all_gather(as_buffer(pending.header), self._headers_buffer, [HEADER_BYTES] * self.size)
+        return pending.operand(), decode_all(self._headers)
 
-    def _announce_from(self, root: int, offer: Offer | None) -> tuple[Operand | None, Form]:
-        if offer:
-            frame = framed(offer.frame)
-            self._host.broadcast(frame, frame, root)
-            source = offer.operand()
-            return source, source.form
-        self._host.broadcast(None, self._first_frame, root)
-        return None, self._localised(decode(self._frames[:FRAME_BYTES], root))
-
-
-def no_short_cut(x: Array, out: Array, op: str) -> bool:
-    return False
+    def _broadcast_header(self, make: Callable[[], Operand], root: int) -> tuple[Operand | None, ArraySpec]:
+        if self.rank == root:
+            pending = PendingOperand(make)
+            header = as_buffer(pending.header)
+            self._host.broadcast(header, header, root)
+            source = pending.operand()
+            return source, source.spec
+        self._host.broadcast(None, self._first_header, root)
+        return None, self._group.localised(decode(self._headers[:HEADER_BYTES], root))
 
 
-def _counts(forms: Sequence[Form]) -> list[int]:
-    return [form.elements for form in forms]
+def _counts(specs: Sequence[ArraySpec]) -> list[int]:
+    return [spec.elements for spec in specs]
 
 
-def _check_one_place(forms: Sequence[Form]) -> None:
-    if len(kinds := {form.device_kind for form in forms}) > 1:
+def _check_one_device_kind(specs: Sequence[ArraySpec]) -> None:
+    if len(kinds := {spec.device_kind for spec in specs}) > 1:
         raise UsageError(
             f"all_to_all takes arrays on one kind of device, not on {' and '.join(sorted(kinds))}"
         )
 
 
-def _arrival(form: Form, like: Array, out: Array = None) -> Result:
-    """Room for a peer's array, of the array type of `out` or `like` if there is one, else of the peer's."""
+def _output_for(spec: ArraySpec, like: Array, out: Array = None) -> Output:
+    """Memory for a peer's array, of the array type of `out` or `like` if there is one, else of the peer's."""
     try:
-        return Result(_first_library(out, like) or library_named(form.library), form, out)
+        return Output(_first_library(out, like) or library_named(spec.library), spec, out)
     except UsageError as fault:
         # This rank cannot hold such an array. It still takes the bytes, so that the sender goes on.
-        name = "numpy" if form.device == HOST else form.library
-        result = Result(
-            library_named(name), Form(name, form.device, BYTE, (form.elements * form.dtype.itemsize,))
+        name = "numpy" if spec.device == HOST else spec.library
+        result = Output(
+            library_named(name), ArraySpec(name, spec.device, BYTE, (spec.elements * spec.dtype.itemsize,))
         )
         result.fault = fault
         return result

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Progress:
+class CollectiveProgress:
     """Plain attributes and no lock, since every collective writes them. The last thread to write wins."""
 
     __slots__ = ("current", "entered", "on_device")
@@ -17,7 +17,7 @@ class Progress:
         self.on_device = False  # a rank then waits for its collectives wherever it waits for the device
 
 
-progress = Progress()
+progress = CollectiveProgress()
 
 
 @contextmanager

@@ -6,20 +6,19 @@ open nothing, and leave MPI, torch and Paddle alone.
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 
 from dlaunch.collectives.arguments import seconds
 from dlaunch.collectives.arrays import numpy_arrays  # noqa: F401 (once for all ranks, not in each)
-from dlaunch.collectives.calls import complete_handles
-from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.communicator import Communicator, Registry
+from dlaunch.collectives.context import DEFAULT_TIMEOUT, RankContext
 from dlaunch.collectives.device import bind_rank
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
-from dlaunch.collectives.membership import DEFAULT_TIMEOUT, Membership
+from dlaunch.collectives.group import complete_handles, group_of
 from dlaunch.collectives.progress import inside
-from dlaunch.collectives.registry import Registry
+from dlaunch.collectives.shutdown import ExitStage, at_exit
 
 _FORKED = "a communicator works only in the rank's own process, not in a child forked from it"
 
@@ -40,27 +39,28 @@ def init(*, timeout: float = DEFAULT_TIMEOUT) -> Communicator:
     if _owner not in (None, os.getpid()):
         raise UsageError(_FORKED)
     with _lock:
-        if _registry is None or _registry.world._unusable:
+        if _registry is None or group_of(_registry.world).unusable:
             _registry = _join(timeout)
             if _owner is None and _registry.world.size > 1:
                 _owner = os.getpid()
-                os.register_at_fork(after_in_child=_disown)
-                atexit.register(complete_handles)  # while their memory exists; MPI ends after Python does
+                os.register_at_fork(after_in_child=_disable)
+                at_exit(ExitStage.WORK, complete_handles)  # while their memory exists
         return _registry.world
 
 
 def _join(timeout: float) -> Registry:
     unified_comm()  # a bad value is refused in a world of one too
-    membership = Membership(timeout)
+    context = RankContext()
+    context.join(timeout)
     bind_rank()
     try:
         with inside("init"):
-            return Registry(membership)
+            return Registry(context, timeout)
     except BaseException:
-        membership.close()
+        context.close()
         raise
 
 
-def _disown() -> None:
+def _disable() -> None:
     if _registry:
-        _registry.disown(_FORKED)
+        _registry.disable(_FORKED)

@@ -15,7 +15,7 @@ from dlaunch.collectives.errors import UsageError
 
 Array = Any
 Shape = tuple[int, ...]
-Glance = tuple[int, int, str, str, int]  # address, elements, dtype's name, device, current stream
+FastSpec = tuple[int, int, str, str, int]  # address, elements, dtype's name, device, current stream
 
 # By a library's module: its array class, and its adapter, which is imported only once such an array turns up.
 ADAPTERS = {
@@ -80,7 +80,7 @@ class ArrayLibrary(ABC):
         """Give a result back any trait of the input's dtype that `packed` took away."""
         return array
 
-    def note_written(self, array: Array) -> None:  # noqa: B027 (optional)
+    def mark_written(self, array: Array) -> None:  # noqa: B027 (optional)
         """Tell the library that the array's memory changed behind its back."""
 
     # The rest is asked only about arrays on a device.
@@ -97,7 +97,7 @@ class ArrayLibrary(ABC):
         """Another library's array as one of this library's, on the same memory."""
         raise NotImplementedError
 
-    def glance(self, array: Array) -> Glance | None:
+    def describe_fast(self, array: Array) -> FastSpec | None:
         """All that a short cut needs of an unchecked array, if it is plain, packed and on a device."""
         return None
 

@@ -60,7 +60,7 @@ class PaddleTensors(ArrayLibrary):
         # As a tensor, since Paddle rounds a plain number to a float.
         self.copy(paddle.to_tensor(value, array.dtype, array.place).expand(array.shape), array)
 
-    def note_written(self, array: Array) -> None:
+    def mark_written(self, array: Array) -> None:
         array._bump_inplace_version()
 
     def stream(self, array: Array) -> int:

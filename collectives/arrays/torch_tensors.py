@@ -6,7 +6,7 @@ import functools
 import importlib
 
 from dlaunch.collectives.arrays.buffer import DTYPES, HOST, DType, dtype_named
-from dlaunch.collectives.arrays.library import Array, ArrayLibrary, Glance, Shape
+from dlaunch.collectives.arrays.library import Array, ArrayLibrary, FastSpec, Shape
 from dlaunch.collectives.errors import UsageError
 
 torch = importlib.import_module("torch")  # by name, so that type checking needs no torch
@@ -69,7 +69,7 @@ class TorchTensors(ArrayLibrary):
             array, value = array.view(torch.int64), -1
         array.fill_(value)
 
-    def note_written(self, array: Array) -> None:
+    def mark_written(self, array: Array) -> None:
         # So that autograd refuses a backward pass through the values that were overwritten.
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
@@ -93,7 +93,7 @@ class TorchTensors(ArrayLibrary):
     def borrowed(self, array: Array) -> Array:
         return torch.from_dlpack(array)
 
-    def glance(self, array: Array) -> Glance | None:
+    def describe_fast(self, array: Array) -> FastSpec | None:
         if type(array) not in _PLAIN_TYPES or not array.is_cuda or array.layout is not torch.strided:
             return None
         name = _REAL_NAMES.get(array.dtype)

@@ -14,13 +14,13 @@ import hmac
 import selectors
 import socket
 import struct
-import time
 from collections.abc import Sequence
 
-from dlaunch.collectives.bootstrap.interface import Meeting
 from dlaunch.collectives.bootstrap.probe import probe_until_ready
+from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.errors import BootstrapTimeout, CommunicationError
 from dlaunch.store.address import split_host_port
+from dlaunch.store.retry import Deadline
 
 _SIGNATURE_BYTES = 32
 _LENGTHS = struct.Struct("!HH")
@@ -57,22 +57,22 @@ class LegacyBootstrap:
         # Where groups overlap, an id can come before this rank asks for it.
         self._arrived: dict[str, tuple[bytes, socket.socket]] = {}
 
-    def share(self, meeting: Meeting, group_id: bytes | None) -> bytes:
-        deadline = time.monotonic() + meeting.timeout
+    def share(self, spec: GroupSpec, group_id: bytes | None) -> bytes:
+        deadline = Deadline(spec.timeout)
         if group_id is None:
-            return self._take(meeting, deadline)
-        others = {self._endpoints[rank]: rank for rank in meeting.ranks[1:]}
+            return self._take(spec, deadline)
+        others = {self._endpoints[rank]: rank for rank in spec.ranks[1:]}
         try:
-            probe_until_ready(others, meeting.timeout)
+            probe_until_ready(others, spec.timeout)
         except BootstrapTimeout as probe:
             absent = [others[str(endpoint)] for endpoint in probe.missing]
-            raise BootstrapTimeout(f"{meeting.timed_out(absent)}. Endpoints {probe}", absent) from None
-        frame = encode_push(self._secret, meeting.name, group_id)
+            raise BootstrapTimeout(f"{spec.timed_out(absent)}. Endpoints {probe}", absent) from None
+        frame = encode_push(self._secret, spec.name, group_id)
         missing = []
-        for start in range(1, len(meeting.ranks), _OPEN_AT_ONCE):
-            missing += self._push(frame, meeting.ranks[start : start + _OPEN_AT_ONCE], deadline)
+        for start in range(1, len(spec.ranks), _OPEN_AT_ONCE):
+            missing += self._push(frame, spec.ranks[start : start + _OPEN_AT_ONCE], deadline)
         if missing:
-            raise meeting.timed_out(missing)
+            raise spec.timed_out(missing)
         return group_id
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class LegacyBootstrap:
         for connection in (self._listener, *self._partial, *(pusher for _, pusher in self._arrived.values())):
             connection.close()
 
-    def _push(self, frame: bytes, ranks: Sequence[int], deadline: float) -> list[int]:
+    def _push(self, frame: bytes, ranks: Sequence[int], deadline: Deadline) -> list[int]:
         """Returns the ranks that had not taken the id by the deadline."""
         missing = []
         with contextlib.ExitStack() as stack:
@@ -105,19 +105,31 @@ class LegacyBootstrap:
                 ) from None
         return missing
 
-    def _take(self, meeting: Meeting, deadline: float) -> bytes:
-        while meeting.name not in self._arrived:
+    def _take(self, spec: GroupSpec, deadline: Deadline) -> bytes:
+        while not self._is_offered(spec.name):
             for key, _ in self._selector.select(min(_left(deadline), 3600)):
                 if key.fileobj is self._listener:
                     self._accept()
                 elif key.data in self._partial:
                     self._read(key.data)
-            if meeting.name not in self._arrived and time.monotonic() >= deadline:
-                raise meeting.timed_out(meeting.ranks[:1])
-        group_id, pusher = self._arrived.pop(meeting.name)
+            if spec.name not in self._arrived and not deadline.left:
+                raise spec.timed_out(spec.ranks[:1])
+        group_id, pusher = self._arrived.pop(spec.name)
         with pusher, contextlib.suppress(OSError):  # if the first rank has died, the launcher says so
             pusher.send(_TAKEN)
         return group_id
+
+    def _is_offered(self, name: str) -> bool:
+        """An id is dropped if its sender has hung up: that rank has timed out, and will make another."""
+        if name in self._arrived:
+            try:
+                self._arrived[name][1].recv(1)
+            except BlockingIOError:
+                return True
+            except OSError:
+                pass
+            self._arrived.pop(name)[1].close()
+        return False
 
     def _accept(self) -> None:
         try:
@@ -139,9 +151,9 @@ class LegacyBootstrap:
             return
         except (OSError, ValueError):
             data, push = b"", None
-        if push and push[0] not in self._arrived:
+        if push and not self._is_offered(push[0]):
             self._arrived[push[0]] = push[1], self._forget(connection)
-        elif push or not data:  # a repeat, a probe or a stranger
+        elif push or not data:  # a repeat, a probe or another program
             self._forget(connection).close()
 
     def _forget(self, connection: socket.socket) -> socket.socket:
@@ -151,7 +163,7 @@ class LegacyBootstrap:
 
 
 @functools.cache
-def lasting_bootstrap(endpoints: tuple[str, ...], rank: int, secret: bytes) -> LegacyBootstrap:
+def process_bootstrap(endpoints: tuple[str, ...], rank: int, secret: bytes) -> LegacyBootstrap:
     """It outlives a closed world, since a quicker rank may already have pushed the next world's id to it."""
     bootstrap = LegacyBootstrap(endpoints, rank, secret)
     atexit.register(bootstrap.close)
@@ -168,5 +180,5 @@ def _listen(endpoint: str) -> socket.socket:
     return listener
 
 
-def _left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0.001)
+def _left(deadline: Deadline) -> float:
+    return max(deadline.left, 0.001)  # to a socket, 0 means non-blocking

@@ -7,12 +7,14 @@ import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from dlaunch.collectives.arguments import seconds
-from dlaunch.collectives.bootstrap.interface import abridged
+from dlaunch.collectives.bootstrap.unified import abridged
 from dlaunch.collectives.errors import BootstrapTimeout, UsageError
 from dlaunch.collectives.flags import unified_comm
 from dlaunch.store.address import split_host_port
+from dlaunch.store.retry import Deadline, backoff
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 0.2, 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
@@ -34,12 +36,16 @@ def wait_server_ready(endpoints: Iterable[str], timeout: float = 600.0) -> None:
 
 def probe_until_ready(endpoints: Iterable[str], timeout: float) -> None:
     waiting = {endpoint: _address(endpoint) for endpoint in endpoints}
-    start = time.monotonic()
-    pause, next_notice = _FIRST_PAUSE, _FIRST_NOTICE
+    deadline, last_probe = Deadline(timeout), Deadline(timeout + _SHORTEST_PROBE)
+    pauses, next_notice = backoff(_FIRST_PAUSE, _LONGEST_PAUSE), _FIRST_NOTICE
 
     def accepts(address: tuple[str, int]) -> bool:
-        patience = min(start + timeout + _SHORTEST_PROBE - time.monotonic(), _LONGEST_PROBE)
-        return patience > 0 and _accepts(address, patience)
+        if not (limit := min(last_probe.left, _LONGEST_PROBE)):
+            return False
+        with suppress(OSError), socket.create_connection(address, limit) as connection:
+            # Dialling a free local port can connect the socket to itself.
+            return bool(connection.getsockname() != connection.getpeername())
+        return False
 
     with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
         while True:
@@ -47,27 +53,16 @@ def probe_until_ready(endpoints: Iterable[str], timeout: float) -> None:
             waiting = {endpoint: address for (endpoint, address), ready in answers if not ready}
             if not waiting:
                 return
-            waited = time.monotonic() - start
-            if waited >= timeout:
+            if not deadline.left:
                 message = f"not ready after {timeout:g} s: {abridged(list(waiting))}"
                 raise BootstrapTimeout(message, list(waiting))
-            if waited >= next_notice:
+            if (waited := timeout - deadline.left) >= next_notice:
                 print(f"dlaunch: not ready after {waited:.0f} s: {abridged(list(waiting))}", file=sys.stderr)
                 next_notice *= 2
-            time.sleep(min(pause, timeout - waited))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            time.sleep(min(next(pauses), deadline.left))
 
 
 def _address(endpoint: str) -> tuple[str, int]:
     if not isinstance(endpoint, str):
         raise UsageError(f'an endpoint must be a "host:port" string, not {endpoint!r}')
     return split_host_port(endpoint)
-
-
-def _accepts(address: tuple[str, int], patience: float) -> bool:
-    try:
-        with socket.create_connection(address, patience) as connection:
-            # Dialling a free local port can connect the socket to itself.
-            return bool(connection.getsockname() != connection.getpeername())
-    except OSError:
-        return False

@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
-from dlaunch.collectives.bootstrap.interface import Meeting
-from dlaunch.store import Store
-from dlaunch.store.errors import StoreTimeout
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlaunch.collectives.errors import BootstrapTimeout
+from dlaunch.collectives.flags import UNIFIED_COMM
+from dlaunch.store import Store, StoreTimeout
 
 ID_KEYS = "group-ids"
 
 
-class UnifiedBootstrap:
-    def __init__(self, store: Store, rank: int) -> None:
-        self._store = store.prefixed(ID_KEYS)
-        self._rank = rank
+class GroupSpec(NamedTuple):
+    """A group that needs an id. `name` is the same on all members, and gets one id in an attempt."""
 
-    def share(self, meeting: Meeting, group_id: bytes | None) -> bytes:
-        if group_id is not None:
-            self._store.set(meeting.name, group_id)
-        try:
-            # Meet here, where a wait has a deadline and knows who is missing. The library's has neither.
-            position = meeting.ranks.index(self._rank)
-            self._store.barrier(f"{meeting.name}/met", position, len(meeting.ranks), timeout=meeting.timeout)
-        except StoreTimeout as timeout:
-            raise meeting.timed_out([meeting.ranks[absent] for absent in timeout.missing]) from None
-        return self._store.get(meeting.name) if group_id is None else group_id
+    name: str
+    ranks: tuple[int, ...]  # in the world; the first makes the id
+    timeout: float
+
+    def timed_out(self, missing: Sequence[int]) -> BootstrapTimeout:
+        return BootstrapTimeout(
+            f"the group of ranks {abridged(self.ranks)} did not form in {self.timeout:g} s: "
+            f"still waiting for rank{'s' * (len(missing) > 1)} {abridged(missing)}. Every member must make "
+            f"the same init, group and split calls in the same order, with the same {UNIFIED_COMM}",
+            missing,
+        )
+
+
+def share_through_store(store: Store, rank: int, spec: GroupSpec, group_id: bytes | None) -> bytes:
+    """The first rank passes the id, the others None. All get it back."""
+    store = store.prefixed(ID_KEYS)
+    if group_id is not None:
+        store.set(spec.name, group_id)
+    try:
+        # Wait here, where a wait has a deadline and knows who is missing. The library's has neither.
+        store.barrier(f"{spec.name}/met", spec.ranks.index(rank), len(spec.ranks), timeout=spec.timeout)
+    except StoreTimeout as timeout:
+        raise spec.timed_out([spec.ranks[absent] for absent in timeout.missing]) from None
+    return store.get(spec.name) if group_id is None else group_id
+
+
+def abridged(items: Sequence[object], most: int = 16) -> str:
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

@@ -6,11 +6,10 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-from dlaunch.collectives.device.intel import INTEL
-from dlaunch.collectives.device.kunlunxin import KUNLUNXIN
 from dlaunch.collectives.device.names import Device
 from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import Vendor
+from dlaunch.collectives.device.xpu import INTEL, KUNLUNXIN
 
 
 class Framework(ABC):

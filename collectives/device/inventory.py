@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dlaunch.collectives.device.intel import INTEL
-from dlaunch.collectives.device.kunlunxin import KUNLUNXIN
 from dlaunch.collectives.device.nvidia import NVIDIA
-from dlaunch.collectives.device.vendor import CENSUS_SECONDS, Accelerator, DeviceError, Vendor
+from dlaunch.collectives.device.vendor import LISTING_SECONDS, Accelerator, DeviceError, Vendor
+from dlaunch.collectives.device.xpu import INTEL, KUNLUNXIN
+from dlaunch.store.retry import BlockingCall
 
 # In order of preference. Intel is last because its graphics are built into so many hosts of other cards.
 VENDORS: tuple[Vendor, ...] = (NVIDIA, KUNLUNXIN, INTEL)
@@ -51,25 +50,12 @@ def cpu_is_forced(env: Mapping[str, str]) -> bool:
 
 
 def _visible_in_time(vendor: Vendor, env: Mapping[str, str]) -> list[Accelerator]:
-    """A call into a wedged driver cannot be interrupted, so a thread is left in it."""
-    answers: list[list[Accelerator] | Exception] = []
-
-    def ask() -> None:
-        try:
-            answers.append(vendor.visible(env))
-        except Exception as error:
-            answers.append(error)
-
     if vendor.name not in _stuck:
-        asker = threading.Thread(target=ask, daemon=True)
-        asker.start()
-        asker.join(CENSUS_SECONDS + 1)  # a vendor's own deadline comes first
-    if not answers:
-        _stuck.add(vendor.name)
-        raise DeviceError(f"{vendor.name}'s driver did not list its devices in {CENSUS_SECONDS}s")
-    if isinstance(answers[0], Exception):
-        raise answers[0]
-    return answers[0]
+        call = BlockingCall(lambda: vendor.visible(env))
+        if call.wait(LISTING_SECONDS + 1):  # a vendor's own deadline comes first
+            return call.result()
+    _stuck.add(vendor.name)
+    raise DeviceError(f"{vendor.name}'s driver did not list its devices in {LISTING_SECONDS}s")
 
 
 def _masks(vendors: list[Vendor], env: Mapping[str, str]) -> tuple[str, ...]:

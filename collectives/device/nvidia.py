@@ -10,8 +10,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dlaunch.collectives.device import masks
-from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, find, load
+from dlaunch.collectives.device.vendor import (
+    Accelerator,
+    DeviceError,
+    Vendor,
+    apply_mask,
+    find,
+    load,
+    unique_match,
+)
 
 
 @contextlib.contextmanager
@@ -68,7 +75,7 @@ def _visible(nvml: Any, mask: str | None) -> list[Accelerator]:
             gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
     if mask and mask.lstrip().startswith("MIG-"):
         return _named_instance(nvml, gpus, mask.split(",")[0].strip())
-    shown = [gpus[place] for place in masks.apply(mask, [gpu.uuid for gpu in gpus])]
+    shown = [gpus[position] for position in apply_mask(mask, [gpu.uuid for gpu in gpus])]
     divided = [gpu for gpu in shown if _is_divided(nvml, gpu)]
     # CUDA gives a process one MIG instance at most, and then no whole GPU beside it.
     instances = [instance for gpu in divided for instance in _instances(nvml, gpu)]
@@ -85,8 +92,8 @@ def _named_instance(nvml: Any, gpus: list[Accelerator], entry: str) -> list[Acce
             and nvml.nvmlDeviceGetGpuInstanceId(one.handle) == int(path[2])
             and nvml.nvmlDeviceGetComputeInstanceId(one.handle) == int(path[3])
         ][:1]
-    place = masks.unique_match(entry, [one.uuid for _, one in instances])
-    return [] if place is None else [instances[place][1]]
+    position = unique_match(entry, [one.uuid for _, one in instances])
+    return [] if position is None else [instances[position][1]]
 
 
 def _is_divided(nvml: Any, gpu: Accelerator) -> bool:

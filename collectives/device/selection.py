@@ -11,7 +11,7 @@ from dlaunch.collectives.device.names import CPU, Device
 from dlaunch.collectives.device.vendor import Vendor
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.external.seat import PADDLE, SRUN, Seat, find_seat
+from dlaunch.collectives.launcher_env import PADDLE, SRUN, LauncherEnv, find_launcher, number_in
 
 _chosen: Device | None = None
 
@@ -26,7 +26,7 @@ def bind_rank() -> Device:
 def current() -> Device:
     if _chosen:
         return _chosen
-    job = None if _seat() else JobEnvironment.current()
+    job = None if _env() else JobEnvironment.current()
     if cpu_is_forced(os.environ) or (job and job.device == "cpu"):
         return CPU
     if job:
@@ -40,8 +40,8 @@ def current() -> Device:
 
 def local_place() -> tuple[int, int]:
     """The local rank and size, under any launcher."""
-    seat = _seat()
-    return (seat and seat.local) or (_number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1))
+    env = _env()
+    return (env and env.local) or (number_in("LOCAL_RANK") or 0, number_in("LOCAL_WORLD_SIZE") or 1)
 
 
 def own(kind: str) -> Device:
@@ -90,24 +90,19 @@ def _inventory(kind: str | None, _masks: tuple[str | None, ...]) -> Inventory:
     return take_inventory(os.environ, kind)
 
 
-def _seat() -> Seat | None:
+def _env() -> LauncherEnv | None:
     try:
-        return find_seat()
+        return find_launcher()
     except UsageError:  # init() reports that; choosing a device needs no world
         return None
 
 
 def _assigned(kind: str) -> int | None:
     """The device that another launcher chose for this rank, if it chose one."""
-    seat = _seat()
-    if seat and seat.launcher is PADDLE:
+    env = _env()
+    if env and env.launcher is PADDLE:
         first = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
         return int(first) if first.isdecimal() else None
-    if seat and seat.launcher is SRUN and os.environ.get("SLURM_GPUS_PER_TASK"):
+    if env and env.launcher is SRUN and os.environ.get("SLURM_GPUS_PER_TASK"):
         return 0  # each task sees only its own
     return None
-
-
-def _number(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else default

@@ -5,16 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import sys
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlaunch.collectives.device import census
 from dlaunch.store.errors import DlaunchError
 
-CENSUS_SECONDS = 60
+LISTING_SECONDS = 60
 
 
 class DeviceError(DlaunchError, RuntimeError):
@@ -70,21 +69,32 @@ def find(name: str, env: Mapping[str, str], first: Sequence[str] = ()) -> str | 
     return next(filter(os.path.isfile, paths), None) or (name if load(name) else None)
 
 
-def listed_apart(
-    lister: Callable[[ctypes.CDLL], list[str]], runtime: str, env: Mapping[str, str]
-) -> list[Accelerator]:
-    """Run one of `census`'s functions in a process of its own."""
-    import subprocess
+def apply_mask(mask: str | None, uuids: Sequence[str]) -> list[int]:
+    """The indices in `uuids` of the devices that a mask such as CUDA_VISIBLE_DEVICES shows, in its order.
 
-    command = [sys.executable, "-I", "-S", census.__file__, lister.__name__, runtime]
-    try:
-        result = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=CENSUS_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise DeviceError(f"{runtime} did not list its devices in {CENSUS_SECONDS}s") from None
-    if result.returncode:
-        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")
-    lines = result.stdout.decode(errors="replace").splitlines()
-    return [Accelerator(line.removeprefix(census.MARK)) for line in lines if line.startswith(census.MARK)]
+    An entry is an index, or a UUID or a prefix of just one. The list ends before an entry that names no
+    device, or is of another form than the first. Naming a device twice hides them all.
+    """
+    if mask is None:
+        return list(range(len(uuids)))
+    entries = [entry.strip() for entry in mask.split(",")]
+    by_uuid = entries[0].startswith("GPU-")
+    shown: list[int] = []
+    for entry in entries:
+        position = unique_match(entry, uuids) if by_uuid else _index(entry, len(uuids))
+        if position is None:
+            break
+        if position in shown:
+            return []
+        shown.append(position)
+    return shown
+
+
+def unique_match(prefix: str, uuids: Sequence[str]) -> int | None:
+    matches = [position for position, uuid in enumerate(uuids) if uuid.lower().startswith(prefix.lower())]
+    return matches[0] if len(matches) == 1 and prefix.partition("-")[2] else None
+
+
+def _index(entry: str, count: int) -> int | None:
+    digits = re.match(r"\+?[0-9]{1,9}", entry)  # as strtoul, which passes over what follows the number
+    return int(digits[0]) if digits and int(digits[0]) < count else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from mpi4py import MPI
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
 from dlaunch.collectives.engines.engine import OPS_BY_KIND, Engine
-from dlaunch.collectives.engines.mpi_reduction import Reduction, Values, reduction
+from dlaunch.collectives.engines.mpi_reduction import MPIReduction, Values, reduction
 from dlaunch.collectives.engines.solo import copy_on_host
 from dlaunch.collectives.errors import CommunicationError
 
@@ -20,7 +21,7 @@ MAX_CALL_BYTES = 1 << 30
 _POINT_TO_POINT_TAG, _EXCHANGE_TAG, _FIRST_GROUP_TAG = range(3)
 _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 
-_SHORT_CUTS = {
+_FAST_PATHS = {
     (np.dtype(dtype.name), op): (how.datatype, how.op)
     for dtype in DTYPES.values()
     for op in OPS_BY_KIND[dtype.kind]
@@ -35,7 +36,9 @@ _RECODED = {
 }
 
 
-_under_way: dict[int, list[MPI.Request]] = {}  # of asynchronous all-reduces
+# Asynchronous all-reduces that nobody waits for yet. MPI forbids two threads to use one request.
+_pending: dict[int, list[MPI.Request]] = {}
+_pending_lock = threading.RLock()  # a signal handler may wait while its thread holds this
 
 
 class MPIEngine(Engine):
@@ -67,12 +70,12 @@ class MPIEngine(Engine):
 
     def try_all_reduce(self, x: Values, out: Values, op: str) -> bool:
         dtype = x.dtype
-        short_cut = _SHORT_CUTS.get((dtype, op))
-        if short_cut is None:
+        fast_path = _FAST_PATHS.get((dtype, op))
+        if fast_path is None:
             return self._try_recoded(x, out, op)
         if not 0 < x.nbytes <= MAX_CALL_BYTES or not out.flags.carray:
             return False
-        datatype, mpi_op = short_cut
+        datatype, mpi_op = fast_path
         if x is out:
             self.comm.Allreduce(MPI.IN_PLACE, (out, datatype), mpi_op)
         else:
@@ -100,21 +103,22 @@ class MPIEngine(Engine):
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
         how = reduction(send.dtype, op)
-        for source, landing, result in _stages(how, send, recv):
-            self.comm.Allreduce(source, (landing, how.datatype), how.op)
-            how.decode(landing, result, self.size)
+        for source, target, result in _stages(how, send, recv):
+            self.comm.Allreduce(source, (target, how.datatype), how.op)
+            how.decode(target, result, self.size)
 
     def start_all_reduce(self, send: Buffer, recv: Buffer, op: str) -> Callable[[], None]:
         how = reduction(send.dtype, op)
         stages = list(_stages(how, send, recv))
         requests = [self.comm.Iallreduce(source, (into, how.datatype), how.op) for source, into, _ in stages]
-        _under_way[id(requests)] = requests
+        _pending[id(requests)] = requests
 
         def wait() -> None:
+            with _pending_lock:
+                _pending.pop(id(requests), None)
             MPI.Request.Waitall(requests)
-            _under_way.pop(id(requests), None)
-            for _, landing, result in stages:
-                how.decode(landing, result, self.size)
+            for _, target, result in stages:
+                how.decode(target, result, self.size)
 
         return wait
 
@@ -124,11 +128,11 @@ class MPIEngine(Engine):
             for piece in _pieces(send.view(), how.wire.itemsize):
                 self.comm.Reduce((how.encode(piece), how.datatype), None, how.op, root)
             return
-        for source, landing, result in _stages(how, send, recv):
+        for source, target, result in _stages(how, send, recv):
             if source is MPI.IN_PLACE:  # MPICH can crash on it at a root other than 0
-                source = (landing.copy(), how.datatype)
-            self.comm.Reduce(source, (landing, how.datatype), how.op, root)
-            how.decode(landing, result, self.size)
+                source = (target.copy(), how.datatype)
+            self.comm.Reduce(source, (target, how.datatype), how.op, root)
+            how.decode(target, result, self.size)
 
     def reduce_scatter(self, send: Buffer, recv: Buffer, op: str, counts: Sequence[int]) -> None:
         how = reduction(send.dtype, op)
@@ -136,11 +140,11 @@ class MPIEngine(Engine):
             super().reduce_scatter(send, recv, op, counts)
             return
         result = recv.view()
-        landing = how.landing(result)
+        target = how.target(result)
         self.comm.Reduce_scatter(
-            (how.encode(send.view()), how.datatype), (landing, how.datatype), counts, how.op
+            (how.encode(send.view()), how.datatype), (target, how.datatype), counts, how.op
         )
-        how.decode(landing, result, self.size)
+        how.decode(target, result, self.size)
 
     def broadcast(self, send: Buffer | None, recv: Buffer, root: int) -> None:
         for piece in _byte_pieces(recv if send is None else send):
@@ -179,13 +183,14 @@ class MPIEngine(Engine):
             self.comm.Free()
 
 
-def keep_moving(comm: MPI.Intracomm) -> bool:
+def make_progress(comm: MPI.Intracomm) -> bool:
     """For a rank that waits elsewhere: MPI moves data only inside its calls, and a peer may need ours.
 
     Says whether work of ours is still under way.
     """
     comm.Iprobe()
-    return any(not request.Get_status() for requests in [*_under_way.values()] for request in requests)
+    with _pending_lock:
+        return any(not request.Get_status() for requests in [*_pending.values()] for request in requests)
 
 
 def world_engine() -> MPIEngine:
@@ -216,9 +221,9 @@ def _pieces(values: Values, wire_itemsize: int) -> list[Values]:
     return [values[start : start + step] for start in range(0, values.size, step)]
 
 
-def _stages(how: Reduction, send: Buffer, recv: Buffer) -> Iterator[tuple[Any, Values, Values]]:
+def _stages(how: MPIReduction, send: Buffer, recv: Buffer) -> Iterator[tuple[Any, Values, Values]]:
     """For each call of a reduction: MPI's source, its destination, and the part of `recv` that this fills."""
     size = how.wire.itemsize
     for values, result in zip(_pieces(send.view(), size), _pieces(recv.view(), size), strict=True):
         in_place = how.direct and send.address == recv.address
-        yield MPI.IN_PLACE if in_place else (how.encode(values), how.datatype), how.landing(result), result
+        yield MPI.IN_PLACE if in_place else (how.encode(values), how.datatype), how.target(result), result

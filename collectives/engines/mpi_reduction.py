@@ -25,7 +25,7 @@ _BFLOAT16_NAN = 0x7FC0
 _SMALL_SUMS_SATURATE = MPI.get_vendor()[0] == "Open MPI"
 
 
-class Reduction:
+class MPIReduction:
     def __init__(self, dtype: DType, op: str) -> None:
         self._dtype, self._op_name = dtype, op
         self._number = np.dtype(dtype.storage)
@@ -57,23 +57,23 @@ class Reduction:
         keys[np.isnan(values)] = self._nan_key
         return keys
 
-    def landing(self, result: Values) -> Values:
+    def target(self, result: Values) -> Values:
         """Where MPI should write for `result`."""
         return result if self.direct else np.empty(result.size, self.wire)
 
-    def decode(self, landed: Values, result: Values, ranks: int) -> None:
+    def decode(self, received: Values, result: Values, ranks: int) -> None:
         if self.direct and self._op_name != "avg":
             return
         if self._ordered:
-            landed = self._flip_negatives(landed).view(self._number)
+            received = self._flip_negatives(received).view(self._number)
             if not self._widened:
-                result[:] = landed
+                result[:] = received
                 return
         with np.errstate(all="ignore"):  # overflow gives inf without a word, as it does inside MPI
             if self._op_name == "avg":
-                landed /= ranks
+                received /= ranks
             if not self.direct:
-                result[:] = _round_to_bfloat16(landed) if self._dtype.name == "bfloat16" else landed
+                result[:] = _round_to_bfloat16(received) if self._dtype.name == "bfloat16" else received
 
     def _flip_negatives(self, bits: Values) -> Values:
         """Between a float's sign and magnitude and an integer of the same order; its own inverse."""
@@ -83,7 +83,7 @@ class Reduction:
         return flipped
 
 
-reduction = functools.cache(Reduction)
+reduction = functools.cache(MPIReduction)
 
 
 def _round_to_bfloat16(values: Values) -> Values:

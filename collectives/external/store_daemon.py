@@ -50,12 +50,14 @@ async def _serve_pmi(listener: socket.socket, kvsname: str, size: int, password:
 
 async def _read_line(sock: socket.socket) -> bytes:
     """A byte at a time, since what follows is for the PMI server."""
-    line = b""
-    while not line.endswith(b"\n"):
-        if len(line) > _LONGEST_GREETING or not (byte := await asyncio.get_running_loop().sock_recv(sock, 1)):
+    connection = b""
+    while not connection.endswith(b"\n"):
+        if len(connection) > _LONGEST_GREETING or not (
+            byte := await asyncio.get_running_loop().sock_recv(sock, 1)
+        ):
             raise ValueError("no greeting")
-        line += byte
-    return line
+        connection += byte
+    return connection
 
 
 def _answer(kvsname: str, joined: dict[int, tuple[int, socket.socket]]) -> None:

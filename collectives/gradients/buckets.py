@@ -16,34 +16,34 @@ import numpy as np
 
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array, library_named
-from dlaunch.collectives.arrays.staging import Form
+from dlaunch.collectives.arrays.staging import ArraySpec
 from dlaunch.collectives.engines.shared import room
 from dlaunch.collectives.operations import Operations
 
 Average = Callable[[Operations, Sequence[Array]], None]
 
 
-def bucket_for(forms: Sequence[Form]) -> Average:
-    """It takes only gradients that have passed the screen, or that are plain and packed."""
-    if forms[0].library == "numpy":
-        return (NumPyBucket if room.lack_of_extension() else NativeBucket)(forms).average
-    if forms[0].library == "torch":
-        return TorchBucket(forms).average
-    if forms[0].library == "paddle" and forms[0].device == HOST:
-        return PaddleHostBucket(forms).average
-    return Bucket(forms).average
+def bucket_for(specs: Sequence[ArraySpec]) -> Average:
+    """It takes only gradients that have passed the fast check, or that are plain and packed."""
+    if specs[0].library == "numpy":
+        return (NumPyBucket if room.lack_of_extension() else NativeBucket)(specs).average
+    if specs[0].library == "torch":
+        return TorchBucket(specs).average
+    if specs[0].library == "paddle" and specs[0].device == HOST:
+        return PaddleHostBucket(specs).average
+    return Bucket(specs).average
 
 
 class Bucket:
     """For any library. On a device the copies are queued on the current stream, as the all-reduce is."""
 
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self._library = library = library_named(forms[0].library)
-        ends = list(accumulate(form.elements for form in forms))
-        self._flat = library.empty((ends[-1],), forms[0].dtype, forms[0].device)
+    def __init__(self, specs: Sequence[ArraySpec]) -> None:
+        self._library = library = library_named(specs[0].library)
+        ends = list(accumulate(spec.elements for spec in specs))
+        self._flat = library.empty((ends[-1],), specs[0].dtype, specs[0].device)
         self._views = [
-            library.reshape(self._flat[end - form.elements : end], form.shape)
-            for form, end in zip(forms, ends, strict=True)
+            library.reshape(self._flat[end - spec.elements : end], spec.shape)
+            for spec, end in zip(specs, ends, strict=True)
         ]
 
     def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
@@ -54,7 +54,7 @@ class Bucket:
         comm.all_reduce(self._flat, "avg", out=self._flat)
         for gradient, view in pairs:
             library.copy(view, gradient)
-            library.note_written(gradient)
+            library.mark_written(gradient)
 
 
 class TorchBucket(Bucket):
@@ -69,27 +69,27 @@ class TorchBucket(Bucket):
 class PaddleHostBucket(Bucket):
     """Paddle's own copy takes microseconds a tensor, so this one copies between addresses."""
 
-    def __init__(self, forms: Sequence[Form]) -> None:
-        super().__init__(forms)
+    def __init__(self, specs: Sequence[ArraySpec]) -> None:
+        super().__init__(specs)
         self._places = [self._library.address(view) for view in self._views]
-        self._sizes = [form.elements * form.dtype.itemsize for form in forms]
+        self._sizes = [spec.elements * spec.dtype.itemsize for spec in specs]
 
     def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
         addresses = [int(gradient.data_ptr()) for gradient in gradients]
         deque(map(ctypes.memmove, self._places, addresses, self._sizes), maxlen=0)
         comm.all_reduce(self._flat, "avg", out=self._flat)
         deque(map(ctypes.memmove, addresses, self._places, self._sizes), maxlen=0)
-        deque(map(self._library.note_written, gradients), maxlen=0)
+        deque(map(self._library.mark_written, gradients), maxlen=0)
 
 
 class NativeBucket:
     """For NumPy. Beside an all-reduce over shared memory, even one Python call for each gradient shows."""
 
-    def __init__(self, forms: Sequence[Form]) -> None:
+    def __init__(self, specs: Sequence[ArraySpec]) -> None:
         from dlaunch.collectives.engines.shared.native import transfer
 
         self._transfer = transfer
-        self._flat = np.empty(sum(form.elements for form in forms), forms[0].dtype.name)
+        self._flat = np.empty(sum(spec.elements for spec in specs), specs[0].dtype.name)
 
     def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
         flat = self._flat
@@ -101,9 +101,9 @@ class NativeBucket:
 class NumPyBucket:
     """A byte stream copies a small array, of any shape, several times as fast as NumPy does."""
 
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self._dtype = np.dtype(forms[0].dtype.name)
-        self._stream = io.BytesIO(bytes(sum(form.elements for form in forms) * self._dtype.itemsize))
+    def __init__(self, specs: Sequence[ArraySpec]) -> None:
+        self._dtype = np.dtype(specs[0].dtype.name)
+        self._stream = io.BytesIO(bytes(sum(spec.elements for spec in specs) * self._dtype.itemsize))
 
     def average(self, comm: Operations, gradients: Sequence[Array]) -> None:
         stream = self._stream

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dlaunch.collectives import checking
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array
-from dlaunch.collectives.arrays.staging import Form, inspect
-from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.arrays.staging import ArraySpec, inspect
+from dlaunch.collectives.communicator import Communicator, subgroup
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.group import Group, group_of
 from dlaunch.collectives.reshard import planner
+from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.collectives.reshard.layout import (
     Layout,
     Mesh,
@@ -21,18 +22,18 @@ from dlaunch.collectives.reshard.layout import (
     Replicate,
     checked_layout,
     checked_mesh,
+    lines,
 )
-from dlaunch.collectives.reshard.pieces import joined
-from dlaunch.collectives.reshard.runner import Runner, group_of
-from dlaunch.collectives.reshard.steps import Plan, ranks_of
+from dlaunch.collectives.reshard.runner import Runner
+from dlaunch.collectives.reshard.steps import ReshardPlan, ranks_of
 from dlaunch.collectives.world import init
 
 
 class DistArray:
     """Made by `distribute`, `DistArray.from_local` and `reshard`. A rank outside the mesh knows its shape."""
 
-    def __init__(self, world: Communicator, form: Form, layout: Layout, local: Array | None) -> None:
-        self._world, self._form, self._layout, self._local = world, form, layout, local
+    def __init__(self, world: Communicator, spec: ArraySpec, layout: Layout, local: Array | None) -> None:
+        self._world, self._spec, self._layout, self._local = world, spec, layout, local
 
     @classmethod
     def from_local(cls, piece: Array | None, mesh: Mesh, placements: Sequence[Placement]) -> DistArray:
@@ -42,19 +43,19 @@ class DistArray:
         """
         world = init()
         try:
-            own = None if piece is None else _form_of(world, piece)
+            own = None if piece is None else _spec_of(world, piece)
             _check_mesh(world, mesh)
         except UsageError as fault:
-            _refuse(world, "from_local", fault)
+            _refuse(group_of(world), "from_local", fault)
         listed = list(placements) if isinstance(placements, tuple) else placements
-        _agree(world, "from_local", f"from_local({listed!r} on {mesh})")
-        form, layout = joined(world.all_gather_object(own), mesh, placements)
-        _check_ops(layout, form)
+        group_of(world).compare("from_local", f"from_local({listed!r} on {mesh})")
+        spec, layout = _join_pieces(world.all_gather_object(own), mesh, placements)
+        _check_ops(layout, spec)
         if own is not None and world.rank in mesh:
-            return cls(world, own._replace(shape=form.shape), layout, piece)
-        if form.device != HOST:
-            form = form._replace(device=str(world.device))
-        return cls(world, form, layout, None)
+            return cls(world, own._replace(shape=spec.shape), layout, piece)
+        if spec.device != HOST:
+            spec = spec._replace(device=str(world.device))
+        return cls(world, spec, layout, None)
 
     @property
     def local(self) -> Array | None:
@@ -65,7 +66,7 @@ class DistArray:
     def local(self, piece: Array | None) -> None:
         old, new = (None if array is None else inspect(array)[2] for array in (self._local, piece))
         if new != old:
-            wanted, given = (f"{form.library} {form}" if form else "None" for form in (old, new))
+            wanted, given = (f"{spec.library} {spec}" if spec else "None" for spec in (old, new))
             raise UsageError(
                 f"this rank's piece must stay {wanted}, not {given}; from_local makes a new array"
             )
@@ -85,20 +86,20 @@ class DistArray:
         return list(self._layout.placements)
 
     def __repr__(self) -> str:
-        return f"<DistArray {self._form}, {self._layout}>"
+        return f"<DistArray {self._spec}, {self._layout}>"
 
-    def plan(self, placements: Sequence[Placement], mesh: Mesh | None = None) -> Plan:
+    def plan(self, placements: Sequence[Placement], mesh: Mesh | None = None) -> ReshardPlan:
         """The steps that `reshard` would take, for printing. Any rank may ask alone."""
         target = checked_layout(self.shape, self.mesh if mesh is None else mesh, placements)
-        _check_ops(target, self._form)
+        _check_ops(target, self._spec)
         return planner.plan(self._layout, target)
 
     def reshard(self, placements: Sequence[Placement], mesh: Mesh | None = None) -> DistArray:
         """The same array in another layout, in new memory. Every rank of the two meshes calls this."""
         world, ranks = self._world, self.mesh.ranks
-        world._check_usable()
+        group_of(world).check_usable()
         # Copies need nothing from one another, so no rank can be left waiting.
-        alone = world._checked_as is None and all(type(p) is Replicate for p in self._layout.placements)
+        alone = not group_of(world).checked and all(type(p) is Replicate for p in self._layout.placements)
         alone = alone and (mesh is None or (isinstance(mesh, Mesh) and mesh == self.mesh))
         try:
             if mesh is not None:
@@ -108,12 +109,12 @@ class DistArray:
         except UsageError as fault:
             if alone or world.rank not in ranks:
                 raise
-            _refuse(group_of(world, ranks_of(ranks, ())), "reshard", fault)
+            _refuse(subgroup(world, ranks_of(ranks, ())), "reshard", fault)
         if world.rank not in ranks:
-            return DistArray(world, self._form, plan.target, None)
+            return DistArray(world, self._spec, plan.target, None)
         if not alone:
-            _agree(group_of(world, plan.ranks), "reshard", f"reshard({_element(self._form)} {plan.title})")
-        return DistArray(world, self._form, plan.target, Runner(world, self._form, self._local).run(plan))
+            subgroup(world, plan.ranks).compare("reshard", f"reshard({_element(self._spec)} {plan.title})")
+        return DistArray(world, self._spec, plan.target, Runner(world, self._spec, self._local).run(plan))
 
     def full(self) -> Array | None:
         """The whole array on every rank of the mesh, which all call this. None outside the mesh."""
@@ -124,28 +125,27 @@ def distribute(x: Array, mesh: Mesh, placements: Sequence[Placement]) -> DistArr
     """Every rank of the job passes the same whole `x`, and keeps a copy of its own piece."""
     world = init()
     try:
-        form = _form_of(world, x)
+        spec = _spec_of(world, x)
         _check_mesh(world, mesh)
-        layout = checked_layout(form.shape, mesh, placements)
-        _check_ops(layout, form)
+        layout = checked_layout(spec.shape, mesh, placements)
+        _check_ops(layout, spec)
     except UsageError as fault:
-        _refuse(world, "distribute", fault)
-    _agree(world, "distribute", f"distribute({_element(form)} of shape {form.shape} to {layout})")
+        _refuse(group_of(world), "distribute", fault)
+    group_of(world).compare("distribute", f"distribute({_element(spec)} of shape {spec.shape} to {layout})")
     if world.rank not in mesh:
-        return DistArray(world, form, layout, None)
+        return DistArray(world, spec, layout, None)
     copies = layout._replace(placements=(Replicate(),) * len(mesh.shape))
-    return DistArray(world, form, layout, Runner(world, form, x).run(planner.plan(copies, layout)))
+    return DistArray(world, spec, layout, Runner(world, spec, x).run(planner.plan(copies, layout)))
 
 
-def _form_of(world: Communicator, array: Array) -> Form:
-    form = inspect(array)[2]
-    if form.device != HOST:
-        world._devices.check(form)
-    return form
+def _spec_of(world: Communicator, array: Array) -> ArraySpec:
+    spec = inspect(array)[2]
+    group_of(world).check_device(spec)
+    return spec
 
 
-def _element(form: Form) -> str:
-    return f"{form.dtype.name} on {form.device_kind}"
+def _element(spec: ArraySpec) -> str:
+    return f"{spec.dtype.name} on {spec.device_kind}"
 
 
 def _check_mesh(world: Communicator, mesh: object) -> None:
@@ -154,21 +154,57 @@ def _check_mesh(world: Communicator, mesh: object) -> None:
         raise UsageError(f"{mesh} has rank {max(mesh.ranks)}, but the job's ranks are 0 to {world.size - 1}")
 
 
-def _check_ops(layout: Layout, form: Form) -> None:
+def _check_ops(layout: Layout, spec: ArraySpec) -> None:
     for placement in layout.placements:
         if isinstance(placement, Partial):
             try:
-                check_op(placement.op, form.dtype)
+                check_op(placement.op, spec.dtype)
             except UsageError as fault:
                 raise UsageError(f"{placement}: {fault}") from None
 
 
-def _agree(group: Communicator, name: str, words: str) -> None:
-    """Raise on every rank unless all make this call. It is the comparison of --check-collectives."""
-    if group.size > 1:
-        group._run(name, checking.compare, group._host, words, group._registry.membership.rank)
-
-
-def _refuse(group: Communicator, name: str, fault: UsageError) -> NoReturn:
-    _agree(group, name, checking.refusal(name, fault))
+def _refuse(group: Group, name: str, fault: UsageError) -> NoReturn:
+    group.compare(name, fault)
     raise fault
+
+
+def _join_pieces(
+    specs: Sequence[ArraySpec | None], mesh: Mesh, placements: Sequence[Placement]
+) -> tuple[ArraySpec, Layout]:
+    """The array that the pieces make up. `specs` has that of each rank of the job, or None."""
+    pieces = {}
+    for rank, spec in enumerate(specs):
+        if rank in mesh:
+            if spec is None:
+                raise UsageError(f"rank {rank} is in {mesh} and must pass its piece, if only an empty one")
+            pieces[rank] = spec
+        elif spec is not None and spec.elements:
+            raise UsageError(f"rank {rank} is not in {mesh}, so its piece would be lost; pass None there")
+    leader = mesh.ranks[0]
+    first = pieces[leader]
+    for rank, spec in pieces.items():
+        if _traits(spec) != _traits(first):
+            raise UsageError(
+                "the pieces must agree in dtype, kind of device and number of axes, "
+                f"but rank {leader} has {first} and rank {rank} has {spec}"
+            )
+    cuts = checked_layout(first.shape, mesh, placements).cuts
+    shape = tuple(
+        sum(
+            pieces[rank].shape[axis] for rank in lines(mesh, [along for along, cut in cuts if cut == axis])[0]
+        )
+        for axis in range(len(first.shape))
+    )
+    layout = checked_layout(shape, mesh, placements)
+    for rank, box in layout.boxes().items():
+        if pieces[rank].shape != shape_of(box):
+            raise UsageError(
+                f"the pieces do not fit {layout}: of an array of shape {shape}, rank {rank} would hold "
+                f"{shape_of(box)}, but has {pieces[rank].shape}. A sharded axis is divided as "
+                "numpy.array_split does, with the longer pieces first; along any other, lengths must agree"
+            )
+    return first._replace(shape=shape), layout
+
+
+def _traits(spec: ArraySpec) -> tuple[object, ...]:
+    return spec.dtype, spec.device_kind, len(spec.shape)

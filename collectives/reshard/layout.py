@@ -32,9 +32,9 @@ class Mesh:
             )
         self._shape: tuple[int, ...] = grid.shape
         self._ranks: Ranks = tuple(grid.ravel().tolist())
-        self._places = dict(zip(self._ranks, itertools.product(*map(range, grid.shape)), strict=True))
+        self._coordinates = dict(zip(self._ranks, itertools.product(*map(range, grid.shape)), strict=True))
         self._hash = hash((self._shape, self._ranks))
-        if len(self._places) != len(self._ranks):
+        if len(self._coordinates) != len(self._ranks):
             raise UsageError(f"a mesh's ranks must not repeat: {grid.tolist()}")
 
     @property
@@ -47,7 +47,7 @@ class Mesh:
         return self._ranks
 
     def __contains__(self, rank: object) -> bool:
-        return rank in self._places
+        return rank in self._coordinates
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and (self._shape, self._ranks) == (other._shape, other._ranks)
@@ -116,10 +116,10 @@ class Layout(NamedTuple):
         """What each rank holds. A later cut divides the pieces of an earlier one."""
         cuts = self.cuts if cuts is None else cuts
         boxes = {}
-        for rank, place in self.mesh._places.items():
+        for rank, coordinates in self.mesh._coordinates.items():
             box = list(whole(self.shape))
             for along, axis in cuts:
-                box[axis] = part_of(box[axis], place[along], self.mesh.shape[along])
+                box[axis] = part_of(box[axis], coordinates[along], self.mesh.shape[along])
             boxes[rank] = tuple(box)
         return boxes
 
@@ -146,12 +146,16 @@ def checked_layout(shape: tuple[int, ...], mesh: object, placements: object) -> 
     return Layout(shape, mesh, tuple([_checked_placement(placement, shape) for placement in placements]))
 
 
+def coordinates_of(mesh: Mesh, rank: int) -> tuple[int, ...]:
+    return mesh._coordinates[rank]
+
+
 def lines(mesh: Mesh, axes: Iterable[int]) -> list[Ranks]:
     """The groups of ranks whose places differ only along these mesh axes, each in the mesh's order."""
     others = sorted(set(range(len(mesh.shape))).difference(axes))
     groups: dict[tuple[int, ...], list[int]] = {}
-    for rank, place in mesh._places.items():
-        groups.setdefault(tuple(place[along] for along in others), []).append(rank)
+    for rank, coordinates in mesh._coordinates.items():
+        groups.setdefault(tuple(coordinates[along] for along in others), []).append(rank)
     return [tuple(group) for group in groups.values()]
 
 

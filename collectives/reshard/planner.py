@@ -12,18 +12,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from dlaunch.collectives.reshard.boxes import Box, contains, overlap, shape_of, volume
-from dlaunch.collectives.reshard.layout import Cut, Layout, Ranks, Shard, lines
-from dlaunch.collectives.reshard.steps import Move, Plan, Reduce, Transfer
+from dlaunch.collectives.reshard.layout import Cut, Layout, Ranks, Shard, coordinates_of, lines
+from dlaunch.collectives.reshard.steps import Move, Reduce, ReshardPlan, Transfer
 
 Boxes = Mapping[int, Box]
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(source: Layout, target: Layout) -> Plan:
+def plan(source: Layout, target: Layout) -> ReshardPlan:
     kept = _staying_partial(source, target)
     fresh = {along: op for along, op in target.partials.items() if along not in kept}
     wanted, cuts = target.boxes(), source.cuts
-    # The last mesh axis is reduced first. Neighbours with one op share a collective.
+    # The last mesh axis is reduced first. Adjacent axes with one op share a collective.
     pending = [along for along in reversed(source.partials) if along not in kept and 0 not in source.shape]
     steps: list[Reduce | Move] = []
     for op, run in itertools.groupby(pending, source.partials.__getitem__):
@@ -32,12 +32,12 @@ def plan(source: Layout, target: Layout) -> Plan:
         before = source.boxes(cuts)
         is_last = pending[-1] in axes and set(fresh.values()) <= {"avg"}
         if is_last and (kind := _direct_reduction(groups, before, wanted)):
-            return Plan(source, target, (*steps, Reduce(kind, groups, before, wanted, op)))
+            return ReshardPlan(source, target, (*steps, Reduce(kind, groups, before, wanted, op)))
         for along in axes if source.shape else ():
             cuts.append((along, _axis_to_scatter(source, target, cuts, along)))
         kind = "reduce_scatter" if source.shape else "all_reduce"
         steps.append(Reduce(kind, groups, before, source.boxes(cuts), op))
-    return Plan(source, target, (*steps, _move(source, cuts, target, fresh)))
+    return ReshardPlan(source, target, (*steps, _move(source, cuts, target, fresh)))
 
 
 def _staying_partial(source: Layout, target: Layout) -> set[int]:
@@ -83,18 +83,18 @@ def _move(source: Layout, cuts: Sequence[Cut], target: Layout, fresh: Mapping[in
     padded = {along: op for along, op in fresh.items() if op != "avg"}
     target_lines = lines(target.mesh, padded)
     # A rank that has the element already is best, but replicas must choose alike. Mixed ops take the first.
-    seats: dict[tuple[Box, Box], int] = {}
+    positions: dict[tuple[Box, Box], int] = {}
     if len(set(fresh.values())) == 1:
         for line in target_lines:
-            for seat, rank in enumerate(line):
+            for position, rank in enumerate(line):
                 if rank in held:
-                    seats.setdefault((wanted[rank], held[rank]), seat)
+                    positions.setdefault((wanted[rank], held[rank]), position)
     transfers = []
     fills = {}
     for turn, line in enumerate(target_lines):
         box, received = wanted[line[0]], dict.fromkeys(line, 0)
         for cell in _cells(spans, box):
-            receiver, part = line[seats.get((box, cell), 0)], overlap(cell, box)
+            receiver, part = line[positions.get((box, cell), 0)], overlap(cell, box)
             transfers.append(
                 Transfer(holders[own_copy.get(receiver, turn % len(copies))][cell], receiver, part)
             )
@@ -102,8 +102,10 @@ def _move(source: Layout, cuts: Sequence[Cut], target: Layout, fresh: Mapping[in
         for rank in line:
             if received[rank] < volume(box):
                 # Among different ops, the first reduction that would otherwise count this rank decides.
-                place = target.mesh._places[rank]
-                fills[rank] = padded[max((along for along in padded if place[along]), default=min(padded))]
+                coordinates = coordinates_of(target.mesh, rank)
+                fills[rank] = padded[
+                    max((along for along in padded if coordinates[along]), default=min(padded))
+                ]
     groups = _connected(transfers)
     kind = _kind(groups, transfers, held, wanted)
     if kind == "all_gather" and fills:  # it would also give a rank its own box, where the identity belongs

@@ -11,23 +11,20 @@ from itertools import accumulate
 
 from dlaunch.collectives.arrays.buffer import HOST, Buffer, DType
 from dlaunch.collectives.arrays.library import Array, Shape, library_named
-from dlaunch.collectives.arrays.staging import Form
-from dlaunch.collectives.communicator import Communicator
-from dlaunch.collectives.reshard import duties
+from dlaunch.collectives.arrays.staging import ArraySpec
+from dlaunch.collectives.communicator import Communicator, subgroup
+from dlaunch.collectives.group import Group
+from dlaunch.collectives.reshard import local_plan
 from dlaunch.collectives.reshard.boxes import shape_of
-from dlaunch.collectives.reshard.duties import Block, Movement, Reduction
 from dlaunch.collectives.reshard.layout import Ranks
-from dlaunch.collectives.reshard.steps import Move, Plan, Reduce
+from dlaunch.collectives.reshard.local_plan import Block, LocalMove, LocalReduce
+from dlaunch.collectives.reshard.steps import Move, Reduce, ReshardPlan
 
 # Engines make several working copies for some reductions, so a large one of those goes a window at a time.
 _WINDOWS = 32
 _LEAST_WINDOW = 8192
 # In elements. Beyond it, direct sends fill new host memory sooner than MPI's all-gather does.
 _LONGEST_HOST_GATHER = 1 << 17
-
-
-def group_of(world: Communicator, ranks: Ranks) -> Communicator:
-    return world if len(ranks) == world.size else world._registry.cached(ranks, 0) or world.group(ranks)
 
 
 def identity(op: str, dtype: DType) -> float:
@@ -43,14 +40,14 @@ def identity(op: str, dtype: DType) -> float:
 
 
 class Runner:
-    """Takes this rank's piece through a plan. `form` gives the library, device and dtype."""
+    """Takes this rank's piece through a plan. `spec` gives the library, device and dtype."""
 
-    def __init__(self, world: Communicator, form: Form, piece: Array | None) -> None:
-        self._world, self._rank, self._form = world, world.rank, form
-        self._library = library_named(form.library)
+    def __init__(self, world: Communicator, spec: ArraySpec, piece: Array | None) -> None:
+        self._world, self._rank, self._spec = world, world.rank, spec
+        self._library = library_named(spec.library)
         self._piece: Array = None if piece is None else self._library.plain(piece)
 
-    def run(self, plan: Plan) -> Array | None:
+    def run(self, plan: ReshardPlan) -> Array | None:
         """The new piece, in memory of its own."""
         model = self._piece
         for step in plan.steps:
@@ -64,61 +61,61 @@ class Runner:
 
     def _reduce(self, step: Reduce) -> Array | None:
         result = self._new_piece(step)
-        if self._rank in step.before and (duty := duties.reduction(step, self._rank)).blocks:
-            group = group_of(self._world, duty.group)
-            group._run("reshard", self._reduce_into, result, group, step, duty)
+        if self._rank in step.before and (work := local_plan.local_reduce(step, self._rank)).blocks:
+            group = subgroup(self._world, work.group)
+            group.run("reshard", self._reduce_into, result, group, step, work)
         return result
 
-    def _reduce_into(self, result: Array | None, group: Communicator, step: Reduce, duty: Reduction) -> None:
-        engine, own = group._engine(self._form), duty.counts[group.rank]
-        send = self._contribution(duty)
+    def _reduce_into(self, result: Array | None, group: Group, step: Reduce, work: LocalReduce) -> None:
+        engine, own = group.engine_for(self._spec), work.counts[group.rank]
+        send = self._contribution(work)
         recv = self._buffer(result, own) if own else send.split([0])[0]
         if step.kind == "all_reduce":
             for start, stop in self._windows(send.count, step.op):
                 engine.all_reduce(_window(send, start, stop), _window(recv, start, stop), step.op)
             return
-        edges, done = list(accumulate(duty.counts, initial=0)), 0
+        edges, done = list(accumulate(work.counts, initial=0)), 0
         for start, stop in self._windows(send.count, step.op):
             counts = [max(0, min(stop, edges[i + 1]) - max(start, edges[i])) for i in range(group.size)]
-            landing = _window(recv, done, done + counts[group.rank])
-            engine.reduce_scatter(_window(send, start, stop), landing, step.op, counts)
-            done += landing.count
+            target = _window(recv, done, done + counts[group.rank])
+            engine.reduce_scatter(_window(send, start, stop), target, step.op, counts)
+            done += target.count
 
-    def _contribution(self, duty: Reduction) -> Buffer:
-        if len(duty.blocks) == 1:
-            return self._outgoing(duty.blocks[0])
-        library, total = self._library, sum(duty.counts)
-        if duty.in_order and library.is_packed(self._piece):
+    def _contribution(self, work: LocalReduce) -> Buffer:
+        if len(work.blocks) == 1:
+            return self._outgoing(work.blocks[0])
+        library, total = self._library, sum(work.counts)
+        if work.in_order and library.is_packed(self._piece):
             return self._buffer(self._piece, total)
         packed, start = self._empty((total,)), 0
-        for block in duty.blocks:
+        for block in work.blocks:
             library.copy(self._part(block), library.reshape(packed[start : start + block.size], block.shape))
             start += block.size
         return self._buffer(packed, total)
 
     def _windows(self, count: int, op: str) -> Iterator[tuple[int, int]]:
-        dtype = self._form.dtype
-        widened = dtype.itemsize == 2 and self._form.device == HOST
+        dtype = self._spec.dtype
+        widened = dtype.itemsize == 2 and self._spec.device == HOST
         copied = dtype.kind == "float" and (widened or op in ("min", "max"))
         length = max(count // _WINDOWS + 1, _LEAST_WINDOW) if copied else count
         return ((start, min(start + length, count)) for start in range(0, count, length))
 
     def _move(self, step: Move, everyone: Ranks, *, own_piece: bool) -> Array | None:
-        duty = duties.movement(step, self._rank)
-        if duty.gathered and self._form.device == HOST and sum(duty.gathered) > _LONGEST_HOST_GATHER:
-            duty = duty._replace(gathered=None)
+        work = local_plan.local_move(step, self._rank)
+        if work.gathered and self._spec.device == HOST and sum(work.gathered) > _LONGEST_HOST_GATHER:
+            work = work._replace(gathered=None)
         # Blocks land in the new piece if each is one run there. Else it is made once the sends are dropped.
-        staged = any(block.offset is None for block in duty.receives.values())
+        staged = any(block.offset is None for block in work.receives.values())
         result = None if staged else self._new_piece(step, step.fills.get(self._rank))
-        arrivals = {peer: self._empty(block.shape) for peer, block in duty.receives.items() if staged}
-        if ranks := everyone if step.kind == "all_to_all" else duty.group:
-            group = group_of(self._world, ranks)
-            group._run("reshard", self._communicate, result, arrivals, group, step, duty)
-        if duty.gathered:
+        received = {peer: self._empty(block.shape) for peer, block in work.receives.items() if staged}
+        if ranks := everyone if step.kind == "all_to_all" else work.group:
+            group = subgroup(self._world, ranks)
+            group.run("reshard", self._communicate, result, received, group, step, work)
+        if work.gathered:
             return result
-        parts = [(duty.receives[peer], array) for peer, array in arrivals.items()]
-        if duty.keeps:
-            old, new = duty.keeps
+        parts = [(work.receives[peer], array) for peer, array in received.items()]
+        if work.keeps:
+            old, new = work.keeps
             parts.append((new, self._copy_of(old) if staged and own_piece else self._part(old)))
         if staged:
             self._piece = None
@@ -131,23 +128,23 @@ class Runner:
         return result
 
     def _communicate(
-        self, result: Array, arrivals: dict[int, Array], group: Communicator, step: Move, duty: Movement
+        self, result: Array, received: dict[int, Array], group: Group, step: Move, work: LocalMove
     ) -> None:
-        engine = group._engine(self._form)  # even with nothing to send: a device's group forms only whole
-        number = group._world_ranks.index
+        engine = group.engine_for(self._spec)  # even with nothing to send: a device's group forms only whole
+        number = group.ranks.index
         sends: dict[int, Buffer] = {}
-        for block, peers in duty.sends:
+        for block, peers in work.sends:
             sends.update(dict.fromkeys(map(number, peers), self._outgoing(block)))
         send = next(iter(sends.values()), None)
-        if duty.gathered:
-            recv = self._buffer(result, sum(duty.gathered))
-            engine.all_gather(send or recv.split([0])[0], recv, duty.gathered)
+        if work.gathered:
+            recv = self._buffer(result, sum(work.gathered))
+            engine.all_gather(send or recv.split([0])[0], recv, work.gathered)
             return
         recvs = {
-            number(peer): self._buffer(arrivals[peer], block.size)
-            if arrivals
+            number(peer): self._buffer(received[peer], block.size)
+            if received
             else self._buffer(result, block.size, block.offset or 0)
-            for peer, block in duty.receives.items()
+            for peer, block in work.receives.items()
         }
         if step.kind != "broadcast":
             engine.exchange(sends, recvs)
@@ -167,7 +164,7 @@ class Runner:
             return None
         piece = self._empty(shape_of(step.after[self._rank]))
         if fill:
-            self._library.fill(piece, identity(fill, self._form.dtype))
+            self._library.fill(piece, identity(fill, self._spec.dtype))
         return piece
 
     def _part(self, block: Block) -> Array:
@@ -179,10 +176,10 @@ class Runner:
         return copy
 
     def _empty(self, shape: Shape) -> Array:
-        return self._library.empty(shape, self._form.dtype, self._form.device)
+        return self._library.empty(shape, self._spec.dtype, self._spec.device)
 
     def _buffer(self, packed: Array, count: int, offset: int = 0) -> Buffer:
-        dtype = self._form.dtype
+        dtype = self._spec.dtype
         return Buffer(self._library.address(packed) + offset * dtype.itemsize, count, dtype, packed)
 
 

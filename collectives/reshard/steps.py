@@ -46,14 +46,14 @@ class Move:
 
     def __repr__(self) -> str:
         sent = sum(volume(box) for sender, receiver, box in self.transfers if sender != receiver)
-        words = f"{self.kind} {_among(self.groups)}: {sent:,} elements" if sent else "local: nothing is sent"
+        text = f"{self.kind} {_among(self.groups)}: {sent:,} elements" if sent else "local: nothing is sent"
         if self.fills:
-            words += f"; the rest is the identity of {' or '.join(sorted(set(self.fills.values())))}"
-        return words
+            text += f"; the rest is the identity of {' or '.join(sorted(set(self.fills.values())))}"
+        return text
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan:
+class ReshardPlan:
     source: Layout
     target: Layout
     steps: tuple[Reduce | Move, ...]

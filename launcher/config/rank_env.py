@@ -116,6 +116,7 @@ def rank_environment(
         key_prefix=facts.key_prefix,
         shm_prefix=facts.shm_prefix,
         device=config.device,
+        layout=assignment.layout,
     )
     env = {
         **job.variables(),

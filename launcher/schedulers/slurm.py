@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlaunch.collectives.environment import PREFIX
-from dlaunch.collectives.external.slurm_counts import parse_counts
-from dlaunch.collectives.external.slurm_port import store_port
+from dlaunch.collectives.slurm import parse_counts, store_port
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config import SUBCOMMANDS
 from dlaunch.launcher.config.rank_env import is_inside_a_job

@@ -6,8 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from dlaunch.collectives.external.slurm_counts import FIRST_SPECIAL_STEP, parse_counts
-from dlaunch.collectives.external.slurm_hostlist import expand
+from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, expand, parse_counts
 from dlaunch.launcher.errors import UsageError
 
 

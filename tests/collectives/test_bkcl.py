@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from dlaunch.collectives.engines.ccl import bkcl, bkcl_build
 from dlaunch.collectives.errors import CommunicationError
-from dlaunch.collectives.vendors import bkcl, bkcl_build
 from support import devices, needs
-from support.jobs import run, write_script
+from support.jobs import run
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
@@ -95,46 +95,14 @@ def test_ranks_that_race_for_an_empty_cache_leave_one_adapter_for_the_next_job(l
         assert len(log.read_text()) == 8
 
 
-def test_a_cpu_job_loads_no_vendors_library_though_they_are_there(library, runtime, tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import re, sys, numpy as np, dlaunch
-
-        comm = dlaunch.init()
-        total = comm.split(0).all_reduce(np.ones(1))
-        loaded = re.findall(r"lib(?:nccl|ccl|bkcl)\\b", open("/proc/self/maps").read())
-        print(comm.backend, total, loaded, [name for name in sys.modules if name.endswith(("ccl", "bkcl"))])
-        """,
-    )
+def test_a_cpu_job_loads_no_vendors_library_though_they_are_there(library, runtime):
+    script = PROGRAMS / "loaded_libraries.py"
     env = {"LD_LIBRARY_PATH": f"{runtime}:{library.parent}", "STAND_IN_XPUS": "2", "DEVICE": "cpu"}
     assert run("--nproc", 2, script, env=env).stdout.count("mpi [2.] [] []") == 2
 
 
-def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch, tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, dlaunch, pretend
-        from harness import refused
-
-        x = pretend.install("xpu", "bkcl").make([1], "float32")
-        comm = dlaunch.init()
-        for ring, (fault, words) in enumerate(
-            {
-                "wrong": ["libbkcl.so failed an all-reduce whose answer is known", "float32 sum"],
-                "idle": ["answer is known", "has the bytes 0000"],
-                "refusing": ["joining a group on xpu:", "BKCL says: result 0"],
-            }.items()
-        ):
-            os.environ["STAND_IN_BKCL"] = fault
-            for _ in range(2):
-                with refused(*words):
-                    comm.group(range(3), ring + 1).all_reduce(x)
-        del os.environ["STAND_IN_BKCL"]
-        print("sum", comm.all_reduce(x).values)
-        """,
-    )
+def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch):
+    script = PROGRAMS / "bkcl_faults.py"
     assert launch(3, script).stdout.count("sum [3.]") == 3
 
 

@@ -6,20 +6,22 @@ from pathlib import Path
 import pytest
 
 from dlaunch import DlaunchError
-from dlaunch.collectives.external.seat import find_seat
+from dlaunch.collectives.launcher_env import find_launcher
 from dlaunch.collectives.pmi.protocol import blocks
 from support import needs
-from support.jobs import run, write_script
+from support.jobs import run
+
+PROGRAMS = Path(__file__).parent / "programs"
 
 STEP = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=7 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NODEID=2"
 TORCHRUN = "TORCHELASTIC_RUN_ID=x RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"
 
 
-def seat_of(variables, monkeypatch):
+def launcher_of(variables, monkeypatch):
     for word in variables.split():
         monkeypatch.setenv(*word.split("="))
-    seat = find_seat()
-    return seat and (seat.launcher.name, *seat[1:])
+    found = find_launcher()
+    return found and (found.launcher.name, *found[1:])
 
 
 @pytest.mark.parametrize(
@@ -33,8 +35,8 @@ def seat_of(variables, monkeypatch):
         ("PMI_SIZE=1", ("MPICH's mpiexec", 0, 1, (0, 1))),
     ],
 )
-def test_the_variables_give_the_seat(variables, expected, monkeypatch):
-    assert seat_of(variables, monkeypatch) == expected
+def test_the_variables_give_the_launcher_and_rank(variables, expected, monkeypatch):
+    assert launcher_of(variables, monkeypatch) == expected
 
 
 @pytest.mark.parametrize(
@@ -46,9 +48,9 @@ def test_the_variables_give_the_seat(variables, expected, monkeypatch):
         ("PMIX_RANK=1", "not one that dlaunch.init"),
     ],
 )
-def test_variables_that_give_no_seat_are_refused(variables, words, monkeypatch):
+def test_variables_that_give_no_rank_are_refused(variables, words, monkeypatch):
     with pytest.raises(DlaunchError, match=words):
-        seat_of(variables, monkeypatch)
+        launcher_of(variables, monkeypatch)
 
 
 def test_nodes_are_told_to_mpi_in_runs():
@@ -56,15 +58,8 @@ def test_nodes_are_told_to_mpi_in_runs():
     assert blocks([0, 1, 0, 1, 0]) == [(0, 2, 1), (0, 2, 1), (0, 1, 1)]
 
 
-def test_a_sites_mpi_replaces_the_bundled_one(tmp_path):
+def test_a_sites_mpi_replaces_the_bundled_one():
     library = Path(needs.side_python("oneccl")).parents[1] / "lib/libmpi.so.12"
-    script = write_script(
-        tmp_path,
-        """
-        import numpy, dlaunch
-        total = dlaunch.init().all_reduce(numpy.ones(1))
-        print(total, *{line.split()[-1] for line in open("/proc/self/maps") if "/libmpi." in line})
-        """,
-    )
+    script = PROGRAMS / "which_mpi.py"
     job = run("--nproc", 2, script, env={"MPI4PY_LIBMPI": str(library)})
     assert job.stdout.count(f"[2.] {os.path.realpath(library)}\n") == 2

@@ -1,9 +1,12 @@
 import sys
+from pathlib import Path
 
 import pytest
 
 import dlaunch
 from support.jobs import run, write_script
+
+PROGRAMS = Path(__file__).parent / "programs"
 
 FLAG = "FLAGS_dynamic_static_unified_comm"
 
@@ -28,16 +31,8 @@ def test_the_agent_can_read_flags_without_numpy():
 
 
 def test_the_preloaded_module_reads_no_variable_and_opens_nothing():
-    source = """
-import os, sys, threading, numpy
-read, get = [], type(os.environ).__getitem__
-type(os.environ).__getitem__ = lambda self, name: read.append(name) or get(self, name)
-descriptors = os.listdir("/proc/self/fd")
-import dlaunch.collectives.world
-assert os.listdir("/proc/self/fd") == descriptors and threading.active_count() == 1
-print(read, {"mpi4py", "torch", "paddle"} & set(sys.modules))
-"""
-    assert python(source).stdout == "[] set()\n"
+    source = PROGRAMS / "import_world.py"
+    assert python(source.read_text()).stdout == "[] set()\n"
 
 
 @pytest.mark.parametrize("name", ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PADDLE_TRAINERS_NUM"])
@@ -47,19 +42,9 @@ def test_another_launchers_rank_is_never_a_world_of_one(name):
 
 @pytest.mark.parametrize("flag", ["1", "0"])
 @pytest.mark.parametrize("absent", [0, 1])
-def test_a_rank_that_never_calls_init_is_named(tmp_path, flag, absent):
-    script = write_script(
-        tmp_path,
-        f"""
-        import os, dlaunch
-        if os.environ["RANK"] != "{absent}":
-            try:
-                dlaunch.init(timeout=0.3)
-            except TimeoutError as error:
-                print(error.missing, error)
-        """,
-    )
-    output = run("--nproc", 2, script, env={FLAG: flag}).stdout
+def test_a_rank_that_never_calls_init_is_named(flag, absent):
+    script = PROGRAMS / "absent_rank.py"
+    output = run("--nproc", 2, script, absent, env={FLAG: flag}).stdout
     assert f"[{absent}] the group of ranks 0, 1 did not form" in output
     assert ("Endpoints not ready" in output) == ((flag, absent) == ("0", 1))
 
@@ -70,14 +55,11 @@ def test_a_missing_mpi_library_names_the_remedy(tmp_path):
     assert "pip install mpi4py mpich" in job.stderr
 
 
-def test_an_mpi_that_sees_another_world_is_refused(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, dlaunch
-        for name in [name for name in os.environ if name.startswith(("PMI_", "MPI_LOCAL"))]:
-            del os.environ[name]
-        dlaunch.init()
-        """,
-    )
+def test_an_mpi_that_sees_another_world_is_refused():
+    script = PROGRAMS / "without_pmi.py"
     assert "takes it for rank 0 of 1" in run("--nproc", 2, script, expect=1).stderr
+
+
+def test_exit_actions_run_once_and_by_stage_though_one_fails():
+    job = run(PROGRAMS / "exit_stages.py", command=[sys.executable])
+    assert job.stdout.split() == ["work", "mpi", "pmi"] and "ZeroDivisionError" in job.stderr

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlaunch import DlaunchError, wait_server_ready
-from dlaunch.collectives.bootstrap.interface import Meeting
 from dlaunch.collectives.bootstrap.legacy import LegacyBootstrap, decode_push, encode_push
+from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.flags import UNIFIED_COMM
 from dlaunch.store.address import split_host_port
 
@@ -72,7 +72,7 @@ def test_a_push_is_read_only_when_whole_and_signed(name, group_id, data):
 
 
 def test_ids_reach_their_own_groups_past_idle_and_stale_connections(endpoints, ranks):
-    first, second = Meeting("first", (0, 2), 30), Meeting("second", (1, 2), 30)
+    first, second = GroupSpec("first", (0, 2), 30), GroupSpec("second", (1, 2), 30)
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         for noise in (b"", b"half", encode_push(b"an earlier attempt", "first", b"stale")):
             stack.enter_context(socket.create_connection(split_host_port(endpoints[2]))).sendall(noise)
@@ -85,5 +85,5 @@ def test_ids_reach_their_own_groups_past_idle_and_stale_connections(endpoints, r
 
 def test_a_member_that_listens_but_never_asks_is_named(ranks):
     with pytest.raises(TimeoutError) as caught:
-        ranks[0].share(Meeting("group", (0, 1, 2), 0.2), b"id")
+        ranks[0].share(GroupSpec("group", (0, 1, 2), 0.2), b"id")
     assert caught.value.missing == [1, 2]

@@ -10,23 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from dlaunch.collectives.engines.ccl import nccl
+from dlaunch.collectives.engines.ccl.loader import in_wheels, open_library
 from dlaunch.collectives.errors import CommunicationError
-from dlaunch.collectives.vendors import nccl
-from dlaunch.collectives.vendors.finding import in_wheels, open_library
 from support import headers, needs
-from support.jobs import run, write_script
+from support.jobs import run
 
 HERE = Path(__file__).parent
 PROGRAMS = HERE / "programs"
 FLAG = "FLAGS_dynamic_static_unified_comm"
-PRELUDE = f"""
-import os, sys, time
-sys.path.insert(0, {str(PROGRAMS)!r})
-import numpy as np, dlaunch, pretend
-from harness import refused
-kind = pretend.install("gpu", "nccl")
-x = kind.make([1], "float32")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +39,9 @@ def compile_with_header(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stand_in(compile_with_header, tmp_path_factory):
-    path = tmp_path_factory.mktemp("stand-in") / nccl.WHERE.file
+    path = tmp_path_factory.mktemp("stand-in") / nccl.SEARCH.file
     compile_with_header("cc", "-shared", "-fPIC", "-o", path, HERE / "standins/nccl.c", "-lm")
-    return {nccl.WHERE.variable: str(path.parent)}
-
-
-def script(folder, source):
-    return write_script(folder, PRELUDE + write_script(folder, source).read_text())
+    return {nccl.SEARCH.variable: str(path.parent)}
 
 
 def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path):
@@ -66,27 +54,8 @@ def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path)
 
 
 @pytest.mark.usefixtures("compile_with_header")
-def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_device(tmp_path):
-    job = script(
-        tmp_path,
-        f"""
-        from dlaunch.collectives.vendors.vendor import vendor_named
-
-        comm = dlaunch.init()
-        comm.all_reduce(np.ones(1))
-        assert "libnccl" not in open("/proc/self/maps").read()
-        vendor, ids = vendor_named("nccl"), []
-        connect = vendor.connect
-        vendor.connect = lambda group_id, *rest: ids.append(group_id) or connect(group_id, *rest)
-        for unified in (1, 0):
-            dlaunch.set_flags({{{FLAG!r}: unified}})
-            for _ in range(2):
-                with refused("joining a group on gpu:", vendor.title, "unhandled cuda error"):
-                    comm.group([0, 1], ring_id=unified).all_reduce(x)
-        assert len(set(ids)) == 2 and comm.all_gather_object(ids) == [ids, ids]
-        print(vendor.title, [len(group_id) for group_id in ids])
-        """,
-    )
+def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_device():
+    job = PROGRAMS / "nccl_without_device.py"
     env = {"NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     version = importlib.metadata.version("nvidia-nccl-cu12")
     assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128]") == 2
@@ -108,105 +77,46 @@ def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified, fr
 
 
 def test_failures_carry_the_librarys_words_and_abort(stand_in, tmp_path):
-    job = script(
-        tmp_path,
-        """
-        comm = dlaunch.init()
-        with refused("on gpu:7", f"communicator on gpu:{comm.rank}", "dlaunch.device.set('gpu:7')"):
-            comm.all_reduce(pretend.Array(np.ones(1), "gpu:7"))
-
-        group = comm.group([0, 1], ring_id=1)
-        for _ in range(2):  # the ranks disagree: the first notices and aborts, which the second notices
-            with refused("all_reduce failed", ["invalid argument", "remote error"][comm.rank], "detail"):
-                group.all_reduce(kind.make([1] * (1 + comm.rank), "float32"))
-        group.close()
-
-        comm.all_reduce(x)
-        comm.barrier()
-        open(os.environ["STANDIN_BROKEN"], "w").close()
-        while not comm._devices.whole._link.fault:
-            time.sleep(0.01)
-        with refused("queued on the device", "remote error"):
-            comm.all_reduce(x)
-        assert comm.all_reduce(np.ones(1)) == 2
-
-        part = comm.split(0)
-        os.environ["STANDIN_HANG"] = "1"
-        comm._registry.membership.timeout = 0.2
-        comm._registry.membership.share_id = lambda name, ranks, make_id: make_id()
-        with refused("did not connect a group of 2 ranks in 0.2 s"):
-            part.all_reduce(x)
-        """,
-    )
+    job = PROGRAMS / "nccl_failures.py"
     done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")})
     assert done.stderr.count("stand-in: aborted") == 4
 
 
 def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_path):
-    job = script(
-        tmp_path,
-        """
-        from dlaunch.collectives.engines import device_link
-
-        device_link.GRACE_SECONDS = 0.1
-        dlaunch.init().all_reduce(x)
-        open(os.environ["STANDIN_BROKEN"], "w").close()
-        time.sleep(100)
-        """,
-    )
+    job = PROGRAMS / "nccl_async_error.py"
     done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")}, expect=1)
     assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
 
 
-def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stand_in, tmp_path):
-    job = script(
-        tmp_path,
-        """
-        import types
-
-        stream = types.SimpleNamespace(synchronize=time.sleep)
-        comm = dlaunch.init()
-        comm.all_reduce(x)
-        if comm.rank == 1:
-            time.sleep(100)
-        stream.synchronize(100)
-        """,
-    )
+def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stand_in):
+    job = PROGRAMS / "nccl_stall.py"
     done = run("--nproc", 3, "--stall-timeout", 1, job, env=stand_in, expect=124)
     assert "a collective on the device" in done.stderr
-    assert re.search(r"rank 1 on .*job\.py", done.stderr)
+    assert re.search(r"rank 1 on .*nccl_stall\.py", done.stderr)
 
 
-def test_without_a_library_device_memory_is_an_error_and_host_memory_works(tmp_path):
-    job = script(
-        tmp_path,
-        """
-        comm = dlaunch.init()
-        with refused("cannot load NCCL from DLAUNCH_NCCL_LIBRARY=/absent"):
-            comm.all_reduce(x)
-        print("sum", comm.all_reduce(np.ones(1)))
-        """,
-    )
-    assert run("--nproc", 2, job, env={nccl.WHERE.variable: "/absent"}).stdout.count("sum [2.]") == 2
+def test_without_a_library_device_memory_is_an_error_and_host_memory_works():
+    job = PROGRAMS / "nccl_absent.py"
+    assert run("--nproc", 2, job, env={nccl.SEARCH.variable: "/absent"}).stdout.count("sum [2.]") == 2
 
 
 def test_an_old_or_foreign_library_is_refused(stand_in, monkeypatch):
-    monkeypatch.setenv(nccl.WHERE.variable, stand_in[nccl.WHERE.variable])
+    monkeypatch.setenv(nccl.SEARCH.variable, stand_in[nccl.SEARCH.variable])
     monkeypatch.setenv("STANDIN_VERSION", "2708")
     with pytest.raises(CommunicationError, match=r"is NCCL 2\.7\.8, and dlaunch needs 2\.13\.0"):
         nccl.load()
-    monkeypatch.setenv(nccl.WHERE.variable, "libm.so.6")
+    monkeypatch.setenv(nccl.SEARCH.variable, "libm.so.6")
     with pytest.raises(CommunicationError, match="has no ncclGetVersion"):
         nccl.load()
 
 
 def test_a_library_is_found_in_a_wheel_or_on_the_loader_path(stand_in, tmp_path, monkeypatch):
-    where = nccl.WHERE._replace(file="libelsewhere.so")
+    where = nccl.SEARCH._replace(file="libelsewhere.so")
     with pytest.raises(CommunicationError, match=r"pip install nvidia-nccl.*DLAUNCH_NCCL_LIBRARY"):
         open_library(where)
     copy = tmp_path / "nvidia/nccl/lib" / where.file
     copy.parent.mkdir(parents=True)
-    copy.write_bytes(Path(stand_in[where.variable], nccl.WHERE.file).read_bytes())
+    copy.write_bytes(Path(stand_in[where.variable], nccl.SEARCH.file).read_bytes())
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     assert open_library(where)._name == str(copy)
     assert open_library(where._replace(file="libm.so.6"))._name == "libm.so.6"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from dlaunch.collectives.vendors import oneccl
-from dlaunch.collectives.vendors.neighbours import load_with_neighbours, path_of
+from dlaunch.collectives.engines.ccl import oneccl
+from dlaunch.collectives.engines.ccl.loader import load_with_siblings, path_of
 from support import devices, headers, needs
-from support.jobs import ROOT, run, write_script
+from support.jobs import ROOT, run
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
@@ -36,7 +36,7 @@ def test_constants_and_signatures_are_the_headers(tmp_path):
 
     facts = [f"onecclNotImplemented == {oneccl.NOT_IMPLEMENTED}", "ONECCL_VERSION(2021, 17, 3) == 20211703"]
     assert compiles([*facts, *headers.facts_of(oneccl, "oneccl")])
-    comm, _, *rest = oneccl.SIGNATURES["onecclCommInitRank"]
+    comm, _, *rest = oneccl.SIGNATURES["CommInitRank"]
     assert not compiles([headers.declared("onecclCommInitRank", ctypes.c_int, comm, ctypes.c_int, *rest)])
 
 
@@ -50,45 +50,8 @@ def test_the_suite_passes_on_the_real_library(tmp_path, unified, more):
     assert job.stdout.count("all done") == 3
 
 
-def test_what_would_crash_or_do_nothing_is_refused_and_the_users_settings_stand(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import importlib.metadata, os
-        import numpy as np
-        from harness import refused
-        from dlaunch.collectives.vendors import oneccl
-
-        assert "mpich" not in {package.name for package in importlib.metadata.distributions()}
-        os.environ["CCL_PLUGIN"] = oneccl.NULL_PLUGIN
-        with refused("moves no data"):
-            oneccl.load()
-
-        os.environ["CCL_PLUGIN"] = "/absent/plugin.so"
-        with refused("starting", "libccl.so.2", "CCL_PLUGIN"):
-            oneccl.load()
-
-        os.environ["CCL_PLUGIN"] = oneccl.HOST_PLUGIN
-        vendor = oneccl.load()
-        print(vendor.title, *(os.environ[f"CCL_{name}"] for name in ("LOCAL_RANK", "PROCESS_LAUNCHER")))
-        with refused("cannot use device memory"):
-            vendor.stream(0x1000)
-        comm, x = vendor.connect(vendor.make_id(), 0, 1, 0), np.ones(1)
-        with refused("a sum failed", vendor.title, "Unsupported onecclDataType_t"):
-            vendor.check(vendor.all_reduce(x.ctypes.data, x.ctypes.data, 1, 99, 0, comm, 0), "a sum")
-
-        del os.environ["CCL_PLUGIN"]  # as when oneCCL takes this plugin because it cannot load the other
-        vendor = oneccl.load()
-        with refused("cannot use xpu:0"):
-            vendor.connect(bytes(oneccl.ID_BYTES), 0, 1, 0)
-        with refused("needs a SYCL queue"):
-            vendor.stream(0)
-
-        oneccl.OLDEST = (2030, 1, 0)
-        with refused("is oneCCL 2022.1.0", "needs 2030.1 or newer", "DLAUNCH_ONECCL_LIBRARY"):
-            oneccl.load()
-        """,
-    )
+def test_what_would_crash_or_do_nothing_is_refused_and_the_users_settings_stand():
+    script = PROGRAMS / "oneccl_refusals.py"
     assert "oneCCL 2022.1.0 0 torchrun" in launch(1, script, CCL_PROCESS_LAUNCHER="torchrun").stdout
 
 
@@ -103,7 +66,7 @@ def test_a_plugin_finds_what_it_needs_beside_it_without_the_loader_path(tmp_path
     build("libplugin.so", "int branch(void); int plugin(void) { return branch() + 1; }", "libbranch.so")
     leaf = (tmp_path / "libleaf.so.5").rename(tmp_path / "elsewhere")
     with pytest.raises(OSError, match=r"libleaf\.so\.5"):
-        load_with_neighbours(tmp_path / "libplugin.so")
+        load_with_siblings(tmp_path / "libplugin.so")
     leaf.rename(tmp_path / "libleaf.so.5")
-    assert load_with_neighbours(tmp_path / "libplugin.so").plugin() == 11
+    assert load_with_siblings(tmp_path / "libplugin.so").plugin() == 11
     assert path_of(ctypes.CDLL("libbranch.so")) == tmp_path / "libbranch.so"

@@ -6,30 +6,10 @@ import sysconfig
 from pathlib import Path
 
 from support import needs
-from support.jobs import ROOT, run, write_script
+from support.jobs import ROOT, run
 
 SOURCES = ROOT / "collectives/engines/shared"
 PROGRAMS = Path(__file__).parent / "programs"
-WHICH_ENGINE = """
-    import numpy as np
-    import dlaunch
-
-    world = dlaunch.init()
-    for name, comm in {"world": world, "node": world.split(world.rank // 2)}.items():
-        assert comm.all_reduce(np.ones(1 << 17)).min() == comm.size
-        print(name, "shares" if "shared memory" in repr(comm) else "sends")
-"""
-SANITIZED = """
-    import importlib.util, os, runpy, sys
-
-    name = "dlaunch.collectives.engines.shared.native"
-    spec = importlib.util.spec_from_file_location(name, sys.argv[1])
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    del sys.argv[:2]
-    sys.path[0] = os.path.dirname(sys.argv[0])
-    runpy.run_path(sys.argv[0])
-    assert sys.modules["dlaunch.collectives.engines.shared.engine"].native is sys.modules[name]
-"""
 
 
 def compile_c(output, *arguments):
@@ -44,7 +24,7 @@ def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     # UCX would hook the allocator too.
     env = [f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", "UCX_MEM_EVENTS=no"]
-    program = [write_script(tmp_path, SANITIZED), extension, PROGRAMS / "everything.py", tmp_path, "numpy"]
+    program = [PROGRAMS / "with_extension.py", extension, PROGRAMS / "everything.py", tmp_path, "numpy"]
     run("--nproc", 3, "--preload", "none", *(f"--env={pair}" for pair in env), *program)
     assert len(list(tmp_path.glob("shared-memory.*.json"))) == 3
 
@@ -57,7 +37,7 @@ def test_the_memory_ordering_leaves_no_race(tmp_path):
     assert (done.returncode, done.stdout) == (0, "all agreed\n"), done.stderr
 
 
-def test_only_ranks_of_one_host_with_room_share_memory(make_cluster, tmp_path):
+def test_only_ranks_of_one_host_with_room_share_memory(make_cluster):
     cluster = make_cluster(2)
     cluster.hosts[1].sh("mount -o remount,size=48m /dev/shm")
     options = [
@@ -67,9 +47,25 @@ def test_only_ranks_of_one_host_with_room_share_memory(make_cluster, tmp_path):
         2,
         "--store",
         "tcp://node0:29400",
-        write_script(tmp_path, WHICH_ENGINE),
+        PROGRAMS / "which_engine.py",
     ]
     jobs = [cluster.launch(host, *options) for host in cluster.hosts]
     assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
     roomy, cramped = (set(re.findall(r"(\w+ s\w+)$", job.stdout, re.M)) for job in jobs)
     assert (roomy, cramped) == ({"world sends", "node shares"}, {"world sends", "node sends"})
+
+
+def test_nodes_on_one_machine_share_memory_and_those_known_to_be_apart_do_not_probe(make_cluster):
+    cluster = make_cluster(2)
+    options = ["--nnodes", 3, "--store", "tcp://node0:29400"]
+    jobs = [
+        cluster.launch(
+            cluster.hosts[host], *options, "--node-rank", node, "--nproc", nproc, PROGRAMS / "node_pairs.py"
+        )
+        for node, (host, nproc) in enumerate([(0, 1), (0, 1), (1, 2)])
+    ]
+    assert [job.wait() for job in jobs] == [0] * 3, [job.output for job in jobs]
+    output = "".join(job.stdout for job in jobs)
+    assert "(0, 1) on (0, 1): probe.called=True group.host.shares_memory=True" in output
+    assert "(1, 2) on (1, 2): probe.called=False group.host.shares_memory=False" in output
+    assert "(2, 3) on (2, 2): probe.called=True group.host.shares_memory=True" in output

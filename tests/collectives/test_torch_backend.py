@@ -6,59 +6,11 @@ import sys
 import pytest
 
 from support import needs
-from support.jobs import ROOT, Job, run, write_script
+from support.jobs import ROOT, Job, run
 
-PROGRAM = ROOT / "tests/collectives/programs/torch_backend.py"
+PROGRAMS = ROOT / "tests/collectives/programs"
+PROGRAM = PROGRAMS / "torch_backend.py"
 PASSED = "all checks passed"
-
-# Rank 1 never comes to the backward pass, so rank 0 waits on the group's thread.
-LATE = """
-import datetime, sys, threading, time
-import dlaunch.torch
-import torch, torch.distributed as dist
-
-def lose_patience():
-    open(sys.argv[1]).read()
-    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.5))
-
-dist.init_process_group("dlaunch")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-loss = model(torch.ones(2)).sum()
-if dist.get_rank() == 1:
-    time.sleep(600)
-threading.Thread(target=lose_patience).start()
-loss.backward()
-"""
-
-ON_GLOO_FIRST = """
-import datetime, torch, torch.distributed as dist
-import dlaunch.torch
-
-def refusal(call, *args, **kwargs):
-    try:
-        call(*args, **kwargs)
-    except dlaunch.DlaunchError as error:
-        print(error)
-
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-refusal(dist.new_group, [0, 1], backend="dlaunch")
-group = dist.new_group(backend="dlaunch")
-refusal(dist.all_reduce, torch.ones(2), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, group)
-if rank == 0:
-    refusal(dist.new_group, [0, 2], datetime.timedelta(seconds=0.1), "dlaunch")
-"""
-
-UNWAITED = """
-import time, torch.distributed as dist
-import dlaunch.torch
-
-dlaunch.torch.lane.PARTING_SECONDS = 0.2
-dist.init_process_group("dlaunch")
-if dist.get_rank() == 1:
-    time.sleep(600)
-dist.barrier(async_op=True)
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -89,8 +41,8 @@ def test_it_agrees_with_gloo_across_hosts_under_torchrun(make_cluster):
 
 def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_job(tmp_path):
     os.mkfifo(cue := tmp_path / "cue")
-    with Job("--nproc", 2, "--stall-warn", 1, write_script(tmp_path, LATE), cue) as job:
-        job.expect("job.py:13")
+    with Job("--nproc", 2, "--stall-warn", 1, PROGRAMS / "torch_late_rank.py", cue) as job:
+        job.expect("torch_late_rank.py:25")
         job.expect("waiting in all_reduce")
         cue.write_text("")
         assert job.wait() == 1, job.output
@@ -98,13 +50,19 @@ def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_j
     assert "rank 0 has waited in torch's all_reduce for the group's timeout of 0.5 s" in job.stderr
 
 
-def test_groups_beside_a_gloo_world_refuse_what_would_hang(tmp_path):
-    job = run("--nproc", 3, "--check-collectives", write_script(tmp_path, ON_GLOO_FIRST))
+def test_groups_beside_a_gloo_world_refuse_what_would_hang():
+    job = run("--nproc", 3, "--check-collectives", PROGRAMS / "torch_beside_gloo.py")
     assert job.stdout.count("the first dlaunch group starts MPI") == 2
     assert job.stdout.count("all_reduce(2 of torch.float32, 'sum')") == 3
     assert "waiting for rank 2" in job.stdout
 
 
-def test_an_exit_does_not_hang_on_a_call_that_no_peer_makes(tmp_path):
-    job = run("--nproc", 2, write_script(tmp_path, UNWAITED), expect=1)
+@pytest.mark.parametrize(("unified", "way"), [("1", "store"), ("0", "endpoint")])
+def test_a_group_that_timed_out_forms_at_the_next_try_by_either_bootstrap(unified, way):
+    job = run("--nproc", 2, PROGRAMS / "torch_retry.py", env={"FLAGS_dynamic_static_unified_comm": unified})
+    assert job.stdout.count(f"sum 2.0 by {way}") == 2
+
+
+def test_an_exit_does_not_hang_on_a_call_that_no_peer_makes():
+    job = run("--nproc", 2, PROGRAMS / "torch_unwaited.py", expect=1)
     assert "rank 0 is exiting with an asynchronous collective under way" in job.stderr

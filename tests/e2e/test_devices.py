@@ -71,7 +71,7 @@ def test_more_ranks_than_gpus_run_on_the_cpu_with_a_notice(script):
 
 
 def test_a_driver_that_hangs_is_named_and_does_not_stop_a_job(tmp_path):
-    impatient = "from dlaunch.collectives.device import inventory; inventory.CENSUS_SECONDS = 1\n"
+    impatient = "from dlaunch.collectives.device import inventory; inventory.LISTING_SECONDS = 1\n"
     command = [sys.executable, "-c", impatient + "from dlaunch.launcher.cli import main; main()"]
     env = {**devices.nvidia(2), "STAND_IN_NVML_ERROR": "-1"}
     job = run(write_script(tmp_path, "print('trained')"), env=env, command=command)

@@ -212,7 +212,7 @@ def test_a_rank_that_has_finalized_mpi_survives_the_keepers_end(slurm, tmp_path)
         if os.environ["SLURM_PROCID"] == "1":
             atexit.register(outlast_the_keeper)  # registered first, so it runs last
         dlaunch.init().barrier()
-        port = int(dlaunch.init()._registry.membership._job.store_url.rpartition(":")[2])
+        port = int(dlaunch.init()._registry.context._job.store_url.rpartition(":")[2])
         (keeper,) = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.laddr.port == port]
         dlaunch.init().barrier()
         """,
@@ -257,9 +257,9 @@ def test_a_rank_that_exits_alone_is_not_held_and_the_store_outlives_it(slurm, tm
         tmp_path,
         """
         import os, psutil, dlaunch
-        from dlaunch.collectives.external import startup
+        from dlaunch.collectives import shutdown
 
-        startup.PARTING_SECONDS = 0.1
+        shutdown.GRACE_SECONDS = 0.1
         comm = dlaunch.init()
         first = comm.broadcast_object(os.getpid())
         if comm.rank == 1:

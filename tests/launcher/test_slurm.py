@@ -6,7 +6,7 @@ import sys
 import click
 import pytest
 
-from dlaunch.collectives.external.slurm_hostlist import expand
+from dlaunch.collectives.slurm import expand
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.rank_env import NODE_MARK
 from dlaunch.launcher.config.request import LaunchRequest

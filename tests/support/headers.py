@@ -2,6 +2,8 @@
 
 import ctypes
 
+from dlaunch.collectives.engines.ccl.nccl_api import DTYPES, TEXT_SIGNATURES
+
 _KINDS = {
     "pointer": "is_pointer_v<T> && sizeof(T) == N",
     "points_to": "is_pointer_v<T> && sizeof(remove_pointer_t<T>) == N",
@@ -24,11 +26,9 @@ def declared(name, result, *arguments):
 
 def facts_of(binding, prefix):
     """What a vendor's module takes for granted: its dtypes, ops and signatures."""
-    facts = [
-        f"{prefix}{name.capitalize()} == {code}" for name, code in (binding.DTYPES | binding.OPS).items()
-    ]
-    for table, result in ((binding.SIGNATURES, ctypes.c_int), (binding.TEXT_SIGNATURES, ctypes.c_void_p)):
-        facts += [declared(name, result, *types) for name, types in table.items()]
+    facts = [f"{prefix}{name.capitalize()} == {code}" for name, code in (DTYPES | binding.OPS).items()]
+    for table, result in ((binding.SIGNATURES, ctypes.c_int), (TEXT_SIGNATURES, ctypes.c_void_p)):
+        facts += [declared(prefix + name, result, *types) for name, types in table.items()]
     return [*facts, f"{prefix}Success == 0"]
 
 

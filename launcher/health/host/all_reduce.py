@@ -37,6 +37,7 @@ def verify(timeout: float = 60.0) -> Result:
     """Every rank of the job calls this. It may hang or crash with the library, so it must be killable."""
     import dlaunch
     from dlaunch.collectives.errors import CommunicationError
+    from dlaunch.collectives.group import group_of
     from dlaunch.launcher.health.host import device_all_reduce
 
     rank, host = int(os.environ.get("RANK", 0)), os.uname().nodename
@@ -46,7 +47,7 @@ def verify(timeout: float = 60.0) -> Result:
         lacks_mpi = type(error) is CommunicationError and "mpi4py.MPI" not in sys.modules
         return Result(rank, host, "skip" if lacks_mpi else "error", str(error))
     try:
-        shares = comm._host.shares_memory
+        shares = group_of(comm).host.shares_memory
         wrong = _wrong_sums(comm, comm.all_reduce, "shared memory" if shares else "mpi")
         if shares:
             wrong = _wrong_sums(comm, _by_mpi, "mpi") or wrong

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.device.control import synchronize
-from dlaunch.collectives.device.kunlunxin import call_runtime
-from dlaunch.collectives.engines.device import DeviceEngine
-from dlaunch.collectives.engines.device_link import Link
+from dlaunch.collectives.device.xpu import call_runtime
+from dlaunch.collectives.engines.ccl.comm import CclComm
+from dlaunch.collectives.engines.ccl.engine import CclEngine
+from dlaunch.collectives.engines.ccl.library import load_ccl
 from dlaunch.collectives.errors import CommunicationError
-from dlaunch.collectives.vendors.vendor import vendor_named
 from dlaunch.launcher.health.host import cuda
 
 Values = NDArray[np.float32]
@@ -38,9 +38,9 @@ def summing(comm: Communicator, timeout: float) -> Iterator[Summing]:
         yield lambda values: comm.all_reduce(torch.from_numpy(values).to(str(comm.device))).cpu().numpy()
         return
     # The communicator takes only a framework's arrays. Its engine takes addresses.
-    vendor = vendor_named(comm.backend)
+    vendor = load_ccl(comm.backend)
     group_id = comm.broadcast_object(vendor.make_id() if comm.rank == 0 else None)
-    engine = DeviceEngine(Link(vendor, group_id, comm.rank, comm.size, comm.device.index, timeout))
+    engine = CclEngine(CclComm(vendor, group_id, comm.rank, comm.size, comm.device.index, timeout))
     on_device = _on_nvidia if comm.backend == "nccl" else _on_kunlunxin
 
     def summed(values: Values) -> Values:
@@ -58,7 +58,7 @@ def _lack(comm: Communicator) -> str:
     try:
         if comm.backend == "oneccl" and not importlib.import_module("torch").xpu.is_available():
             return "only torch can allocate on Intel's devices, and this build of it sees none"
-        vendor_named(comm.backend)
+        load_ccl(comm.backend)
     except ImportError as error:
         return f"only torch can allocate on Intel's devices: {error}"
     except CommunicationError as error:

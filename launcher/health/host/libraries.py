@@ -76,13 +76,13 @@ def device_library(setting: Setting) -> CheckResult:
     if setting.device == "cpu":
         return CheckResult("skip", "a job on the CPU loads none")
     from dlaunch.collectives.device.inventory import take_inventory
+    from dlaunch.collectives.engines.ccl.library import load_ccl
     from dlaunch.collectives.errors import CommunicationError
-    from dlaunch.collectives.vendors.vendor import vendor_named
 
     if (maker := take_inventory(os.environ, setting.device).vendor) is None:
         return CheckResult("skip", f"no {setting.device.upper()} is visible")
     try:
-        title = vendor_named(maker.library).title
+        title = load_ccl(maker.library).title
     except CommunicationError as error:  # only a warning: a framework may have one built in
         variable = f"DLAUNCH_{maker.library.upper()}_LIBRARY"
         return CheckResult(

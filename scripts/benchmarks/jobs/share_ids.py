@@ -9,22 +9,24 @@ import sys
 import time
 from functools import partial
 
-from dlaunch.collectives.membership import Membership
+from dlaunch.collectives.bootstrap.unified import GroupSpec
+from dlaunch.collectives.context import RankContext
 
 
 def main() -> None:
-    membership = Membership(timeout=120)
-    gate = membership.user_store  # on a connection of its own: the first exchange still has to open one
-    ranks, lines = tuple(range(membership.size)), []
+    context = RankContext()
+    context.join(timeout=120)
+    gate = context.user_store  # on a connection of its own: the first exchange still has to open one
+    ranks, lines = tuple(range(context.size)), []
     for name in ("first", "later"):
         expected = name.encode().ljust(128, b".")
-        gate.barrier("start", membership.rank, membership.size)
+        gate.barrier("start", context.rank, context.size)
         began = time.monotonic()
-        received = membership.share_id(name, ranks, partial(bytes, expected))
+        received = context.share_id(GroupSpec(name, ranks, 120), partial(bytes, expected))
         lines.append(f"{name}={began},{time.monotonic()};")
         if received != expected:
-            sys.exit(f"rank {membership.rank} got a wrong id")
-    gate.barrier("end", membership.rank, membership.size)  # a rank's exit must not slow the others
+            sys.exit(f"rank {context.rank} got a wrong id")
+    gate.barrier("end", context.rank, context.size)  # a rank's exit must not slow the others
     print(*lines)
 
 

@@ -1,8 +1,10 @@
-"""The "dlaunch" back end: a ProcessGroup whose methods check their arguments and hand them to a lane."""
+"""The "dlaunch" back end: a ProcessGroup whose methods check their arguments and hand them to a queue."""
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -12,14 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dlaunch.collectives.arguments import member
-from dlaunch.collectives.engines.engine import Engine
-from dlaunch.collectives.environment import CHECK_COLLECTIVES
+from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.group import Group
+from dlaunch.collectives.group_factory import form_group
+from dlaunch.collectives.progress import inside
 from dlaunch.torch import collectives
-from dlaunch.torch.forming import form
-from dlaunch.torch.lane import Lane, Step
 from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
 from dlaunch.torch.work import Finished, seconds
+from dlaunch.torch.work_queue import Step, WorkQueue
 
 NAME = "dlaunch"
 _NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
@@ -28,7 +31,7 @@ Tensors = Sequence[Tensor]
 Options = Any  # torch has a class for each call's
 
 
-def create(options: Options, backend_options: object) -> Group:
+def create(options: Options, backend_options: object) -> DlaunchProcessGroup:
     """What torch calls on each member of a new group."""
     if backend_options is not None:
         raise UsageError("the dlaunch back end takes no pg_options; leave them out")
@@ -37,15 +40,34 @@ def create(options: Options, backend_options: object) -> Group:
         (dist.get_rank(), dist.get_world_size()) if ranks else (options.group_rank, options.group_size)
     )
     timeout = _limit(options.timeout)
-    engine = form(ranks or tuple(range(size)), rank, size, timeout)
-    return Group(engine, Lane(engine, rank, timeout, checked=bool(os.environ.get(CHECK_COLLECTIVES))))
+    context, ranks = _context(os.getpid(), rank, size), ranks or tuple(range(size))
+    if 1 < len(ranks) < size and "mpi4py.MPI" not in sys.modules:
+        raise UsageError(
+            "the first dlaunch group starts MPI, which takes all ranks; call new_group(backend='dlaunch') "
+            "on all of them first, or use gloo for this group"
+        )
+    with inside("init_process_group" if len(ranks) == size else "new_group"):
+        return DlaunchProcessGroup(form_group(context, ranks, "torch", timeout), timeout)
 
 
-class Group(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, engine: Engine, lane: Lane) -> None:
-        super().__init__(engine.rank, engine.size)
-        self._engine, self._lane = engine, lane
-        self._rank, self._size = engine.rank, engine.size
+@functools.cache
+def _context(_pid: int, rank: int, size: int) -> RankContext:
+    """Not that of `dlaunch.init()`, which closes with its world. `rank` and `size` are of torch's world."""
+    context = RankContext()
+    if (rank, size) == (context.rank, context.size):
+        return context
+    if context.has_launcher:
+        remedy = f"its launcher made it rank {context.rank} of {context.size}. Leave rank and world_size out"
+    else:
+        remedy = "no launcher started it. Start the script with dlaunch or torchrun"
+    raise UsageError(f"torch takes this process for rank {rank} of {size}, but {remedy}, or use gloo")
+
+
+class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, group: Group, timeout: float) -> None:
+        super().__init__(group.rank, group.size)
+        self._group, self._queue = group, WorkQueue(group, timeout)
+        self._rank, self._size = group.rank, group.size
         self._name = self._description = ""
 
     def allreduce(self, tensors: Tensors, opts: Options = None) -> Finished:
@@ -116,7 +138,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             return self._call("barrier", [], opts, collectives.barrier)
         if opts.asyncOp:
             raise UsageError("an asynchronous barrier takes no timeout; pass it to wait()")
-        work = self._lane.call("barrier", [], False, collectives.barrier)
+        work = self._queue.call("barrier", [], False, collectives.barrier)
         work.wait(timeout)
         return work
 
@@ -155,13 +177,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return self._message("recv", tensors, None, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._lane.set_timeout(_limit(timeout))
+        self._queue.set_timeout(_limit(timeout))
 
     def shutdown(self) -> None:
-        self._lane.close()
+        self._queue.close()
 
     def abort(self) -> None:
-        self._lane.close(patience=0)
+        self._queue.close(limit=0)
 
     # torch's C++ looks for these. Its own versions ask a C++ back end, which this group lacks.
 
@@ -181,7 +203,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
     def _call(self, name: str, results: Tensors, opts: Options, step: Step, *args: Any) -> Finished:
-        return self._lane.call(name, results, not getattr(opts, "asyncOp", True), step, *args)
+        return self._queue.call(name, results, not getattr(opts, "asyncOp", True), step, *args)
 
     def _exchange(
         self, name: str, opts: Options, sends: dict[int, Tensor], recvs: dict[int, Tensor]
@@ -202,14 +224,12 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return lists[0]
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Finished:
-        self._lane._check_usable()
-        if self._size == 1:
+        self._group.check_usable()
+        if self._group.mpi is None:
             raise UsageError(f"a group of one has no peer for {name}")
-        from dlaunch.collectives.engines.mpi import MPIEngine
         from dlaunch.torch.messages import Message
 
-        assert isinstance(self._engine, MPIEngine)
-        return Message(self._engine.comm, name, only(tensors), peer, tag, self._lane.timeout)
+        return Message(self._group.mpi.comm, name, only(tensors), peer, tag, self._queue.timeout)
 
 
 def _wait_for(works: Iterable[Finished]) -> None:

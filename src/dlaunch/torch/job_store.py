@@ -10,8 +10,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from dlaunch.collectives.context import DEFAULT_TIMEOUT, RankContext
 from dlaunch.collectives.environment import TORCH_KEYS
-from dlaunch.collectives.membership import DEFAULT_TIMEOUT, Membership
 from dlaunch.store import Store, StoreError, StoreTimeout
 
 _lock = threading.Lock()
@@ -30,15 +30,16 @@ def store() -> dist.Store:
     """
     with _lock:
         if not _alive:
-            membership = Membership(DEFAULT_TIMEOUT)
-            TorchStore(membership.open_store(TORCH_KEYS), membership)
+            context = RankContext()
+            context.join(DEFAULT_TIMEOUT)
+            TorchStore(context.open_store(TORCH_KEYS), context)
         return _alive[0]
 
 
 class TorchStore(dist.Store):  # type: ignore[misc]
-    def __init__(self, keys: Store, membership: Membership) -> None:
+    def __init__(self, keys: Store, context: RankContext) -> None:
         super().__init__()
-        self._keys, self._membership = keys, membership
+        self._keys, self._context = keys, context
         self._values = keys.prefixed("values")
         self._counted = keys.prefixed("counted")  # the store cannot count keys, so each leaves a mark
         _alive.append(self)
@@ -122,7 +123,7 @@ class TorchStore(dist.Store):  # type: ignore[misc]
 
     def clone(self) -> TorchStore:
         """The same keys, with a timeout of its own. Threads never wait for one another's connection."""
-        clone = TorchStore(self._keys, self._membership)
+        clone = TorchStore(self._keys, self._context)
         clone.set_timeout(self.timeout)
         return clone
 

@@ -19,11 +19,11 @@ from dlaunch.torch.work import Finished, seconds
 
 _FIRST_TAG = 2  # the engine has those below
 _MOST_BYTES = 2**31 - 1
-_EAGER_SECONDS, _NAP_SECONDS = 0.05, 0.0002
+_EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 
 # MPI uses their memory even if the caller drops the handle, and until it ends, which is after Python does.
-_under_way: dict[Message, None] = {}
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_under_way))
+_pending: dict[Message, None] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pending))
 _unmatched: list[Message] = []  # receives from any rank, oldest first
 _lock = threading.RLock()  # two threads may not test one request
 
@@ -45,22 +45,22 @@ class Message(Finished):
         self._comm, self._tag = comm, _FIRST_TAG + tag
         self._request: MPI.Request | None = None
         with _lock:
-            for other in list(islice(_under_way, 2)):  # in turn, so that dropped ones do not pile up
+            for other in list(islice(_pending, 2)):  # in turn, so that dropped ones do not pile up
                 if not other.is_completed():
-                    _under_way[other] = _under_way.pop(other)
+                    _pending[other] = _pending.pop(other)
             _match_senders()
             if peer is None:
                 _unmatched.append(self)
             else:
                 self._post(peer)
-            _under_way[self] = None
+            _pending[self] = None
 
     def is_completed(self) -> bool:
         with _lock:
             _match_senders()
-            if self in _under_way and self._has_ended():
-                del _under_way[self]
-            return self not in _under_way
+            if self in _pending and self._has_ended():
+                del _pending[self]
+            return self not in _pending
 
     def _post(self, peer: int) -> None:
         start = self._comm.Isend if self._name == "send" else self._comm.Irecv
@@ -87,12 +87,12 @@ class Message(Finished):
                 waited = time.monotonic() - began
                 if waited > limit:
                     raise CommunicationError(
-                        f"{self._words()} timed out after {limit:g} s: no matching call with this tag came"
+                        f"{self._describe()} timed out after {limit:g} s: no matching call with this tag came"
                     )
                 if waited < _EAGER_SECONDS:
                     os.sched_yield()
                 else:
-                    time.sleep(_NAP_SECONDS)
+                    time.sleep(_SLEEP_SECONDS)
         if self._error:
             raise self._error
         return True
@@ -115,9 +115,9 @@ class Message(Finished):
             deliver(self._buffer, self._results[0])
 
     def _fail(self, reason: str) -> None:
-        self._error = CommunicationError(f"{self._words()} failed: {reason}")
+        self._error = CommunicationError(f"{self._describe()} failed: {reason}")
 
-    def _words(self) -> str:
+    def _describe(self) -> str:
         peer = "any rank" if self._peer is None else f"the group's rank {self._peer}"
         return f"send to {peer}" if self._name == "send" else f"recv from {peer}"
 
@@ -126,10 +126,14 @@ def _match_senders() -> None:
     """MPICH over UCX never completes a receive from ANY_SOURCE whose message has already arrived."""
     empty = []  # a message that arrives during the loop belongs to the older receive
     for message in list(_unmatched):
-        status, line = MPI.Status(), (message._comm, message._tag)
+        status, route = MPI.Status(), (message._comm, message._tag)
         # A destroyed group's communicator is null, and so false.
-        if message._comm and line not in empty and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status):
+        if (
+            message._comm
+            and route not in empty
+            and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status)
+        ):
             _unmatched.remove(message)
             message._post(status.Get_source())
         else:
-            empty.append(line)
+            empty.append(route)

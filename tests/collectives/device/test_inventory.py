@@ -1,30 +1,24 @@
 """Counting devices, against stand-in drivers and through the real nvidia-ml-py."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from support import devices
 from support.devices import gpu_uuid, mig_uuid
 
+PROGRAMS = Path(__file__).parents[1] / "programs"
+
 pytestmark = pytest.mark.usefixtures("no_device_settings")
-
-LIST = """
-    import json, os, sys
-    from dlaunch.collectives.device.inventory import take_inventory
-
-    answers = []
-    for changes in json.loads(sys.argv[1]):
-        os.environ.update({name: value for name, value in changes.items() if name.startswith("STAND_IN")})
-        found = take_inventory({**os.environ, **changes})
-        answers.append([[one.uuid or one.name for one in found.devices], found.summary()])
-    assert "numpy" not in sys.modules
-    print(json.dumps(answers))
-"""
 
 
 def listed(env, *cases):
-    return json.loads(devices.python(LIST, json.dumps(cases), env=env).splitlines()[-1])
+    return json.loads(
+        devices.python(
+            (PROGRAMS / "device/list_devices.py").read_text(), json.dumps(cases), env=env
+        ).splitlines()[-1]
+    )
 
 
 def check_masks(env, expected):
@@ -87,15 +81,9 @@ def test_a_failing_driver_counts_as_no_device_and_is_quoted():
 
 
 def test_handles_are_good_while_nvml_is_held():
-    script = """
-        import os
-        from dlaunch.collectives.device import nvidia
-
-        with nvidia.management() as nvml:
-            print(*(nvml.nvmlDeviceGetUUID(gpu.handle) for gpu in nvidia.NVIDIA.visible(os.environ)))
-    """
+    script = PROGRAMS / "device/nvml_handles.py"
     env = {**devices.nvidia(3), "CUDA_VISIBLE_DEVICES": "2,0"}
-    assert devices.python(script, env=env).split() == [gpu_uuid(2), gpu_uuid(0)]
+    assert devices.python(script.read_text(), env=env).split() == [gpu_uuid(2), gpu_uuid(0)]
 
 
 def test_the_first_of_kunlunxins_masks_that_is_set_wins():

@@ -38,7 +38,7 @@ def check_the_flag_decides_whether_ids_travel_by_store_or_by_endpoint(comm):
         ids = root.prefixed(job.key_prefix).prefixed(ID_KEYS)
         for group in (comm, comm.split(0), comm.group(range(comm.size), ring_id=9)):
             try:
-                stored = len(ids.get(f"mpi/{group._name}", timeout=0)) == 16
+                stored = len(ids.get(f"mpi/{group._group.name}", timeout=0)) == 16
             except StoreTimeout:
                 stored = False
             assert stored == unified

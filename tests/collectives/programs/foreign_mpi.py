@@ -8,8 +8,9 @@ from kinds import NumPy
 from mpi4py import MPI
 
 from dlaunch.collectives.engines.mpi import MPIEngine
+from dlaunch.collectives.group import Group
 from dlaunch.collectives.operations import Operations
 
 checks = {name: check for name, check in vars(suite).items() if "groups" not in name}
-run_checks(checks, Operations(MPIEngine(MPI.COMM_WORLD)), sys.argv[1], "numpy", NumPy())
+run_checks(checks, Operations(Group(MPIEngine(MPI.COMM_WORLD))), sys.argv[1], "numpy", NumPy())
 print("passed on", MPI.get_vendor()[0])

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 import dlaunch
+from dlaunch.collectives.group import group_of
 
 
 def use_torch():
@@ -35,12 +36,15 @@ for unified in (False, True):
         assert comm.group([size - 1, 0], ring_id=int(unified)).broadcast_object(rank) == size - 1
 comm.store.set(f"from/{rank}", b"%d" % rank)
 assert comm.store.multi_get(f"from/{other}" for other in range(size)) == [b"%d" % n for n in range(size)]
-(shm_prefix,) = set(comm.all_gather_object(comm._registry.membership.shm_prefix))
+(shm_prefix,) = set(comm.all_gather_object(comm._registry.context.shm_prefix))
 
 if rank == 0:
     code = "import dlaunch; dlaunch.init(timeout=5)"
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "only inherited the variables of rank 0" in child.stderr, child.stderr
+
+hosts, nodes = comm.all_gather_object(os.uname().nodename), group_of(comm).topology.nodes
+assert [host == hosts[rank] for host in hosts] == [node == nodes[rank] for node in nodes]
 
 comm.close()
 comm = dlaunch.init()

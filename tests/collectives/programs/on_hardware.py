@@ -12,7 +12,7 @@ from kinds import KINDS_ON_DEVICE
 
 import dlaunch
 from dlaunch.collectives.device import frameworks, selection
-from dlaunch.collectives.vendors.vendor import vendor_named
+from dlaunch.collectives.engines.ccl.library import load_ccl
 
 SHARING_SINCE = (2, 30)
 
@@ -22,7 +22,7 @@ def take_device():
     count, rank = dlaunch.device.count(), int(os.environ["LOCAL_RANK"])
     device = dlaunch.device.set(rank % count)
     if device.kind == "gpu" and int(os.environ["LOCAL_WORLD_SIZE"]) > count:
-        if vendor_named("nccl").version >= SHARING_SINCE:
+        if load_ccl("nccl").version >= SHARING_SINCE:
             os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
         else:  # it allows that only to ranks that it takes to be on different hosts
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"
@@ -67,4 +67,4 @@ if __name__ == "__main__":
     for label, checks in (("suite", vars(suite)), ("on_device", vars(on_device)), ("hardware", globals())):
         run_checks(checks, comm, folder, label, kind)
     if comm.rank == 0:
-        print(f"{name} {sys.modules[name].__version__} on {vendor_named(comm.backend).title}: {comm}")
+        print(f"{name} {sys.modules[name].__version__} on {load_ccl(comm.backend).title}: {comm}")

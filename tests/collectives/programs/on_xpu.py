@@ -24,5 +24,5 @@ for program in programs:
 mapped = Path("/proc/self/maps").read_text()
 loaded = {name for name in ("libnccl", "libccl", "libbkcl") if f"/{name}." in mapped}
 assert loaded == {{"oneccl": "libccl", "bkcl": "libbkcl"}[backend]}, loaded
-assert "dlaunch.collectives.vendors.nccl" not in sys.modules
+assert "dlaunch.collectives.engines.ccl.nccl" not in sys.modules
 print("all done")

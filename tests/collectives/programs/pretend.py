@@ -79,7 +79,7 @@ class Arrays(library.ArrayLibrary):
         with np.errstate(all="ignore"):
             return Array(fold_rows(rows.values, op))
 
-    def glance(self, array):
+    def describe_fast(self, array):
         if not self.is_packed(array):
             return None
         return self.address(array), array.values.size, array.dtype.name, array.device, self.stream(array)

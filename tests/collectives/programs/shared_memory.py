@@ -4,11 +4,13 @@ import os
 import signal
 import threading
 import time
+from unittest.mock import Mock, patch
 
 import numpy as np
 from harness import refused
 
 from dlaunch.collectives.engines.shared.room import TRAY_BYTES
+from dlaunch.collectives.group import group_of
 
 
 def segments():
@@ -99,6 +101,43 @@ def check_mpi_moves_on_while_a_rank_waits_here(comm):
         handle.wait()
     comm.barrier()
     assert (handle.wait() == comm.size).all()
+
+
+def check_two_threads_never_use_one_mpi_request(comm):
+    """Rank 0 waits for a handle on one thread, just as another, in a barrier, asks after its request."""
+    group = comm.group(range(comm.size), ring_id=22)
+    if comm.rank:
+        comm.store.get("both threads wait", timeout=30)
+        comm.barrier()
+        group.all_reduce(np.ones(1), async_op=True).wait()
+        return
+    from mpi4py import MPI
+
+    from dlaunch.collectives.engines import mpi
+
+    engine, waiting, overlaps = group_of(group).mpi, threading.Event(), []
+
+    class Request(MPI.Request):
+        def Get_status(self):
+            if waiter.ident is None:
+                waiter.start()
+            overlaps.append(waiting.wait(0.2))
+            return super().Get_status()
+
+        @staticmethod
+        def Waitall(requests):
+            waiting.set()
+            comm.store.set("both threads wait", b"")
+            MPI.Request.Waitall(requests)
+
+    real = engine.comm
+    with patch.object(engine, "comm", Mock(Iallreduce=lambda *args: Request(real.Iallreduce(*args)))):
+        handle = group.all_reduce(np.ones(1), async_op=True)
+    waiter = threading.Thread(target=handle.wait)
+    with patch.object(mpi, "MPI", Mock(Request=Request)):
+        comm.barrier()
+        waiter.join()
+    assert overlaps and not any(overlaps) and handle.wait() == comm.size
 
 
 def check_a_signal_ends_a_wait_and_the_others_are_told(comm):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dlaunch.collectives.vendors import nccl
+from dlaunch.collectives.engines.ccl import nccl, nccl_api
 from dlaunch.launcher import codec
 from dlaunch.launcher.health.host import HostReport, Setting, examine
 from support import devices, needs
@@ -138,11 +138,11 @@ def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
 
 def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
     idle = "int ncclGetVersion(int *code) { return *code = 23000, 0; }\n" + "".join(
-        f"long {name}() {{ return 0; }}\n"
-        for name in (*nccl.SIGNATURES, *nccl.TEXT_SIGNATURES)
-        if name != "ncclGetVersion"
+        f"long nccl{name}() {{ return 0; }}\n"
+        for name in (*nccl.SIGNATURES, *nccl_api.TEXT_SIGNATURES)
+        if name != "GetVersion"
     )
-    env = devices.nvidia(2) | {nccl.WHERE.variable: stand_in(tmp_path, nccl.WHERE.file, idle)}
+    env = devices.nvidia(2) | {nccl.SEARCH.variable: stand_in(tmp_path, nccl.SEARCH.file, idle)}
     driver = devices.built("libcuda.so.1", devices.DRIVERS / "cuda.c", program("health/miscounting_cuda.c"))
     env |= {"LD_LIBRARY_PATH": f"{driver}:{env['LD_LIBRARY_PATH']}", "STAND_IN_MISCOUNTS": "1"}
     report, checks = examined(env, device="gpu", nproc=2)

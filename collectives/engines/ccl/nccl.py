@@ -1,0 +1,69 @@
+"""NVIDIA's NCCL, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, byref, c_int, c_void_p
+
+from dlaunch.collectives.device.nvidia import NVIDIA
+from dlaunch.collectives.engines.ccl.loader import SearchPaths, declare, open_library
+from dlaunch.collectives.engines.ccl.nccl_api import NcclStyleLibrary, signatures
+from dlaunch.collectives.errors import CommunicationError
+
+SEARCH = SearchPaths(
+    "NCCL",
+    "libnccl.so.2",
+    "DLAUNCH_NCCL_LIBRARY",
+    ("nvidia/nccl/lib", "torch/lib"),
+    "`pip install nvidia-nccl-cu12` (or -cu13, as your CUDA is)",
+)
+OLDEST = (2, 13, 0)  # the first with ncclGetLastError
+ID_BYTES = 128
+IN_PROGRESS = 7
+SIGNATURES = signatures(ID_BYTES, c_int) | {
+    "CommAbort": (c_void_p,),
+    "CommGetAsyncError": (c_void_p, POINTER(c_int)),
+}
+OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+
+
+class NCCL(NcclStyleLibrary):
+    name, ops = "nccl", OPS
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.version = _version(library)
+        self.title = f"NCCL {_dotted(self.version)}"
+        if self.version < OLDEST:
+            raise CommunicationError(
+                f"{library._name} is {self.title}, and dlaunch needs {_dotted(OLDEST)} or newer; "
+                f"{SEARCH.remedy}, or set {SEARCH.variable} to a newer one"
+            )
+        super().__init__(library, SIGNATURES)
+        self.async_error = self._async_error
+
+    def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
+        NVIDIA.select(device_index)
+        return self._init_rank(group_id, rank, size, f"gpu:{device_index}")
+
+    def abort(self, comm: int) -> None:
+        self._calls["CommAbort"](comm)
+
+    def _async_error(self, comm: int) -> int:
+        state = c_int()
+        code = self._calls["CommGetAsyncError"](comm, byref(state)) or state.value
+        return 0 if code == IN_PROGRESS else code
+
+
+def load() -> NCCL:
+    return NCCL(open_library(SEARCH))
+
+
+def _version(library: ctypes.CDLL) -> tuple[int, int, int]:
+    code = c_int()
+    declare(library, "ncclGetVersion", *SIGNATURES["GetVersion"])(byref(code))
+    major, rest = divmod(code.value, 10000 if code.value >= 10000 else 1000)  # it grew a digit with 2.9
+    return major, *divmod(rest, 100)
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,144 @@
+"""`--check-collectives`: before a collective, the ranks compare their calls on the host engine.
+
+A call is described by a text that holds just what must agree, or the reason why its arguments are refused.
+The ranks exchange a digest of this text, and the text itself only when the digests differ. Both steps
+are the same for every collective, so ranks in different calls still pair up.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import json
+import os
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from types import FrameType
+from typing import Any, NamedTuple
+
+from dlaunch.collectives.arguments import member
+from dlaunch.collectives.arrays import staging
+from dlaunch.collectives.arrays.buffer import HOST, Buffer
+from dlaunch.collectives.engines.engine import Engine, check_op
+from dlaunch.collectives.errors import UsageError
+
+# Of any other collective only the name and the root must agree: its headers tell the rest, faults included.
+_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+_GATHERS = ("all_gather", "gather")
+
+_MOST_CALLS_SHOWN = 6
+_MOST_SITES_SHOWN = 2
+_NOT_SITES = ("dlaunch.", "torch.distributed.", "threading")
+_LENGTH = struct.Struct("!I")
+
+_signature = functools.cache(inspect.signature)
+
+
+class _Call(NamedTuple):
+    text: str
+    site: str
+    job_rank: int
+
+
+def describe(
+    host: Engine, name: str, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> str:
+    try:
+        bound = _signature(method).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return f"{name}({', '.join(_terms(name, bound.arguments, host.size))})"
+    except Exception as fault:  # whatever an odd argument raises, the others must hear of it
+        return refusal(name, fault)
+
+
+def refusal(name: str, fault: Exception) -> str:
+    return f"{name}, refused: {fault}"
+
+
+def compare(host: Engine, text: str, job_rank: int) -> None:
+    """Every rank returns, or every rank raises. A call that all refuse alike is left to raise by itself."""
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
+    if len(set(_gather(host, digest, [len(digest)] * host.size))) == 1:
+        return
+    own = json.dumps(_Call(text, _site(), job_rank)).encode()
+    lengths = _gather(host, _LENGTH.pack(len(own)), [_LENGTH.size] * host.size)
+    calls = _gather(host, own, [_LENGTH.unpack(length)[0] for length in lengths])
+    raise UsageError(_report([_Call(*json.loads(call)) for call in calls]))
+
+
+def _terms(name: str, arguments: Mapping[str, Any], size: int) -> list[str]:
+    terms = []
+    root = member(arguments["root"], "root", size) if "root" in arguments else None
+    if name in _REDUCTIONS or name in _GATHERS:
+        spec = staging.inspect(arguments["x"])[2]
+        if "axis" in arguments:
+            spec = spec.along(arguments["axis"], scalar_as_row=name in _GATHERS)
+        terms.append(_array(spec, any_length=name in _GATHERS))
+        if name in _REDUCTIONS:
+            check_op(arguments["op"], spec.dtype)
+            terms.append(f"op='{arguments['op']}'")
+        if "axis" in arguments:
+            terms.append(f"axis={spec.axis}")
+    if root is not None:
+        terms.append(f"root={root}")
+    if arguments.get("async_op"):
+        terms.append("async_op=True")
+    return terms
+
+
+def _array(spec: staging.ArraySpec, *, any_length: bool) -> str:
+    shape = ["*" if any_length and axis == spec.axis else str(n) for axis, n in enumerate(spec.shape)]
+    place = "" if spec.device == HOST else f" on {spec.device.partition(':')[0]}"
+    return f"{spec.dtype.name} of shape ({', '.join(shape)}{',' * (len(shape) == 1)}){place}"
+
+
+def _gather(host: Engine, own: bytes, lengths: Sequence[int]) -> list[bytes]:
+    everything = bytearray(sum(lengths))
+    host.all_gather(Buffer.over(own), Buffer.over(everything), lengths)
+    pieces, start = [], 0
+    for length in lengths:
+        pieces.append(bytes(everything[start : start + length]))
+        start += length
+    return pieces
+
+
+def _site() -> str:
+    """The innermost line that is not dlaunch's, nor torch's on the way to it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith(_NOT_SITES):
+        frame = frame.f_back
+    if frame is None:
+        return "an unknown line"
+    path = frame.f_code.co_filename
+    with suppress(OSError):  # the working directory may be gone
+        path = path.removeprefix(os.getcwd() + os.sep)
+    return f"{path}:{frame.f_lineno}"
+
+
+def _report(calls: Sequence[_Call]) -> str:
+    makers: dict[str, list[int]] = {}
+    for rank, call in enumerate(calls):
+        makers.setdefault(call.text, []).append(rank)
+    # The commonest call first, then the odd ones.
+    groups = sorted(makers.items(), key=lambda group: -len(group[1]))
+    lines = ["the ranks disagree on a collective; all must make the same calls in the same order:"]
+    for text, ranks in groups[:_MOST_CALLS_SHOWN]:
+        who, in_job = _ranks(ranks), [calls[rank].job_rank for rank in ranks]
+        if in_job != ranks:
+            who += f" (the job's {_ranks(sorted(in_job))})"
+        sites = list(dict.fromkeys(calls[rank].site for rank in ranks))
+        where = ", ".join(sites[:_MOST_SITES_SHOWN]) + " and elsewhere" * (len(sites) > _MOST_SITES_SHOWN)
+        lines.append(f"  {who} at {where}: {text}")
+    if rest := sorted(rank for _, ranks in groups[_MOST_CALLS_SHOWN:] for rank in ranks):
+        lines.append(f"  {_ranks(rest)}: yet other calls")
+    return "\n".join(lines)
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {spans}"

@@ -1,0 +1,50 @@
+"""How a rank's process ends: in stages at a normal exit, or at once."""
+
+from __future__ import annotations
+
+import atexit
+import enum
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NoReturn
+
+# How long an exiting rank waits for its peers.
+GRACE_SECONDS = 10.0
+
+
+class ExitStage(enum.IntEnum):
+    """In their order. Each needs what the later ones take away."""
+
+    WORK = 0  # finish asynchronous collectives; close torch's groups and the devices' engines
+    MPI = 1  # finalize it, where mpi4py does not do so after Python has ended
+    PMI = 2  # let go of the process manager
+
+
+_pending: dict[Callable[[], object], ExitStage] = {}
+
+
+def at_exit(stage: ExitStage, action: Callable[[], object]) -> None:
+    """Run `action` once, after all of the earlier stages.
+
+    It has an atexit hook of its own, so that it also precedes those of the frameworks that are loaded by now.
+    """
+    if action not in _pending:
+        _pending[action] = stage
+        atexit.register(_run, stage, action)
+
+
+def _run(stage: ExitStage, action: Callable[[], object]) -> None:
+    due = [other for other, its_stage in _pending.items() if its_stage < stage or other == action]
+    with ExitStack() as stack:  # last in, first out, and past any that raises
+        for other in sorted(due, key=_pending.__getitem__, reverse=True):
+            del _pending[other]
+            stack.callback(other)
+
+
+def end_process(reason: str) -> NoReturn:
+    try:
+        print(f"dlaunch: {reason}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)

@@ -1,0 +1,75 @@
+"""Reading Slurm's variables, for the launcher and for ranks that srun started."""
+
+from __future__ import annotations
+
+import re
+
+MAX_NAMES = 65536
+_LONGEST_NAME = 255
+_ENTRY = re.compile(r"((?:[^\[\],]|\[[^\[\]]*\])*)(,|\Z)")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_TOO_MANY = f"it stands for more than {MAX_NAMES} hosts"
+# From here up, step ids stand for the batch script, salloc's shell and the like.
+FIRST_SPECIAL_STEP = 0xFFFFFFF0
+# Below the kernel's ephemeral ports, and below 29400 and 29500, which launchers use by default.
+_FIRST_PORT, _PORTS = 15000, 13999
+# The number of ports is prime, and these strides keep neighbouring jobs and their steps far apart.
+_JOB_STRIDE, _REQUEUE_STRIDE = 8652, 3001
+
+
+def parse_counts(text: str) -> list[int]:
+    """A number for each node, from the form `2(x3),1`. Empty if the text is not in that form."""
+    found: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"([1-9][0-9]{0,8})(?:\(x([0-9]{1,8})\))?", part)
+        if match is None or len(found) + int(match[2] or 1) > MAX_NAMES:
+            return []
+        found += [int(match[1])] * int(match[2] or 1)
+    return found
+
+
+def store_port(job: int, step: int, requeues: int) -> int:
+    """The port at which the tasks of a step find one another, which each works out for itself."""
+    return _FIRST_PORT + (job * _JOB_STRIDE + requeues * _REQUEUE_STRIDE + step) % _PORTS
+
+
+def expand(text: str) -> list[str]:
+    """The hosts of `n[01-04,7],gpu[1-2]x[1-2]` in order, with repeats. A ValueError says what is wrong."""
+    names: list[str] = []
+    position, comma = 0, ","
+    while comma:
+        match = _ENTRY.match(text, position)
+        if match is None:
+            raise ValueError("its brackets do not pair up")
+        names += _expand_entry(match[1].strip(), MAX_NAMES - len(names))
+        position, comma = match.end(), match[2]
+    return names
+
+
+def _expand_entry(entry: str, limit: int) -> list[str]:
+    if not entry:
+        raise ValueError("it has an empty name")
+    names = [""]
+    for index, part in enumerate(re.split(r"[\[\]]", entry)):
+        endings = _numbers(part) if index % 2 else [part]
+        if len(names) * len(endings) > limit:
+            raise ValueError(_TOO_MANY)
+        if len(names[-1]) + len(endings[-1]) > _LONGEST_NAME:
+            raise ValueError(f"it has a name of more than {_LONGEST_NAME} characters")
+        names = [name + ending for name in names for ending in endings]
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = _RANGE.fullmatch(part.strip())
+        if match is None:
+            raise ValueError(f"{part!r} in its brackets is not a number or a range such as 01-04")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise ValueError(f"its range {part} runs backwards")
+        if len(numbers) + last - first >= MAX_NAMES:
+            raise ValueError(_TOO_MANY)
+        numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
+    return numbers

@@ -1,0 +1,143 @@
+"""Runs a group's collectives in the order of their calls, and holds them to torch's timeout.
+
+A blocking call runs on the caller's thread if nothing is ahead of it. The rest run on the group's own thread,
+so that they overlap with computation, and ranks may start calls on different groups in different orders.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+import torch
+
+from dlaunch.collectives import shutdown
+from dlaunch.collectives.group import Group
+from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
+from dlaunch.torch.work import Finished, Queued
+
+Step = Callable[..., None]  # takes the engine, then the call's arguments
+
+_open: dict[WorkQueue, None] = {}
+
+
+class WorkQueue:
+    def __init__(self, group: Group, timeout: float) -> None:
+        self._group, self.timeout = group, timeout
+        self._queue: SimpleQueue[tuple[Queued, Step, Sequence[Any]] | None] = SimpleQueue()
+        self._unfinished: dict[Queued, None] = {}
+        self._worker: threading.Thread | None = None
+        self._running: tuple[str, float] | None = None  # the call's name, and when it began
+        self._changed = threading.Event()  # for the watchdog
+        _open[self] = None
+        at_exit(ExitStage.WORK, _close_all)
+        if group.size > 1:
+            threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True).start()
+
+    def call(
+        self, name: str, results: Sequence[torch.Tensor], block: bool, step: Step, *args: Any
+    ) -> Finished:
+        # A future's callback runs on the worker, and may wait for a collective of its own.
+        if (block and not self._unfinished) or threading.current_thread() is self._worker:
+            self._perform(name, step, args)
+            return Finished(results)
+        self._group.check_usable()
+        if self._worker is None:
+            self._worker = threading.Thread(target=self._serve, name="dlaunch-torch", daemon=True)
+            self._worker.start()
+        work = Queued(name, results)
+        self._unfinished[work] = None
+        self._queue.put((work, step, args))
+        return work
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._changed.set()
+
+    def close(self, limit: float | None = None) -> None:
+        """Calls under way get `limit` seconds, or their timeout, unless the script has given them up."""
+        if self._group.unusable:
+            return
+        self._queue.put(None)
+        if self._worker and not self._unfinished:
+            self._worker.join()
+        elif self._worker and limit != 0 and not self._is_abandoned():
+            self._worker.join(limit)
+            if limit and self._worker.is_alive():
+                sys.stdout.flush()
+                end_process(
+                    f"rank {self._group.job_rank} is exiting with an asynchronous collective under way, "
+                    f"and a peer has not made the call in {limit:g} s; call wait() first"
+                )
+        self._group.disable("this process group has been destroyed")
+        del _open[self]
+        self._changed.set()
+        if not self._unfinished:
+            self._group.host.close()
+
+    def _is_abandoned(self) -> bool:
+        return any(work.given_up and not work.is_completed() for work in list(self._unfinished))
+
+    def _perform(self, name: str, step: Step, args: Sequence[Any]) -> None:
+        group, self._running = self._group, (name, monotonic())
+        try:
+            if group.checked:
+                group.compare(name, _describe(name, args))
+            group.run(name, step, group.host, *args)
+        finally:
+            self._running = None
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            work, step, args = job
+            error = None
+            try:
+                self._perform(work.name, step, args)
+            except Exception as failure:
+                error = failure
+            work.finish(error)
+            del self._unfinished[work]
+            del job, work, args, error  # or their tensors would live until the next call
+
+    def _watch(self) -> None:
+        """A wait inside MPI cannot be interrupted, so the process ends, as under torch's NCCL watchdog."""
+        while not self._group.unusable:
+            name, began = self._running or ("", monotonic())
+            left = began + self.timeout - monotonic()
+            if name and left <= 0:
+                end_process(
+                    f"rank {self._group.job_rank} has waited in torch's {name} for the group's timeout of "
+                    f"{self.timeout:g} s: a peer has not made the call. `dlaunch --stall-timeout` says which"
+                )
+            self._changed.wait(left)
+            self._changed.clear()
+
+
+def _describe(name: str, args: Sequence[Any]) -> str:
+    """What must agree: the whole tensor's size and dtype, the op and the root."""
+    terms = [repr(arg) for arg in args if type(arg) in (str, int)]
+    if args and isinstance(args[0], torch.Tensor) and name != "all_gather":
+        terms.insert(0, f"{args[0].numel()} of {args[0].dtype}")
+    elif lists := [arg for arg in args if isinstance(arg, list)]:
+        terms.insert(0, f"{[tensor.numel() for tensor in lists[0]]} of {lists[0][0].dtype}")
+    return f"{name}({', '.join(terms)})"
+
+
+def _close_all() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process."""
+    for queue in list(_open):
+        queue.close(0 if hasattr(sys, "last_value") else shutdown.GRACE_SECONDS)  # 0 after an exception
+
+
+def _disable_all() -> None:
+    for queue in _open:
+        queue._group.disable("a process group works only in the rank's own process, not in a forked child")
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_disable_all)

@@ -1,0 +1,24 @@
+"""Three ranks on a BKCL that is wrong, idle or refusing, and then sound."""
+
+import os
+
+import pretend
+from harness import refused
+
+import dlaunch
+
+x = pretend.install("xpu", "bkcl").make([1], "float32")
+comm = dlaunch.init()
+for ring, (fault, words) in enumerate(
+    {
+        "wrong": ["libbkcl.so failed an all-reduce whose answer is known", "float32 sum"],
+        "idle": ["answer is known", "has the bytes 0000"],
+        "refusing": ["joining a group on xpu:", "BKCL says: result 0"],
+    }.items()
+):
+    os.environ["STAND_IN_BKCL"] = fault
+    for _ in range(2):
+        with refused(*words):
+            comm.group(range(3), ring + 1).all_reduce(x)
+del os.environ["STAND_IN_BKCL"]
+print("sum", comm.all_reduce(x).values)

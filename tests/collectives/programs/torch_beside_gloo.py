@@ -1,0 +1,24 @@
+"""Prints the errors of dlaunch's groups in a world of gloo's."""
+
+import datetime
+
+import torch
+import torch.distributed as dist
+
+import dlaunch.torch
+
+
+def refusal(call, *args, **kwargs):
+    try:
+        call(*args, **kwargs)
+    except dlaunch.DlaunchError as error:
+        print(error)
+
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+refusal(dist.new_group, [0, 1], backend="dlaunch")
+group = dist.new_group(backend="dlaunch")
+refusal(dist.all_reduce, torch.ones(2), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, group)
+if rank == 0:
+    refusal(dist.new_group, [0, 2], datetime.timedelta(seconds=0.1), "dlaunch")
