@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+
+from dlaunch.store.formatting import size as size
+from dlaunch.store.formatting import some as some
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
-
-
-def some(names: Sequence[str], total: int | None = None, limit: int = 8) -> str:
-    shown = names[:limit]
-    rest = (len(names) if total is None else total) - len(shown)
-    return ", ".join(shown) + (f" and {rest} more" if rest > 0 else "")
 
 
 def ranges(numbers: Iterable[int], limit: int = 12) -> str:
@@ -36,11 +33,3 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{round(seconds, 1):g}s"
     return f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:.1f}h"
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{round(nbytes, 1):g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.1f} TiB"

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from dlaunch.store import limits
 from dlaunch.store.errors import StoreError
 
-if TYPE_CHECKING:
-    from dlaunch.store.redis.url import RedisSettings
-
 DEFAULT_PORT = 29400
+_REDIS_PORT = 6379
+_REDIS_FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]"
+# As redis-py names them, so that one URL serves both.
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_REDIS_PARAMETERS = ("db", "expiry", *_TLS_FILES)
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -34,6 +37,19 @@ def split_host_port(text: str, default_port: int | None = None) -> tuple[str, in
     return host, int(port)
 
 
+class RedisSettings(NamedTuple):
+    user: str
+    password: bytes
+    database: int
+    expiry: int
+    ca_file: str | None
+    certificate_file: str | None
+    key_file: str | None
+
+    def __repr__(self) -> str:
+        return f"<RedisSettings for database {self.database}>"
+
+
 class StoreAddress(NamedTuple):
     """Neither `str` nor `repr` shows a secret, so neither gives back the URL."""
 
@@ -51,9 +67,7 @@ class StoreAddress(NamedTuple):
         if not separator:
             scheme, rest = "tcp", scheme
         if scheme.lower() in ("redis", "rediss"):
-            from dlaunch.store.redis.url import parse
-
-            return parse(scheme.lower(), rest)
+            return _parse_redis(scheme.lower(), rest)
         if scheme.lower() != "tcp":
             named = f" {scheme}://" if scheme.isalnum() else ""
             raise StoreError(f"unsupported store scheme{named}; use tcp://, redis:// or rediss://")
@@ -72,3 +86,57 @@ class StoreAddress(NamedTuple):
     def __str__(self) -> str:
         database = f"/{self.redis.database}" if self.redis and self.redis.database else ""
         return f"{self.scheme}://{join_host_port(self.host, self.port)}{database}"
+
+
+def _parse_redis(scheme: str, rest: str) -> StoreAddress:
+    """No error repeats a part of the URL: any could be a misplaced password."""
+    from urllib.parse import unquote, unquote_to_bytes  # slow to import, and every process loads this module
+
+    login, _, rest = rest.rpartition("@")
+    user, colon, password = login.partition(":")
+    if login and (not colon or "?" in user or "/" in user or "password=" in password):
+        raise StoreError(
+            f"in a Redis URL a colon comes before the password, and a later @ is %40: {_REDIS_FORM}"
+        )
+    rest, _, query = rest.partition("?")
+    place, _, database = rest.partition("/")
+    try:
+        host, port = split_host_port(place, _REDIS_PORT)
+    except StoreError:
+        host, port = "", 0
+    if not port:
+        raise StoreError(f"bad host or port in the Redis URL: expected {_REDIS_FORM}, with IPv6 in brackets")
+    given = {name: unquote(value) for name, value in _parameters(query).items()}
+    if database and "db" in given:
+        raise StoreError("the Redis URL names its database twice; keep either /N or db=N")
+    ca_file, certificate_file, key_file = files = [given.get(name) for name in _TLS_FILES]
+    if any(files) and scheme != "rediss":
+        raise StoreError("the Redis URL names TLS files, but redis:// is not encrypted; write rediss://")
+    if key_file and not certificate_file:
+        raise StoreError("the Redis URL has ssl_keyfile without ssl_certfile; give both")
+    settings = RedisSettings(
+        unquote(user),
+        unquote_to_bytes(password.encode(errors="surrogateescape")),
+        _number(database or given.get("db", "0"), 0, "the database must be a number, as in redis://HOST/2"),
+        _number(given.get("expiry", str(limits.REDIS_KEY_SECONDS)), 1, "expiry must be whole seconds from 1"),
+        ca_file,
+        certificate_file,
+        key_file,
+    )
+    return StoreAddress(scheme, host, port, settings)
+
+
+def _parameters(query: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in query.split("&") if pair]
+    if any(name not in _REDIS_PARAMETERS or not value for name, _, value in pairs):
+        raise StoreError(
+            f"the Redis URL has an unknown or empty parameter; there are {', '.join(_REDIS_PARAMETERS)}, "
+            f"and the rest is {_REDIS_FORM}"
+        )
+    return {name: value for name, _, value in pairs}
+
+
+def _number(text: str, least: int, rule: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 9 and int(text) >= least):
+        raise StoreError(f"bad Redis URL: {rule}")
+    return int(text)

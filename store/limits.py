@@ -10,10 +10,4 @@ BOX_MESSAGES = 100_000
 BOX_UNREAD_SECONDS = 3600.0
 REDIS_KEY_SECONDS = 86400
 WAIT_SECONDS = 365 * 86400.0
-
-
-def in_units(size: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >= 1 << shift:
-            return f"{size / (1 << shift):.4g} {unit}"
-    return f"{size} bytes"
+SESSION_SECONDS = 3600.0  # a repeated request is recognised for this long after its connection was lost

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dlaunch.store.store import DEFAULT_WAIT, Store, checked_timeout, checked_value
+from dlaunch.store.store import DEFAULT_WAIT, Store, checked_timeout, checked_value, full_key, unwrap
 
 
 class Mailboxes:
@@ -14,17 +14,16 @@ class Mailboxes:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._backend, self._prefix = unwrap(store)
 
     def post(self, messages: Sequence[tuple[str, bytes]]) -> None:
         """Append each message to its box, all or none, in one round trip."""
         if messages:
-            store = self._store
-            store._backend.post([(store._whole(box), checked_value(message)) for box, message in messages])
+            self._backend.post([(full_key(self._prefix, box), checked_value(body)) for box, body in messages])
 
     def receive(self, box: str, cursor: str = "", timeout: float = DEFAULT_WAIT) -> tuple[str, list[bytes]]:
         """Wait for messages after `cursor`; return a new cursor and them, or `(cursor, [])` on timeout.
 
         Only messages up to `cursor` are discarded, so a reply that is lost on the way loses nothing.
         """
-        return self._store._backend.receive(self._store._whole(box), cursor, checked_timeout(timeout))
+        return self._backend.receive(full_key(self._prefix, box), cursor, checked_timeout(timeout))

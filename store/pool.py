@@ -12,73 +12,74 @@ from typing import Any, Generic, TypeVar
 
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.backend import Missing
-from dlaunch.store.errors import StoreUnavailable
-from dlaunch.store.link import Link, Silence
-from dlaunch.store.tcp.protocol import SESSION_SECONDS, ProtocolError
+from dlaunch.store.connection import Connection, NoAnswer
+from dlaunch.store.errors import ProtocolError, StoreUnavailable
+from dlaunch.store.limits import SESSION_SECONDS
+from dlaunch.store.retry import backoff
 
-L = TypeVar("L", bound=Link)
+C = TypeVar("C", bound=Connection)
 T = TypeVar("T")
 
 # However small the timeout, one try at connecting, or a reply that is due, gets this long.
-LEAST_PATIENCE = 3.0
+LEAST_TIMEOUT = 3.0
 _LONGEST_DIAL = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 
 _pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
 
 
-class Pool(Generic[L]):
+class Pool(Generic[C]):
     """A request borrows a connection of its own, so a thread that waits holds up no other."""
 
-    def __init__(self, address: StoreAddress, timeout: float, make: Callable[[threading.Event], L]) -> None:
+    def __init__(self, address: StoreAddress, timeout: float, make: Callable[[threading.Event], C]) -> None:
         self.addresses = ("", "")
         self.closed = threading.Event()
         self._address, self._make = address, make
         self._retry_seconds = min(timeout, SESSION_SECONDS / 2)
-        self.patience = max(timeout, LEAST_PATIENCE)
+        self.reply_timeout = max(timeout, LEAST_TIMEOUT)
         # Single operations on a list or a set are atomic, and with no lock there is none to fork with.
-        self._links: set[L] = set()
-        self._idle: list[L] = []
+        self._connections: set[C] = set()
+        self._idle: list[C] = []
         _pools.add(self)
-        with self.borrow() as link:
-            self._open(link, time.monotonic() + timeout)
+        with self.borrow() as connection:
+            self._open(connection, time.monotonic() + timeout)
 
     @contextlib.contextmanager
-    def borrow(self) -> Iterator[L]:
-        link = self.take()
+    def borrow(self) -> Iterator[C]:
+        connection = self.take()
         try:
-            yield link
+            yield connection
         except Missing:
-            self.give_back(link)
+            self.give_back(connection)
             raise
         except BaseException:
-            self.discard(link)
+            self.discard(connection)
             raise
-        self.give_back(link)
+        self.give_back(connection)
 
-    def take(self) -> L:
+    def take(self) -> C:
         """A connection for one request, which gets the next number in that connection's sequence."""
         try:
-            link = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            link = self._make(self.closed)
-            self._links.add(link)
-        link.sequence += 1
-        return link
+            connection = self._make(self.closed)
+            self._connections.add(connection)
+        connection.sequence += 1
+        return connection
 
-    def give_back(self, link: L) -> None:
-        self._idle.append(link)
+    def give_back(self, connection: C) -> None:
+        self._idle.append(connection)
         if self.closed.is_set():
             self._close_idle()
 
-    def discard(self, link: L) -> None:
+    def discard(self, connection: C) -> None:
         """After any failure, Ctrl-C too: the reply may yet come, and must not reach the next request."""
-        self._links.discard(link)
-        link.close()
+        self._connections.discard(connection)
+        connection.close()
 
     def exchange(
         self,
-        link: L,
+        connection: C,
         send: Callable[[float, float], T],
         timeout: float = 0,
         failed: tuple[float, Exception] | None = None,
@@ -93,10 +94,10 @@ class Pool(Generic[L]):
         while True:
             if error:
                 self._raise_unless_dropped(error, max(0.0, due - now))
-                link.close()
+                connection.close()
                 sent, now = now, time.monotonic()
                 # A connection that held for a while within a long wait ends the earlier outage.
-                if give_up is None or sent + LEAST_PATIENCE < now < due:
+                if give_up is None or sent + LEAST_TIMEOUT < now < due:
                     give_up = now + self._retry_seconds
                 elif now >= give_up:
                     self._pause(0)
@@ -106,25 +107,25 @@ class Pool(Generic[L]):
                     ) from None
                 else:
                     self._pause(_FIRST_PAUSE)
-            if link.socket is None:
-                self._open(link, give_up or now + self._retry_seconds)
+            if connection.socket is None:
+                self._open(connection, give_up or now + self._retry_seconds)
                 now = time.monotonic()
             left = max(0.0, due - now)
             try:
-                return send(left, left + self.patience)
+                return send(left, left + self.reply_timeout)
             except (OSError, ProtocolError) as caught:
                 error = caught
 
     def close(self) -> None:
         self.closed.set()
-        for link in self._links.copy():
-            link.interrupt()  # its borrower closes it: the descriptor must not be reused under a poll
+        for connection in self._connections.copy():
+            connection.interrupt()  # its borrower closes it: the descriptor must not be reused under a poll
         self._close_idle()
 
     def _raise_unless_dropped(self, error: Exception, waited: float) -> None:
-        if isinstance(error, Silence):
+        if isinstance(error, NoAnswer):
             raise StoreUnavailable(
-                f"the store at {self._address} has not answered for {waited + self.patience:.0f}s: "
+                f"the store at {self._address} has not answered for {waited + self.reply_timeout:.0f}s: "
                 "its host is frozen or down, or the network is",
                 "unreachable",
             ) from None
@@ -139,29 +140,27 @@ class Pool(Generic[L]):
     def _leave_to_parent(self) -> None:
         """After a fork. Closing our copies, without a shutdown, leaves the parent's connections working."""
         self._idle.clear()
-        for link in self._links.copy():
-            self.discard(link)
+        for connection in self._connections.copy():
+            self.discard(connection)
         was_closed, self.closed = self.closed.is_set(), threading.Event()
         if was_closed:
             self.closed.set()
 
-    def _open(self, link: L, give_up: float) -> None:
-        pause = _FIRST_PAUSE
+    def _open(self, connection: C, give_up: float) -> None:
+        pauses = backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             self._pause(0)
             try:
-                link.open(max(LEAST_PATIENCE, min(give_up - time.monotonic(), _LONGEST_DIAL)))
+                connection.open(max(LEAST_TIMEOUT, min(give_up - time.monotonic(), _LONGEST_DIAL)))
             except StoreUnavailable as error:
-                link.close()
+                connection.close()
                 self._pause(0)
                 left = give_up - time.monotonic()
                 if error.reason == "gone" or left <= 0:
                     raise
-                # The jitter keeps a thousand nodes that started together from knocking together.
-                self._pause(min(left, pause * (0.5 + os.urandom(1)[0] / 510)))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                self._pause(min(left, next(pauses)))
             else:
-                self.addresses = link.addresses
+                self.addresses = connection.addresses
                 return
 
     def _pause(self, seconds: float) -> None:

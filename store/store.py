@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
-from dlaunch.store import limits
+from dlaunch.store import formatting, limits
 from dlaunch.store.backend import Backend, Missing
 from dlaunch.store.errors import StoreError, StoreTimeout
 
@@ -22,13 +22,13 @@ class Store:
         self._prefix = prefix
 
     def set(self, key: str, value: bytes) -> None:
-        self._backend.set(self._whole(key), checked_value(value))
+        self._backend.set(full_key(self._prefix, key), checked_value(value))
         self._keep(key)
 
     def get(self, key: str, timeout: float = DEFAULT_WAIT) -> bytes:
         """The key's value, once it exists. A `timeout` of 0 does not wait."""
         try:
-            return self._backend.get((self._whole(key),), checked_timeout(timeout))[0]
+            return self._backend.get((full_key(self._prefix, key),), checked_timeout(timeout))[0]
         except Missing as missing:
             raise _keys_timeout([key], missing, timeout) from None
 
@@ -36,7 +36,7 @@ class Store:
         """The keys' values in their order, once all of them exist."""
         keys = _checked_keys(keys)
         try:
-            return self._backend.get([self._whole(key) for key in keys], checked_timeout(timeout))
+            return self._backend.get([full_key(self._prefix, key) for key in keys], checked_timeout(timeout))
         except Missing as missing:
             raise _keys_timeout(keys, missing, timeout) from None
 
@@ -44,7 +44,7 @@ class Store:
         """Return once all of the keys exist."""
         keys = _checked_keys(keys)
         try:
-            self._backend.wait([self._whole(key) for key in keys], checked_timeout(timeout))
+            self._backend.wait([full_key(self._prefix, key) for key in keys], checked_timeout(timeout))
         except Missing as missing:
             raise _keys_timeout(keys, missing, timeout) from None
 
@@ -53,7 +53,7 @@ class Store:
         amount = _checked_integer(amount, "the amount")
         if amount not in limits.COUNTER_RANGE:
             raise StoreError(f"the amount to add to {key!r} does not fit in 64 bits")
-        total = self._backend.add(self._whole(key), amount)
+        total = self._backend.add(full_key(self._prefix, key), amount)
         self._keep(key)
         return total
 
@@ -61,13 +61,13 @@ class Store:
         """Set the key if it holds `expected`, and return what it holds now. None stands for absent."""
         if expected is not None:
             expected = checked_value(expected)
-        present = self._backend.compare_set(self._whole(key), expected, checked_value(value))
+        present = self._backend.compare_set(full_key(self._prefix, key), expected, checked_value(value))
         self._keep(key)
         return present
 
     def delete(self, key: str) -> bool:
         """Remove the key, and return whether it existed."""
-        return self._backend.delete(self._whole(key))
+        return self._backend.delete(full_key(self._prefix, key))
 
     def barrier(self, name: str, rank: int, size: int, timeout: float = DEFAULT_WAIT) -> None:
         """Return once ranks 0 to `size` - 1 are all waiting here. The name can be used again at once."""
@@ -80,7 +80,7 @@ class Store:
         if not 0 <= rank < size:
             raise StoreError(f"barrier {name!r}: the rank must be from 0 to {size - 1}, not {rank}")
         try:
-            self._backend.barrier(self._whole(name), rank, size, checked_timeout(timeout))
+            self._backend.barrier(full_key(self._prefix, name), rank, size, checked_timeout(timeout))
         except Missing as missing:
             ranks = missing.numbers
             raise StoreTimeout(
@@ -91,12 +91,12 @@ class Store:
 
     def prefixed(self, prefix: str) -> Store:
         """A view of the keys under `prefix/`. The connections are shared: closing either closes both."""
-        whole = self._whole(prefix) + b"/"
-        if len(whole) > limits.PREFIX_BYTES:
-            raise StoreError(f"the prefixes come to {len(whole)} bytes; the limit is {limits.PREFIX_BYTES}")
+        full = full_key(self._prefix, prefix) + b"/"
+        if len(full) > limits.PREFIX_BYTES:
+            raise StoreError(f"the prefixes come to {len(full)} bytes; the limit is {limits.PREFIX_BYTES}")
         if not self._prefix:
-            self._backend.keep(whole, is_prefix=True)
-        return Store(self._backend, whole)
+            self._backend.keep(full, is_prefix=True)
+        return Store(self._backend, full)
 
     def close(self) -> None:
         """Disconnect. Threads that are waiting get `StoreUnavailable`."""
@@ -115,13 +115,19 @@ class Store:
         if not self._prefix:  # a view's keys are kept as a whole
             self._backend.keep(encode_key(key), is_prefix=False)
 
-    def _whole(self, key: str) -> bytes:
-        if not isinstance(key, str):
-            raise StoreError(f"a key must be a str, not {type(key).__name__}")
-        encoded = key.encode() if key.isascii() else encode_key(key)
-        if len(encoded) > limits.KEY_BYTES:
-            raise StoreError(f"the key {key[:32]!r}... is {len(encoded)} bytes long; the limit is 1 KiB")
-        return self._prefix + encoded
+
+def unwrap(store: Store) -> tuple[Backend, bytes]:
+    """Its backend and prefix: the way in for operations that the launcher has, and a store's users do not."""
+    return store._backend, store._prefix
+
+
+def full_key(prefix: bytes, key: str) -> bytes:
+    if not isinstance(key, str):
+        raise StoreError(f"a key must be a str, not {type(key).__name__}")
+    encoded = key.encode() if key.isascii() else encode_key(key)
+    if len(encoded) > limits.KEY_BYTES:
+        raise StoreError(f"the key {key[:32]!r}... is {len(encoded)} bytes long; the limit is 1 KiB")
+    return prefix + encoded
 
 
 def encode_key(key: str) -> bytes:
@@ -136,7 +142,7 @@ def checked_value(value: object) -> bytes:
         value = bytes(value)
     if len(value) > limits.VALUE_BYTES:
         raise StoreError(
-            f"the value is {len(value):,} bytes long; the limit is {limits.in_units(limits.VALUE_BYTES)}. "
+            f"the value is {len(value):,} bytes long; the limit is {formatting.size(limits.VALUE_BYTES)}. "
             "Send large data through a communicator"
         )
     return value
@@ -171,6 +177,5 @@ def _keys_timeout(keys: Sequence[str], missing: Missing, timeout: float) -> Stor
 
 
 def _listed(noun: str, items: Sequence[object]) -> str:
-    named = ", ".join(map(repr, items[:_NAMED_IN_ERRORS]))
-    more = f" and {len(items) - _NAMED_IN_ERRORS} more" if len(items) > _NAMED_IN_ERRORS else ""
-    return f"{noun}{'s' if len(items) != 1 else ''} {named}{more}"
+    named = formatting.some([repr(item) for item in items[:_NAMED_IN_ERRORS]], len(items), _NAMED_IN_ERRORS)
+    return f"{noun}{'s' if len(items) != 1 else ''} {named}"

@@ -14,7 +14,7 @@ import click
 
 from dlaunch.launcher.cli.options import Parsed, option
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
-from dlaunch.store import limits, net
+from dlaunch.store import formatting, limits, net
 from dlaunch.store.address import DEFAULT_PORT, join_host_port, split_host_port
 from dlaunch.store.errors import DlaunchError, StoreError
 from dlaunch.store.serve import serve
@@ -45,7 +45,7 @@ def command() -> click.Command:
             "--memory-limit",
             type=Parsed("size", _parse_size),
             metavar="SIZE",
-            default=limits.in_units(limits.MEMORY_BYTES),
+            default=formatting.size(limits.MEMORY_BYTES),
             show_default=True,
             help="Refuse to hold more than this.",
         ),

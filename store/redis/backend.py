@@ -9,27 +9,29 @@ import random
 import re
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from dlaunch.store import limits, refusals
-from dlaunch.store.address import StoreAddress
+from dlaunch.store import errors, limits
+from dlaunch.store.address import RedisSettings, StoreAddress
 from dlaunch.store.backend import Backend, Missing
 from dlaunch.store.errors import StoreError
 from dlaunch.store.pool import Pool
-from dlaunch.store.redis.connection import NAMESPACE, RedisConnection, Word, tls_context
-from dlaunch.store.redis.renewal import start_renewing
-from dlaunch.store.redis.url import RedisSettings
+from dlaunch.store.redis.connection import NAMESPACE, Argument, RedisConnection, tls_context
 
 _VALUE, _BOX, _BARRIER = (NAMESPACE + kind for kind in (b"value:", b"box:", b"barrier:"))
-_BELL = b"\xffbell"
+_WAKEUP = b"\xffbell"  # after a key's name: the stream that wakes those who wait for it
 _BOX_SECONDS = int(limits.BOX_UNREAD_SECONDS)
 # A long wait is made of rounds, each of which renews the keys that serve it; see WAIT_MS in the script.
 _ROUND = 30.0
 # A rank that is this late for its next round at a barrier is taken for dead.
 _BARRIER_GRACE = 10.0
+_RENEWALS_PER_LIFETIME = 8  # so seven in a row may fail
+# For the first renewal, since the keys may be old already, and after one that failed.
+_RENEW_SOON = 5.0
 _BATCH = 1000
-_chance = random.SystemRandom()  # the script's own seeded generator is left alone
+_random = random.SystemRandom()  # the script's own seeded generator is left alone
 
 
 class RedisBackend(Backend):
@@ -49,34 +51,34 @@ class RedisBackend(Backend):
 
     def get(self, keys: Sequence[bytes], timeout: float) -> list[bytes]:
         due, names = time.monotonic() + timeout, [_VALUE + key for key in keys]
-        with self._pool.borrow() as link:
-            while None in (values := self._call(link, ("MGET", *names)) if names else []):
+        with self._pool.borrow() as connection:
+            while None in (values := self._call(connection, ("MGET", *names)) if names else []):
                 absent = [place for place, value in enumerate(values) if value is None]
                 if time.monotonic() >= due:
                     raise Missing(absent)
-                self._await_each(link, [names[place] for place in absent], due)
+                self._await_each(connection, [names[place] for place in absent], due)
         return values
 
     def wait(self, keys: Sequence[bytes], timeout: float) -> None:
         due, names = time.monotonic() + timeout, [_VALUE + key for key in keys]
-        with self._pool.borrow() as link:
-            while absent := self._query(link, "absent", 0, *names)[1:]:
+        with self._pool.borrow() as connection:
+            while absent := self._query(connection, "absent", 0, *names)[1:]:
                 if time.monotonic() >= due:
                     raise Missing(absent)
-                self._await_each(link, [names[place] for place in absent], due)
+                self._await_each(connection, [names[place] for place in absent], due)
 
     def add(self, key: bytes, amount: int) -> int:
-        verdict, *details = self._change("add", _VALUE + key, amount)
-        if verdict == b"text":
-            raise refusals.not_a_counter(key, details[0])
-        if verdict == b"overflow":
-            raise refusals.overflow(key)
+        status, *details = self._change("add", _VALUE + key, amount)
+        if status == b"text":
+            raise errors.not_a_counter(key, details[0])
+        if status == b"overflow":
+            raise errors.overflow(key)
         return int(details[0])
 
     def compare_set(self, key: bytes, expected: bytes | None, value: bytes) -> bytes | None:
         fields = (value,) if expected is None else (value, expected)
-        verdict, present = self._change("compare_set", _VALUE + key, *fields)
-        return value if verdict == b"ok" else present
+        status, present = self._change("compare_set", _VALUE + key, *fields)
+        return value if status == b"ok" else present
 
     def delete(self, key: bytes) -> bool:
         self._kept_keys.discard(key)
@@ -84,31 +86,31 @@ class RedisBackend(Backend):
 
     def barrier(self, name: bytes, rank: int, size: int, timeout: float) -> None:
         due, key = time.monotonic() + timeout, _BARRIER + name
-        with self._pool.borrow() as link:
+        with self._pool.borrow() as connection:
 
-            def attend(_: float, patience: float) -> Any:
+            def arrive(_: float, reply_timeout: float) -> Any:
                 left = min(due - time.monotonic(), _ROUND)
                 stay = math.ceil((left + _BARRIER_GRACE) * 1000) if left > 0 else 0
-                return link.change("barrier", 0, (key, rank, size, stay), patience)
+                return connection.change("barrier", 0, (key, rank, size, stay), reply_timeout)
 
             try:
-                while (reply := self._pool.exchange(link, attend))[0] == b"wait":
-                    self._await_bell(link, key, reply[1], due)
+                while (reply := self._pool.exchange(connection, arrive))[0] == b"wait":
+                    self._await_wakeup(connection, key, reply[1], due)
             except StoreError:
                 raise
             except BaseException:  # Ctrl-C: Redis would go on counting this rank as present
-                link.close()
+                connection.close()
                 with contextlib.suppress(StoreError, OSError):
-                    link.open(1.0)
-                    link.change("barrier", 0, (key, rank, size, 0), 1.0)
+                    connection.open(1.0)
+                    connection.change("barrier", 0, (key, rank, size, 0), 1.0)
                 raise
         if reply[0] == b"size":
-            raise refusals.other_size(name, rank, size, int(reply[1]))
+            raise errors.other_size(name, rank, size, int(reply[1]))
         if reply[0] == b"twice":
-            raise refusals.rank_twice(name, rank)
+            raise errors.rank_twice(name, rank)
         if reply[0] == b"late":
-            came = {int(field) for field in reply[1] if field.isdigit()}
-            raise Missing([number for number in range(size) if number not in came])
+            arrived = {int(field) for field in reply[1] if field.isdigit()}
+            raise Missing([number for number in range(size) if number not in arrived])
 
     def post(self, messages: Sequence[tuple[bytes, bytes]]) -> None:
         fields = [field for box, message in messages for field in (_BOX + box, message)]
@@ -116,11 +118,11 @@ class RedisBackend(Backend):
 
     def receive(self, box: bytes, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         if not (match := re.fullmatch(r"(\d{1,19})-(\d{1,19})", cursor or "0-0", re.ASCII)):
-            raise refusals.foreign_cursor(cursor)
+            raise errors.foreign_cursor(cursor)
         due, key = time.monotonic() + timeout, _BOX + box
         tidy = (("XTRIM", key, "MINID", f"{match[1]}-{int(match[2]) + 1}"), ("EXPIRE", key, _BOX_SECONDS))
-        with self._pool.borrow() as link:
-            while not (entries := self._read(link, key, match[0], due, tidy)):
+        with self._pool.borrow() as connection:
+            while not (entries := self._read(connection, key, match[0], due, tidy)):
                 if time.monotonic() >= due:
                     return cursor, []
         return entries[-1][0].decode(), [fields[1] for _, fields in entries]
@@ -133,17 +135,19 @@ class RedisBackend(Backend):
     def keep(self, name: bytes, *, is_prefix: bool) -> None:
         (self._kept_prefixes if is_prefix else self._kept_keys).add(name)
         if self._renewer is None or not self._renewer.is_alive():  # a fork leaves threads behind
-            self._renewer = start_renewing(self, self._lifetime, self._pool.closed)
+            args = (weakref.ref(self), self._lifetime / _RENEWALS_PER_LIFETIME, self._pool.closed)
+            self._renewer = threading.Thread(target=_renew, args=args, name="dlaunch-renewal", daemon=True)
+            self._renewer.start()
 
     def renew(self, turn: float) -> None:
         """Give all that is kept a full lifetime, except prefixes that got one in the last `turn` seconds."""
         names = [_VALUE + key for key in self._kept_keys.copy()]
-        with self._pool.borrow() as link:
+        with self._pool.borrow() as connection:
             for start in range(0, len(names), _BATCH):
-                self._query(link, "renew_keys", *names[start : start + _BATCH])
+                self._query(connection, "renew_keys", *names[start : start + _BATCH])
             for prefix in self._kept_prefixes.copy():
-                after = b""
-                while after := self._query(link, "renew_prefix", _VALUE + prefix, after, int(turn * 1000)):
+                after, turn_ms = b"", int(turn * 1000)
+                while after := self._query(connection, "renew_prefix", _VALUE + prefix, after, turn_ms):
                     pass
 
     def addresses(self) -> tuple[str, str]:
@@ -152,56 +156,65 @@ class RedisBackend(Backend):
     def close(self) -> None:
         self._pool.close()
 
-    def _await_each(self, link: RedisConnection, names: list[bytes], due: float) -> None:
+    def _await_each(self, connection: RedisConnection, names: list[bytes], due: float) -> None:
         """Until each key has been seen, or `due`.
 
-        We listen for one, chosen by chance, and then look at the rest again. In whatever order they
+        We listen for one, chosen at random, and then look at the rest again. In whatever order they
         come, half have come by then on average, so n keys cost about log n rounds.
         """
-        names = _chance.sample(names, len(names))
-        while time.monotonic() < due and (found := self._query(link, "absent", 1, *names)):
+        names = _random.sample(names, len(names))
+        while time.monotonic() < due and (found := self._query(connection, "absent", 1, *names)):
             names = [names[place] for place in found[1:]]
-            self._await_bell(link, names[0], found[0], due)
+            self._await_wakeup(connection, names[0], found[0], due)
 
-    def _await_bell(self, link: RedisConnection, key: bytes, position: bytes, due: float) -> None:
-        self._read(link, key + _BELL, position, due, once=True)
+    def _await_wakeup(self, connection: RedisConnection, key: bytes, position: bytes, due: float) -> None:
+        self._read(connection, key + _WAKEUP, position, due, once=True)
 
     def _read(
         self,
-        link: RedisConnection,
+        connection: RedisConnection,
         stream: bytes,
-        position: Word,
+        position: Argument,
         due: float,
-        first: Sequence[Sequence[Word]] = (),
+        first: Sequence[Sequence[Argument]] = (),
         *,
         once: bool = False,
     ) -> list[Any]:
         """The entries after `position`, or none after one round. With `once`, a reconnection ends it too."""
         sent = False
 
-        def read(left: float, patience: float) -> Any:
+        def read(left: float, timeout: float) -> Any:
             nonlocal sent
-            if sent and once:  # a Redis that restarted has lost the bell, and would not ring it
+            if sent and once:  # a Redis that restarted has lost the stream, and would not write to it
                 return None
             sent = True
             block = ("BLOCK", math.ceil(left * 1000)) if left > 0 else ()
             command = ("XREAD", "COUNT", _BATCH, *block, "STREAMS", stream, position)
-            return link.call([*first, command], patience)
+            return connection.call([*first, command], timeout)
 
-        streams = self._pool.exchange(link, read, max(0.0, min(due - time.monotonic(), _ROUND)))
+        streams = self._pool.exchange(connection, read, max(0.0, min(due - time.monotonic(), _ROUND)))
         return streams[0][1] if streams else []
 
-    def _call(self, link: RedisConnection, command: Sequence[Word]) -> list[Any]:
-        return self._pool.exchange(link, lambda _, patience: list(link.call([command], patience)))
+    def _call(self, connection: RedisConnection, command: Sequence[Argument]) -> list[Any]:
+        return self._pool.exchange(connection, lambda _, timeout: list(connection.call([command], timeout)))
 
-    def _query(self, link: RedisConnection, operation: str, *arguments: Word) -> Any:
-        return self._pool.exchange(
-            link, lambda _, patience: link.run(operation, self._lifetime, arguments, patience)
-        )
+    def _query(self, connection: RedisConnection, operation: str, *arguments: Argument) -> Any:
+        send = functools.partial(connection.run, operation, self._lifetime, arguments)
+        return self._pool.exchange(connection, lambda _, timeout: send(timeout))
 
-    def _change(self, operation: str, *arguments: Word, lifetime: int = 0) -> Any:
-        with self._pool.borrow() as link:
-            return self._pool.exchange(
-                link,
-                lambda _, patience: link.change(operation, lifetime or self._lifetime, arguments, patience),
-            )
+    def _change(self, operation: str, *arguments: Argument, lifetime: int = 0) -> Any:
+        with self._pool.borrow() as connection:
+            send = functools.partial(connection.change, operation, lifetime or self._lifetime, arguments)
+            return self._pool.exchange(connection, lambda _, timeout: send(timeout))
+
+
+def _renew(reference: weakref.ref[RedisBackend], interval: float, closed: threading.Event) -> None:
+    """Keep alive, for as long as a client is open, the keys that it may still need."""
+    pause = soon = min(_RENEW_SOON, interval)
+    while not closed.wait(pause) and (backend := reference()):
+        try:
+            backend.renew(interval / 2)
+            pause = interval
+        except StoreError:  # whoever uses the store is told by their own requests
+            pause = soon
+        del backend  # a store that was dropped without `close` can be collected

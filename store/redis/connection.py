@@ -16,19 +16,18 @@ from typing import Any
 
 import redis
 
-from dlaunch.store.address import StoreAddress
+from dlaunch.store.address import RedisSettings, StoreAddress
+from dlaunch.store.connection import Connection, NoAnswer
 from dlaunch.store.errors import StoreDenied, StoreError, StoreUnavailable
-from dlaunch.store.link import Link, Silence
-from dlaunch.store.redis.url import RedisSettings
 
-Word = bytes | str | int
+Argument = bytes | str | int
 
 NAMESPACE = b"dlaunch:"
 _INDEX = NAMESPACE + b"index"
 _SCRIPT = Path(__file__).with_name("operations.lua").read_bytes()
 _DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 # The server is busy or failing over, and has not run the command.
-_PASSING = ("BUSY ", "MASTERDOWN", "Link with MASTER", "read only replica", "NOREPLICAS", "UNBLOCKED")
+_TRANSIENT = ("BUSY ", "MASTERDOWN", "Link with MASTER", "read only replica", "NOREPLICAS", "UNBLOCKED")
 
 
 def tls_context(settings: RedisSettings) -> ssl.SSLContext:
@@ -46,8 +45,8 @@ def tls_context(settings: RedisSettings) -> ssl.SSLContext:
     return context
 
 
-class _Speaker(redis.Connection):
-    """Speaks over a socket that it is given."""
+class _GivenSocketConnection(redis.Connection):
+    """redis-py's connection, over a socket that we have opened."""
 
     given: socket.socket | None = None
 
@@ -58,7 +57,7 @@ class _Speaker(redis.Connection):
         return given
 
 
-class RedisConnection(Link):
+class RedisConnection(Connection):
     """Its session, by which Redis tells a repeated change from a new one, outlasts its sockets."""
 
     def __init__(
@@ -71,15 +70,17 @@ class RedisConnection(Link):
         super().__init__(address, closed)
         self._settings, self._tls = settings, tls
         self._session = NAMESPACE + b"session:" + os.urandom(16).hex().encode()
-        self._sendings = 0
-        make: Callable[..., Any] = _Speaker  # redis-py's annotations differ between its versions
+        self._tries = 0
+        make: Callable[..., Any] = (
+            _GivenSocketConnection  # redis-py's annotations differ between its versions
+        )
         login = {"username": settings.user or None, "password": settings.password or None}
-        self._speaker = make(address.host, address.port, db=settings.database, protocol=2, **login)
+        self._client = make(address.host, address.port, db=settings.database, protocol=2, **login)
 
-    def open(self, patience: float) -> None:
+    def open(self, timeout: float) -> None:
         store = f"the store at {self._address}"
-        connection = self.dial(patience, refusal_is_final=False)
-        connection.settimeout(patience)
+        connection = self.dial(timeout, refusal_is_final=False)
+        connection.settimeout(timeout)
         try:
             if self._tls:
                 host = self._address.host.partition("%")[0]
@@ -87,10 +88,10 @@ class RedisConnection(Link):
                     connection, server_hostname=host, do_handshake_on_connect=False
                 )
                 self.socket.do_handshake()
-            self._speaker.given = self.socket
-            with self._translating(patience):
-                self._speaker.connect()
-            self.run("hello", 0, (), patience)
+            self._client.given = self.socket
+            with self._translating(timeout):
+                self._client.connect()
+            self.run("hello", 0, (), timeout)
         except ssl.SSLCertVerificationError as error:
             raise StoreDenied(
                 f"the certificate of {store} is not trusted ({error.verify_message}); use a host name "
@@ -107,50 +108,50 @@ class RedisConnection(Link):
             raise StoreUnavailable(
                 f"{store} accepts connections but does not serve them ({detail}): "
                 f"it is not ready, is not Redis, or {hint}",
-                "unreachable" if isinstance(error, Silence | TimeoutError) else "dropped",
+                "unreachable" if isinstance(error, NoAnswer | TimeoutError) else "dropped",
             ) from None
 
-    def call(self, commands: Sequence[Sequence[Word]], patience: float) -> Any:
+    def call(self, commands: Sequence[Sequence[Argument]], timeout: float) -> Any:
         """Send the commands together, and return the last one's reply."""
-        with self._translating(patience):
+        with self._translating(timeout):
             return self._call(commands)
 
-    def run(self, operation: str, lifetime: int, arguments: Sequence[Word], patience: float) -> Any:
+    def run(self, operation: str, lifetime: int, arguments: Sequence[Argument], timeout: float) -> Any:
         """Run one of operations.lua. `lifetime` is in seconds."""
-        words = (1, _INDEX, operation, lifetime * 1000, *arguments)
-        with self._translating(patience):
+        script_arguments = (1, _INDEX, operation, lifetime * 1000, *arguments)
+        with self._translating(timeout):
             try:
-                return self._call([("EVALSHA", _DIGEST, *words)])
+                return self._call([("EVALSHA", _DIGEST, *script_arguments)])
             except redis.exceptions.NoScriptError:
-                return self._call([("EVAL", _SCRIPT, *words)])
+                return self._call([("EVAL", _SCRIPT, *script_arguments)])
 
-    def change(self, operation: str, lifetime: int, arguments: Sequence[Word], patience: float) -> Any:
+    def change(self, operation: str, lifetime: int, arguments: Sequence[Argument], timeout: float) -> Any:
         """As `run`, but with effect at most once for each `sequence`."""
-        self._sendings += 1
-        ticket = (self._session, self.sequence, self._sendings)
-        return self.run(operation, lifetime, (*ticket, *arguments), patience)
+        self._tries += 1
+        request_id = (self._session, self.sequence, self._tries)
+        return self.run(operation, lifetime, (*request_id, *arguments), timeout)
 
     def close(self) -> None:
         if self.socket:
-            self._speaker.disconnect()  # which leaves a parent process's connection working
+            self._client.disconnect()  # which leaves a parent process's connection working
         super().close()
 
-    def _call(self, commands: Sequence[Sequence[Word]]) -> Any:
-        self._speaker.send_packed_command(self._speaker.pack_commands(commands))
-        return [self._speaker.read_response() for _ in commands][-1]
+    def _call(self, commands: Sequence[Sequence[Argument]]) -> Any:
+        self._client.send_packed_command(self._client.pack_commands(commands))
+        return [self._client.read_response() for _ in commands][-1]
 
     @contextlib.contextmanager
-    def _translating(self, patience: float) -> Iterator[None]:
+    def _translating(self, timeout: float) -> Iterator[None]:
         """What is worth another try becomes an `OSError`, and the rest a `StoreError`."""
         if self.socket is None:
             raise OSError(errno.ENOTCONN, "not connected")
-        self.socket.settimeout(patience)
-        deadline = time.monotonic() + patience
+        self.socket.settimeout(timeout)
+        deadline = time.monotonic() + timeout
         try:
             yield
         except redis.TimeoutError as error:
             if time.monotonic() >= deadline:
-                raise Silence(errno.ETIMEDOUT, "no answer") from None
+                raise NoAnswer(errno.ETIMEDOUT, "no answer") from None
             cause: BaseException = error
             while cause.__context__ and not isinstance(cause, OSError):
                 cause = cause.__context__
@@ -177,7 +178,7 @@ class RedisConnection(Link):
             return StoreDenied(f"what listens at {self._address} is not Redis; check the scheme and the port")
         if text.startswith("DENIED"):
             return StoreDenied(f"{store} is in protected mode, and serves only its own host; set a password")
-        if isinstance(error, kinds.ConnectionError) or any(mark in text for mark in _PASSING):
+        if isinstance(error, kinds.ConnectionError) or any(mark in text for mark in _TRANSIENT):
             return OSError(errno.ECONNRESET, text)
         if "maxmemory" in text:
             return StoreError(f"{store} is full; delete keys that are no longer needed, or raise maxmemory")

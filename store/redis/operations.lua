@@ -2,12 +2,13 @@
 --
 -- KEYS: the index, a sorted set of the names of all values and boxes, by which a prefix is found.
 -- ARGV: the operation, the lifetime in ms of the value or box that it writes, then its own arguments.
--- A change begins its own with its session's key, its number in the session, and the number of this sending.
+-- A change begins its own with its session's key, its number in the session, and the number of this try.
 -- Where something is freed, that is the first write: only then does a full Redis let a script go on.
 
 local index, lifetime = KEYS[1], tonumber(ARGV[2])
 local call = redis.call
 local SESSION_MS, WAIT_MS, BATCH = 3600000, 120000, 500
+local WAKEUP = '\255bell'
 
 local function now_ms()
   local time = call('TIME')
@@ -19,7 +20,7 @@ local function extend(key, ms)
 end
 
 -- Expired keys leave their names behind. Each new name pays for checking a few, which bounds the litter.
-local function enlist(key)
+local function add_to_index(key)
   if call('ZADD', index, 0, key) == 1 then
     for _, name in ipairs(call('ZRANDMEMBER', index, 3)) do
       if call('EXISTS', name) == 0 then call('ZREM', index, name) end
@@ -28,21 +29,21 @@ local function enlist(key)
   extend(index, lifetime)
 end
 
--- A bell is a stream that exists only while somebody may wait. Returns the position to wait from.
-local function watch(bell)
-  local last = call('XREVRANGE', bell, '+', '-', 'COUNT', 1)[1]
-  local position = last and last[1] or call('XADD', bell, '*', '', '')
-  call('PEXPIRE', bell, WAIT_MS)
+-- A key's wake-up stream exists only while somebody may wait. Returns the position to wait from.
+local function watch(stream)
+  local last = call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
+  local position = last and last[1] or call('XADD', stream, '*', '', '')
+  call('PEXPIRE', stream, WAIT_MS)
   return position
 end
 
-local function ring(key)
-  call('XADD', key .. '\255bell', 'NOMKSTREAM', 'MAXLEN', 1, '*', '', '')
+local function notify(key)
+  call('XADD', key .. WAKEUP, 'NOMKSTREAM', 'MAXLEN', 1, '*', '', '')
 end
 
 local function written(key)
-  enlist(key)
-  ring(key)
+  add_to_index(key)
+  notify(key)
 end
 
 local function remember(session, number, reply)
@@ -60,15 +61,15 @@ end
 local queries = {}
 
 function queries.hello()
-  return call('XTRIM', index .. '\255bell', 'MINID', 0)
+  return call('XTRIM', index .. WAKEUP, 'MINID', 0)
 end
 
--- Returns nothing, or the position in the first absent key's bell and the places of all that are absent.
+-- Returns nothing, or the position in the first absent key's stream and the places of all that are absent.
 function queries.absent(listen)
   local found = {}
   for i = 4, #ARGV do
     if call('EXISTS', ARGV[i]) == 0 then
-      if #found == 0 then found[1] = listen == '1' and watch(ARGV[i] .. '\255bell') or '' end
+      if #found == 0 then found[1] = listen == '1' and watch(ARGV[i] .. WAKEUP) or '' end
       found[#found + 1] = i - 4
     end
   end
@@ -137,7 +138,7 @@ function changes.post(most)
     call('XADD', box, 'MAXLEN', most, '*', '', ARGV[i + 1])
     if call('PTTL', box) < 0 then -- only reading prolongs a box
       call('PEXPIRE', box, lifetime)
-      enlist(box)
+      add_to_index(box)
     end
   end
   return {'ok', ''}
@@ -163,10 +164,10 @@ function changes.barrier(key, rank, size, stay)
       remember(session, number, '')
     end
     call('DEL', key, waiting)
-    ring(key)
+    notify(key)
     return {'ok', ''}
   end
-  if stay ~= '0' then return {'wait', watch(key .. '\255bell')} end
+  if stay ~= '0' then return {'wait', watch(key .. WAKEUP)} end
   local came = call('HLEN', key) <= tonumber(size) and call('HKEYS', key) or call('ZRANGE', waiting, 0, -1)
   call('ZREM', waiting, rank)
   if call('EXISTS', waiting) == 0 then call('DEL', key) end

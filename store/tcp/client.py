@@ -6,20 +6,20 @@ import functools
 import time
 from collections.abc import Sequence
 
-from dlaunch.store import limits, refusals
+from dlaunch.store import errors, formatting, limits
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.backend import Backend, Missing
-from dlaunch.store.errors import StoreError
+from dlaunch.store.errors import ProtocolError, StoreError
 from dlaunch.store.pool import Pool
 from dlaunch.store.tcp import protocol
-from dlaunch.store.tcp.connection import Connection, Credentials
-from dlaunch.store.tcp.protocol import Code, ProtocolError
+from dlaunch.store.tcp.connection import Credentials, TcpConnection
+from dlaunch.store.tcp.protocol import Code
 
 
 class TcpBackend(Backend):
     def __init__(self, address: StoreAddress, token: str, timeout: float) -> None:
         self._address = address
-        self._pool = Pool(address, timeout, functools.partial(Connection, address, Credentials(token)))
+        self._pool = Pool(address, timeout, functools.partial(TcpConnection, address, Credentials(token)))
 
     def __str__(self) -> str:
         return str(self._address)
@@ -54,7 +54,7 @@ class TcpBackend(Backend):
 
     def receive(self, box: bytes, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         if cursor and not (cursor.isascii() and cursor.isdigit()):
-            raise refusals.foreign_cursor(cursor)
+            raise errors.foreign_cursor(cursor)
         try:
             following, *messages = self._request(Code.RECEIVE, (box, cursor.encode() or b"0"), timeout)[1]
         except Missing:
@@ -75,7 +75,7 @@ class TcpBackend(Backend):
 
     def _request(self, code: int, fields: Sequence[bytes], timeout: float = 0) -> tuple[int, list[bytes]]:
         if len(fields) > 3 and sum(map(len, fields)) + 4 * len(fields) + 32 > protocol.REQUEST_FRAME_BYTES:
-            raise StoreError(f"the request is over {limits.in_units(2 * limits.VALUE_BYTES)}; make several")
+            raise StoreError(f"the request is over {formatting.size(2 * limits.VALUE_BYTES)}; make several")
         # This is every request's path, so the first try goes without `borrow` and `exchange`.
         pool = self._pool
         connection = pool.take()
@@ -83,7 +83,7 @@ class TcpBackend(Backend):
             answer, failed, began = None, None, time.monotonic()
             if connection.socket:
                 try:
-                    answer, reply = connection.exchange(code, fields, timeout, timeout + pool.patience)
+                    answer, reply = connection.exchange(code, fields, timeout, timeout + pool.reply_timeout)
                 except (OSError, ProtocolError) as error:
                     failed = began, error
             if answer is None:

@@ -12,12 +12,19 @@ import threading
 import time
 from collections.abc import Sequence
 
-from dlaunch.store import sockets
 from dlaunch.store.address import StoreAddress
-from dlaunch.store.errors import StoreDenied, StoreUnavailable
-from dlaunch.store.link import Link, Silence, await_event, await_room
+from dlaunch.store.connection import (
+    LONGEST_POLL,
+    READ_BYTES,
+    SEND_FLAGS,
+    Connection,
+    NoAnswer,
+    await_event,
+    await_writable,
+)
+from dlaunch.store.errors import ProtocolError, StoreDenied, StoreUnavailable
 from dlaunch.store.tcp import protocol
-from dlaunch.store.tcp.protocol import Code, ProtocolError
+from dlaunch.store.tcp.protocol import Code
 
 _SAME_TOKEN = "give every node the same one with --token-file or DLAUNCH_TOKEN"
 # A large frame may pass its deadline for as long as some of it moves this often.
@@ -33,7 +40,7 @@ class Credentials:
         self.instance: bytes | None = None
 
 
-class Connection(Link):
+class TcpConnection(Connection):
     """Its session outlasts its sockets."""
 
     def __init__(self, address: StoreAddress, credentials: Credentials, closed: threading.Event) -> None:
@@ -44,40 +51,40 @@ class Connection(Link):
         self._parser = protocol.Parser()
         self._poll = select.poll()
 
-    def open(self, patience: float) -> None:
+    def open(self, timeout: float) -> None:
         instance = self._credentials.instance
-        connection = self.dial(patience, refusal_is_final=instance is not None)
+        connection = self.dial(timeout, refusal_is_final=instance is not None)
         self._parser = protocol.Parser()
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
-        self._credentials.instance = self._introduce(instance, time.monotonic() + patience)
+        self._credentials.instance = self._authenticate(instance, time.monotonic() + timeout)
 
     def exchange(
-        self, code: int, fields: Sequence[bytes], wait: float, patience: float
+        self, code: int, fields: Sequence[bytes], wait: float, timeout: float
     ) -> tuple[int, list[bytes]]:
-        """The server may hold the request for `wait` seconds, and its reply is overdue after `patience`."""
+        """The server may hold the request for `wait` seconds, and its reply is overdue after `timeout`."""
         if code in protocol.WAITING:
             fields = (b"%d" % math.ceil(wait * 1000), *fields)
         connection = self.socket or self._open_socket()
         pieces = protocol.encode(code, self.sequence, fields)
         # Nearly every request and reply is small, and moves at once. `_send` and `_receive` do the rest.
         try:
-            sent = connection.send(pieces[0], sockets.SEND_FLAGS)
+            sent = connection.send(pieces[0], SEND_FLAGS)
         except BlockingIOError:
             sent = 0
         if sent < len(pieces[0]) or len(pieces) > 1:
-            self._send([pieces[0][sent:], *pieces[1:]], time.monotonic() + patience)
-        if patience > sockets.LONGEST_POLL:
-            await_event(self._poll, time.monotonic() + patience)
-        elif not self._poll.poll(1000 * patience):
-            raise Silence(errno.ETIMEDOUT, "no answer")
+            self._send([pieces[0][sent:], *pieces[1:]], time.monotonic() + timeout)
+        if timeout > LONGEST_POLL:
+            await_event(self._poll, time.monotonic() + timeout)
+        elif not self._poll.poll(1000 * timeout):
+            raise NoAnswer(errno.ETIMEDOUT, "no answer")
         frame = self._parser.sole_frame(connection.recv(_FIRST_READ_BYTES))
-        code, sequence, reply = frame or self._receive(time.monotonic() + patience - wait)
+        code, sequence, reply = frame or self._receive(time.monotonic() + timeout - wait)
         if sequence != self.sequence:
             raise ProtocolError("a reply to another request")
         return code, reply
 
-    def _introduce(self, instance: bytes | None, deadline: float) -> bytes:
+    def _authenticate(self, instance: bytes | None, deadline: float) -> bytes:
         try:
             return self._handshake(instance, deadline)
         except ProtocolError as error:
@@ -86,7 +93,7 @@ class Connection(Link):
             raise StoreDenied(
                 f"what listens at {self._address} is not a dlaunch store ({error}); use another port"
             ) from None
-        except Silence:
+        except NoAnswer:
             raise StoreUnavailable(
                 f"{self._address} accepts connections but does not answer: "
                 "the store is frozen or overloaded, or this is not a dlaunch store",
@@ -149,24 +156,24 @@ class Connection(Link):
         for rest in pieces:
             while True:
                 try:
-                    sent = connection.send(rest, sockets.SEND_FLAGS)
+                    sent = connection.send(rest, SEND_FLAGS)
                 except BlockingIOError:
                     sent = 0
                 if sent == len(rest):
                     break
                 rest = memoryview(rest)[sent:]
                 deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
-                await_room(connection, deadline)
+                await_writable(connection, deadline)
 
     def _receive(self, deadline: float) -> protocol.Frame:
         while not (frame := self._parser.sole_frame(self._read(deadline))):
-            if self._parser.pending() > sockets.READ_BYTES:
+            if self._parser.pending() > READ_BYTES:
                 deadline = max(deadline, time.monotonic() + _PROGRESS_SECONDS)
         return frame
 
     def _read(self, deadline: float) -> bytes:
         await_event(self._poll, deadline)
-        data = self._open_socket().recv(sockets.READ_BYTES)
+        data = self._open_socket().recv(READ_BYTES)
         if not data:
             raise OSError(errno.ECONNRESET, "closed by the other end")
         return data

@@ -6,7 +6,7 @@ import re
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from dlaunch.store import limits, refusals
+from dlaunch.store import errors, formatting, limits
 from dlaunch.store.errors import StoreError
 
 # Roughly what Python spends on one entry beyond its bytes, so that tiny entries count too.
@@ -22,7 +22,7 @@ class _Box:
         self.messages: deque[tuple[int, bytes]] = deque()
 
 
-class Contents:
+class Keyspace:
     """A change that is refused, with `StoreError`, changes nothing."""
 
     def __init__(self, memory_limit: int) -> None:
@@ -43,10 +43,10 @@ class Contents:
     def add(self, key: bytes, amount: int) -> bytes:
         old = self.values.get(key, b"0")
         if not re.fullmatch(rb"0|-?[1-9][0-9]{0,18}", old):
-            raise refusals.not_a_counter(key, old)
+            raise errors.not_a_counter(key, old)
         total = int(old) + amount
         if total not in limits.COUNTER_RANGE:
-            raise refusals.overflow(key)
+            raise errors.overflow(key)
         self.set(key, b"%d" % total)
         return self.values[key]
 
@@ -106,9 +106,9 @@ class Contents:
     def _check_room(self, growth: int) -> None:
         if self.memory_used + growth > self._memory_limit:
             raise StoreError(
-                f"the store is full: it holds {limits.in_units(self.memory_used)}, and "
-                f"{limits.in_units(growth)} more would pass its limit of "
-                f"{limits.in_units(self._memory_limit)}. Delete keys that are no longer needed"
+                f"the store is full: it holds {formatting.size(self.memory_used)}, and "
+                f"{formatting.size(growth)} more would pass its limit of "
+                f"{formatting.size(self._memory_limit)}. Delete keys that are no longer needed"
             )
 
 

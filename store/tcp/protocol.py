@@ -15,14 +15,13 @@ from collections.abc import Sequence
 from typing import Final, TypeVar
 
 from dlaunch.store import limits
+from dlaunch.store.errors import ProtocolError
 
 VERSION = 1
 HANDSHAKE_FRAME_BYTES = 256
 REQUEST_FRAME_BYTES = 2 * limits.VALUE_BYTES + (64 << 10)  # compare_set carries two values
 REPLY_FRAME_BYTES = 1 << 62  # a proven server sends only what was asked for
 NONCE_BYTES = 16
-# The server knows a repeated request for this long after its connection was lost.
-SESSION_SECONDS = 3600.0
 
 _NAME = b"dlaunch-store "
 _GREETING_BYTES = 32
@@ -65,10 +64,6 @@ class Code:
 
 
 WAITING = frozenset((Code.GET, Code.WAIT, Code.BARRIER, Code.RECEIVE))
-
-
-class ProtocolError(Exception):
-    """The peer sent something that this protocol does not allow."""
 
 
 def greeting() -> bytes:

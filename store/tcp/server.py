@@ -1,4 +1,4 @@
-"""The TCP store's server: one thread that moves bytes between sockets and the `Service`."""
+"""The TCP store's server: one thread that moves bytes between sockets and the `StateMachine`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 
-from dlaunch.store import limits, sockets
+from dlaunch.store import limits
+from dlaunch.store.connection import LONGEST_POLL, READ_BYTES, SEND_FLAGS, configure_socket
+from dlaunch.store.errors import ProtocolError
 from dlaunch.store.store import encode_key
 from dlaunch.store.tcp import protocol
-from dlaunch.store.tcp.keyspace import Contents
-from dlaunch.store.tcp.protocol import Code, ProtocolError
-from dlaunch.store.tcp.state_machine import Service, Session
+from dlaunch.store.tcp.keyspace import Keyspace
+from dlaunch.store.tcp.protocol import Code
+from dlaunch.store.tcp.state_machine import Session, StateMachine
 
 HANDSHAKE_SECONDS = 10.0
 _BACKLOG = 65535  # the kernel lowers it to somaxconn
@@ -52,15 +54,15 @@ class StoreServer:
         memory_limit: int = limits.MEMORY_BYTES,
         initial: Mapping[str, bytes] | None = None,
     ) -> None:
-        contents = Contents(memory_limit)
+        keyspace = Keyspace(memory_limit)
         for key, value in (initial or {}).items():
-            contents.set(encode_key(key), value)
-        self._service = Service(contents)
+            keyspace.set(encode_key(key), value)
+        self._machine = StateMachine(keyspace)
         self._token = token
         self._instance = os.urandom(protocol.NONCE_BYTES)
         self._clients: dict[int, _Client] = {}  # by descriptor
-        self._strangers: OrderedDict[_Client, float] = OrderedDict()  # with their times of arrival
-        self._admitted: dict[bytes, _Client] = {}  # by session
+        self._unauthenticated: OrderedDict[_Client, float] = OrderedDict()  # with their times of arrival
+        self._authenticated: dict[bytes, _Client] = {}  # by session
 
         listener.setblocking(False)
         listener.listen(_BACKLOG)
@@ -107,25 +109,25 @@ class StoreServer:
             self._release()
 
     def _loop(self) -> None:
-        service, clients = self._service, self._clients
+        machine, clients = self._machine, self._clients
         while True:
             now = time.monotonic()
-            deadline = service.expire(now)
-            if service.replies:
+            deadline = machine.expire(now)
+            if machine.replies:
                 self._send_replies()
-            if self._strangers or self._accept_again is not None or self._close_by is not None:
-                deadline = self._keep_time(now, deadline)
-                if self._close_by is not None and (now >= self._close_by or not self._admitted):
+            if self._unauthenticated or self._accept_again is not None or self._close_by is not None:
+                deadline = self._run_timers(now, deadline)
+                if self._close_by is not None and (now >= self._close_by or not self._authenticated):
                     return
             if deadline is None:
                 events = self._poll.poll()
             else:
                 left = deadline - now if deadline > now else 0
-                events = self._poll.poll(self._ticks * min(left, sockets.LONGEST_POLL))
+                events = self._poll.poll(self._ticks * min(left, LONGEST_POLL))
             for descriptor, _ in events:
                 if client := clients.get(descriptor):
-                    self._attend(client)
-                    if service.replies:
+                    self._handle(client)
+                    if machine.replies:
                         self._send_replies()
                 elif descriptor == self._listener.fileno():
                     self._accept()
@@ -141,20 +143,20 @@ class StoreServer:
             self._poll.close()
         self._closed.set()
 
-    def _keep_time(self, now: float, next_wait: float | None) -> float | None:
+    def _run_timers(self, now: float, next_wait: float | None) -> float | None:
         """Do what is due, and return when the next thing is."""
-        oldest = self._drop_strangers(now - HANDSHAKE_SECONDS)
+        oldest = self._drop_unauthenticated(now - HANDSHAKE_SECONDS)
         if self._accept_again is not None and now >= self._accept_again:
             self._accept_again = None
             self._poll.register(self._listener, select.POLLIN)
-        next_stranger = None if oldest is None else oldest + HANDSHAKE_SECONDS
-        deadlines = (next_wait, next_stranger, self._accept_again, self._close_by)
+        next_handshake = None if oldest is None else oldest + HANDSHAKE_SECONDS
+        deadlines = (next_wait, next_handshake, self._accept_again, self._close_by)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
-    def _drop_strangers(self, arrived_by: float) -> float | None:
+    def _drop_unauthenticated(self, arrived_by: float) -> float | None:
         """Returns when the oldest of those left arrived."""
-        while self._strangers:
-            client, arrival = next(iter(self._strangers.items()))
+        while self._unauthenticated:
+            client, arrival = next(iter(self._unauthenticated.items()))
             if arrival > arrived_by:
                 return arrival
             self._drop(client)
@@ -167,33 +169,33 @@ class StoreServer:
                 connection = self._listener.accept()[0]
             except OSError as error:
                 if error.errno in _EXHAUSTED:  # the listener stays readable, so look away or we spin
-                    self._drop_strangers(now - _EVICTION_SECONDS)
+                    self._drop_unauthenticated(now - _EVICTION_SECONDS)
                     self._poll.unregister(self._listener)
                     self._accept_again = now + _ACCEPT_PAUSE
                 return
             client = _Client(connection)
             try:
-                sockets.configure(connection)
+                configure_socket(connection)
                 self._poll.register(connection, select.POLLIN)
             except OSError:
                 connection.close()
                 continue
             self._clients[connection.fileno()] = client
-            self._strangers[client] = now
+            self._unauthenticated[client] = now
             challenge = (self._instance, client.nonce, b"%d" % bool(self._token))
             self._send(client, [protocol.greeting() + protocol.encode(Code.CHALLENGE, 0, challenge)[0]])
 
-    def _attend(self, client: _Client) -> None:
+    def _handle(self, client: _Client) -> None:
         try:
             if client.unsent:
                 self._send_rest(client, client.unsent)
             elif not client.session:
                 self._read_proof(client)
-            elif not (data := client.socket.recv(sockets.READ_BYTES)):
+            elif not (data := client.socket.recv(READ_BYTES)):
                 raise EOFError
             elif frame := client.parser.sole_frame(data):
                 code, sequence, fields = frame
-                self._service.request(client.session, code, sequence, fields, time.monotonic())
+                self._machine.request(client.session, code, sequence, fields, time.monotonic())
         except BlockingIOError:
             pass
         except (OSError, EOFError, ProtocolError, MemoryError):
@@ -221,26 +223,26 @@ class StoreServer:
         if not hmac.compare_digest(proof, protocol.proof(self._token, b"client", *context)):
             self._send(client, protocol.encode(Code.DENIED, 0, ()))
             raise ProtocolError("a wrong token")
-        if earlier := self._admitted.get(name):
+        if earlier := self._authenticated.get(name):
             self._drop(earlier)  # a request still on its way there must not be applied after its repeat
-        del self._strangers[client]
-        self._admitted[name] = client
-        client.session = self._service.attach(name, time.monotonic())
+        del self._unauthenticated[client]
+        self._authenticated[name] = client
+        client.session = self._machine.attach(name, time.monotonic())
         client.parser.limit = protocol.REQUEST_FRAME_BYTES
         self._send(
             client, protocol.encode(Code.WELCOME, 0, [protocol.proof(self._token, b"server", *context)])
         )
 
     def _send_replies(self) -> None:
-        replies = self._service.replies
+        replies = self._machine.replies
         for session, code, fields in replies:
-            if client := self._admitted.get(session.name):
+            if client := self._authenticated.get(session.name):
                 self._send(client, protocol.encode(code, session.sequence, fields))
         replies.clear()
 
     def _send(self, client: _Client, pieces: list[bytes]) -> None:
         try:
-            sent = client.socket.send(pieces[0], sockets.SEND_FLAGS)
+            sent = client.socket.send(pieces[0], SEND_FLAGS)
         except BlockingIOError:
             sent = 0
         except OSError:
@@ -253,7 +255,7 @@ class StoreServer:
             self._poll.modify(client.socket, select.POLLOUT)
 
     def _send_rest(self, client: _Client, unsent: deque[memoryview]) -> None:
-        unsent[0] = unsent[0][client.socket.send(unsent[0], sockets.SEND_FLAGS) :]
+        unsent[0] = unsent[0][client.socket.send(unsent[0], SEND_FLAGS) :]
         if not unsent[0]:
             unsent.popleft()
         if not unsent:
@@ -266,7 +268,7 @@ class StoreServer:
         self._poll.unregister(client.socket)
         client.socket.close()
         if client.session:
-            del self._admitted[client.session.name]
-            self._service.detach(client.session, time.monotonic())
+            del self._authenticated[client.session.name]
+            self._machine.detach(client.session, time.monotonic())
         else:
-            del self._strangers[client]
+            del self._unauthenticated[client]

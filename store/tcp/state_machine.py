@@ -14,10 +14,10 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from dlaunch.store import limits, refusals
-from dlaunch.store.errors import StoreError
-from dlaunch.store.tcp.keyspace import Contents
-from dlaunch.store.tcp.protocol import SESSION_SECONDS, Code, ProtocolError
+from dlaunch.store import errors, limits
+from dlaunch.store.errors import ProtocolError, StoreError
+from dlaunch.store.tcp.keyspace import Keyspace
+from dlaunch.store.tcp.protocol import Code
 
 _LONGEST_MILLISECONDS = int(limits.WAIT_SECONDS + 1) * 1000  # the client rounds up
 
@@ -56,10 +56,10 @@ class _Barrier:
         self.seen: set[int] = set()  # so that the first rank to time out is not blamed by the rest
 
 
-class Service:
-    def __init__(self, contents: Contents) -> None:
+class StateMachine:
+    def __init__(self, keyspace: Keyspace) -> None:
         self.replies: list[tuple[Session, int, Sequence[bytes]]] = []
-        self._contents = contents
+        self._keyspace = keyspace
         self._detached: OrderedDict[bytes, tuple[float, Session]] = OrderedDict()
         # Dicts as ordered sets: the first to wait is the first woken.
         self._key_waits: dict[bytes, dict[_Wait, None]] = {}
@@ -91,7 +91,7 @@ class Service:
         if session.wait:
             self._withdraw(session.wait)
         if session.applied == session.sequence:
-            self._detached[session.name] = (now + SESSION_SECONDS, session)
+            self._detached[session.name] = (now + limits.SESSION_SECONDS, session)
 
     def request(self, session: Session, code: int, sequence: int, fields: list[bytes], now: float) -> None:
         handler = self._handlers.get(code)
@@ -124,34 +124,34 @@ class Service:
 
     def _set(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         key, value = fields
-        self._contents.set(key, value)
+        self._keyspace.set(key, value)
         self._wake(key)
         self._applied(session)
 
     def _add(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         key, amount = fields
-        total = self._contents.add(key, int(amount))
+        total = self._keyspace.add(key, int(amount))
         self._wake(key)
         self._applied(session, total)
 
     def _compare_set(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
         key, value, *expected = fields
-        present = [self._contents.values[key]] if key in self._contents.values else []
+        present = [self._keyspace.values[key]] if key in self._keyspace.values else []
         if present == expected:
             self._set(session, code, [key, value], now)
         else:
             self.replies.append((session, Code.DIFFERS, present))
 
     def _delete(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
-        self._applied(session, b"%d" % self._contents.delete(fields[0]))
+        self._applied(session, b"%d" % self._keyspace.delete(fields[0]))
 
     def _purge(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
-        self._contents.purge(fields[0])
+        self._keyspace.purge(fields[0])
         self._applied(session)
 
     def _post(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         boxes = fields[::2]
-        self._contents.post(list(zip(boxes, fields[1::2], strict=True)), now)
+        self._keyspace.post(list(zip(boxes, fields[1::2], strict=True)), now)
         for box in dict.fromkeys(boxes):
             for wait in list(self._box_waits.get(box, ())):
                 if self._deliver(wait.session, box, wait.number, now):
@@ -167,7 +167,7 @@ class Service:
 
     def _answer(self, session: Session, code: int, keys: list[bytes]) -> bool:
         """Reply if all of the keys exist."""
-        values, found = self._contents.values, []
+        values, found = self._keyspace.values, []
         for key in keys:
             if key not in values:
                 return False
@@ -188,9 +188,9 @@ class Service:
             raise ValueError("the rank or the size is out of range")
         barrier = self._barriers.get(name) or self._barriers.setdefault(name, _Barrier(size))
         if size != barrier.size:
-            raise refusals.other_size(name, rank, size, barrier.size)
+            raise errors.other_size(name, rank, size, barrier.size)
         if rank in barrier.waiting:
-            raise refusals.rank_twice(name, rank)
+            raise errors.rank_twice(name, rank)
         barrier.waiting[rank] = session
         barrier.seen.add(rank)
         self._begin(_Wait(session, code, [name], rank), deadline)
@@ -207,7 +207,7 @@ class Service:
         self.replies.append((session, Code.OK, reply))
 
     def _deliver(self, session: Session, box: bytes, cursor: int, now: float) -> bool:
-        cursor, messages = self._contents.read(box, cursor, now)
+        cursor, messages = self._keyspace.read(box, cursor, now)
         if messages:
             self.replies.append((session, Code.OK, [b"%d" % cursor, *messages]))
         return bool(messages)
@@ -215,7 +215,7 @@ class Service:
     def _watch_absent(self, wait: _Wait) -> None:
         wait.absent = set()
         for key in wait.names:
-            if key not in self._contents.values:
+            if key not in self._keyspace.values:
                 wait.absent.add(key)
                 self._key_waits.setdefault(key, {})[wait] = None
 
@@ -259,7 +259,7 @@ class Service:
         elif wait.code == Code.RECEIVE:
             missing = []
         else:
-            present = [position for position, key in enumerate(wait.names) if key in self._contents.values]
+            present = [position for position, key in enumerate(wait.names) if key in self._keyspace.values]
             missing = _gaps(present, len(wait.names))
         self._withdraw(wait)
         self.replies.append((wait.session, Code.MISSING, missing))

@@ -29,7 +29,7 @@ class Served:
         return self.stack.enter_context(socket.create_connection(("127.0.0.1", self.port), timeout=30))
 
     def expect_waiting(self, count):
-        eventually(lambda: len(self.server._service._timers) == count, what=f"{count} blocked requests")
+        eventually(lambda: len(self.server._machine._timers) == count, what=f"{count} blocked requests")
 
 
 class ServedRedis:

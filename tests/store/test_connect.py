@@ -68,7 +68,7 @@ def test_a_host_without_a_route_is_unreachable(scheme, monkeypatch, closed_port)
 
 
 def test_a_listener_that_says_nothing_is_unreachable(monkeypatch, other_server):
-    monkeypatch.setattr(pool, "LEAST_PATIENCE", 0.1)
+    monkeypatch.setattr(pool, "LEAST_TIMEOUT", 0.1)
     assert reason_for(other_server(b"")) == "unreachable"
 
 

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dlaunch.store.errors import ProtocolError
 from dlaunch.store.tcp import protocol
-from dlaunch.store.tcp.protocol import Parser, ProtocolError
+from dlaunch.store.tcp.protocol import Parser
 
 FRAMES = st.tuples(
     st.integers(0, 255), st.integers(0, 2**64 - 1), st.lists(st.binary(max_size=30), max_size=5)

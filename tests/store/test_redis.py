@@ -145,9 +145,9 @@ def test_a_change_that_was_overtaken_by_its_repeat_does_nothing(redis):
     store = redis.connect()
     store.set("k", b"first")
     store.set("k", b"second")
-    link = store._backend._pool._idle[0]
-    late = (link._session, link.sequence - 1, link._sendings - 1, b"dlaunch:value:k", b"first")
-    link.run("set", 60, late, 30)
+    connection = store._backend._pool._idle[0]
+    late = (connection._session, connection.sequence - 1, connection._tries - 1, b"dlaunch:value:k", b"first")
+    connection.run("set", 60, late, 30)
     assert store.get("k") == b"second"
 
 

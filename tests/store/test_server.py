@@ -13,17 +13,9 @@ from dlaunch.store import StoreError, StoreTimeout, connect
 from dlaunch.store.tcp import protocol, server
 from dlaunch.store.tcp.protocol import Code
 from support.jobs import Job, eventually
+from support.programs import program
 
 OVERSIZED = (1 << 40).to_bytes(8, "big") + bytes(9)
-SERVE = """
-import resource, socket, sys
-from dlaunch.store.tcp.server import StoreServer
-resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
-server = StoreServer(socket.create_server(("127.0.0.1", 0)), "t")
-print(server.port, flush=True)
-server.start()
-server.wait()
-"""
 
 
 def frame(code, *fields):
@@ -45,7 +37,7 @@ def expect_hang_up(connection):
 @pytest.fixture
 def lone_server():
     """A server with few descriptors, in a process of its own."""
-    with Job("-c", SERVE, command=[sys.executable]) as job:
+    with Job(program("store/serve_with_few_descriptors.py"), command=[sys.executable]) as job:
         job.expect("\n")
         yield psutil.Process(job.process.pid), int(job.stdout)
         assert job.process.poll() is None, job.output
