@@ -10,17 +10,22 @@ from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
+    from dlaunch.launcher.agent.runtime import Handover
     from dlaunch.launcher.config.job import JobConfig
+    from dlaunch.launcher.output.reporter import Reporter
 
 
-def run_node(config: JobConfig) -> Outcome:
+def run_node(
+    config: JobConfig, reporter: Reporter | None = None, handover: Handover | None = None
+) -> Outcome:
+    """The job's events go to `reporter`, or else to the user. The caller holds back the job's signals."""
     from dlaunch.launcher.agent.helpers import HelperProcesses
 
     # The fork server imports the script's modules while we import the rest of the agent.
-    with HelperProcesses(config) as helpers:
-        from dlaunch.launcher.agent.agent import run_agent
+    with HelperProcesses(config, handover.node_id if handover else os.urandom(6).hex()) as helpers:
+        from dlaunch.launcher.agent.runtime import run_agent
 
-        return run_agent(config, helpers)
+        return run_agent(config, helpers, reporter, handover)
 
 
 def failed_start(error: DlaunchError | OSError) -> Outcome:

@@ -1,1 +1,1 @@
-"""The agent: what one node does for the job."""
+"""The agent: one node's part of a job. Start with agent.py, which decides; runtime.py does the I/O."""

@@ -1,221 +1,186 @@
-"""One attempt on this node: start the ranks, notice their failures, stop them, leave nothing behind."""
+"""What one attempt holds on this node: its ranks' processes, their process manager and their input."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import functools
+import contextlib
 import os
-import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
-from dlaunch.collectives import ports
-from dlaunch.collectives.pmi.protocol import segment_prefixes
-from dlaunch.launcher.agent.child_channel import Message
-from dlaunch.launcher.agent.error_files import ErrorFiles
-from dlaunch.launcher.agent.pmi import PmiServer
+from dlaunch.collectives import network, ports
+from dlaunch.collectives.environment import ENDPOINTS_KEY
+from dlaunch.launcher.agent.interface import AttemptFault, Input
+from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.rank_monitor import RankMonitor
-from dlaunch.launcher.agent.spawner import Spawner, SpawnError
-from dlaunch.launcher.agent.teardown import Teardown
+from dlaunch.launcher.agent.spawner import Spawner
+from dlaunch.launcher.agent.store_host import StoreHost
+from dlaunch.launcher.agent.tasks import Tasks, in_thread
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
-from dlaunch.launcher.child import channel
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.preload import packages_of
 from dlaunch.launcher.errors import EXIT_LAUNCHER
-from dlaunch.launcher.failure import classify, memory
+from dlaunch.launcher.events import AttemptStarted, Event, Notice
+from dlaunch.launcher.failure.memory import OomWatch
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.output import routing
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
-from dlaunch.launcher.output.stream import RankStream
-from dlaunch.launcher.rendezvous.messages import Assignment, Halt
-from dlaunch.store import Store
+from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.store.retry import persist
 
-# Requests in flight at once: few enough that neither side's socket fills.
-_SPAWN_BATCH = 32
-_INQUIRY = 0.5
+_SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
 
 
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
+@dataclass(frozen=True)
+class AgentServices:
     """What outlasts an attempt."""
 
     config: JobConfig
     host: str
+    env: Mapping[str, str]  # that all ranks share
+    store: StoreHost
     spawner: Spawner
     console: Console
-    on_failure: Callable[[Failure], None]
+    post: Callable[[Input], None]  # to the agent
 
 
 class Attempt:
-    def __init__(self, around: Surroundings, place: Assignment) -> None:
-        self._around, self.place = around, place
-        self._config, self._spawner, self._console = around.config, around.spawner, around.console
-        self._loop = asyncio.get_running_loop()
-        self.ranks: list[Rank] = []
-        self.pmi: PmiServer | None = None
-        self._relay: TerminalRelay | None = None
-        self._teardown = Teardown(around.config, around.spawner, around.console, self.ranks)
-        self._inquiry: asyncio.Task[None] | None = None
-        self._one_has_left = False
-        self._error_files = ErrorFiles()
-        self.host, self.began = around.host, self._loop.time()
-        self.oom = memory.OomWatch()
-        self.halted = asyncio.Event()
+    _facts: rank_env.AttemptFacts  # once prepared
+    _manager: ProcessManager | None = None
 
-    # Starting
+    def __init__(self, services: AgentServices, assignment: Assignment, tasks: Tasks) -> None:
+        self._services, self._config, self._tasks = services, services.config, tasks
+        self.assignment, self.host = assignment, services.host
+        self.ranks: dict[int, Rank] = {}
+        self.began = asyncio.get_running_loop().time()
+        self.oom = OomWatch()
+        self.is_stopping = False
+        self._stdin: TerminalRelay | None = None
+        self._error_folder = ""
+        self._closed = threading.Event()
 
-    async def start(self, keys: Store, facts: rank_env.AttemptFacts) -> None:
-        nproc, self.began = self._config.nproc, self._loop.time()
-        if failure := self._master_port_failure():
-            self._around.on_failure(failure)
-            await self.halted.wait()
-            return
-        self._spawner.own_shared_memory([facts.shm_prefix, *segment_prefixes(facts.shm_prefix)])
-        self.pmi = PmiServer(
-            keys.prefixed(self.place.keys), facts.shm_prefix, self.place, nproc, self._on_abort
+    async def prepare(self, rank_ports: list[int]) -> None:
+        services, assignment = self._services, self.assignment
+        several_nodes = assignment.nnodes > 1
+        self._facts = facts = rank_env.AttemptFacts(
+            store_url=services.store.url,
+            key_prefix=f"{wire.job_prefix(self._config.job_id)}/{assignment.key_prefix}",
+            shm_prefix=f"dlaunch-{assignment.key_prefix.replace('/', '-')}-",
+            ports=rank_ports,
+            endpoints=await self._fetch_endpoints(),
+            interfaces=network.interface_variables(assignment.address, services.env) if several_nodes else {},
         )
-        for first in range(0, nproc, _SPAWN_BATCH):
-            if not self.halted.is_set():
-                batch = range(first, min(nproc, first + _SPAWN_BATCH))
-                await asyncio.gather(*(self._start_rank(local_rank, self.pmi, facts) for local_rank in batch))
+        await services.spawner.ready.wait()
+        self._manager = PmiManager(
+            services.store.job_store.prefixed(assignment.key_prefix),
+            facts.shm_prefix,
+            assignment,
+            self._config.nproc,
+            self._tasks,
+            on_abort=lambda rank, code: self.ranks[rank].aborted(code),
+            on_error=self._fail,
+        )
+        services.spawner.own_shared_memory([facts.shm_prefix, *self._manager.shm_prefixes])
+        self.began = asyncio.get_running_loop().time()
 
-    def _master_port_failure(self) -> Failure | None:
+    async def _fetch_endpoints(self) -> str:
+        """Paddle wants every rank's endpoint in the environment, where only so many fit."""
+        if self.assignment.world_size * _SHORTEST_ENDPOINT > rank_env.LONGEST_VALUE:
+            return ""
+        store, key = self._services.store.job_store, f"{self.assignment.key_prefix}/{ENDPOINTS_KEY}"
+        endpoints = await in_thread(lambda: persist(lambda: store.get(key), self._closed))
+        return endpoints.decode() if len(endpoints) <= rank_env.LONGEST_VALUE else ""
+
+    def announcements(self) -> Iterator[Event]:
+        config, assignment, spawner = self._config, self.assignment, self._services.spawner
+        preloaded, first = packages_of(spawner.preloaded), assignment.first_rank
+        yield AttemptStarted(
+            config.job_id,
+            assignment.attempt,
+            assignment.world_size,
+            assignment.nnodes,
+            config.device,
+            self._services.env["OMP_NUM_THREADS"],
+            preloaded,
+            assignment.node_rank,
+            list(range(first, first + config.nproc)),
+        )
+        if config.device_notice:
+            yield Notice(config.device_notice)
+        if spawner.preload_problem and (config.verbose or not config.preload.auto):
+            dropped = [name for name in config.preload.packages if name not in preloaded]
+            yield Notice(f"not preloading {', '.join(dropped)}: {spawner.preload_problem}")
+        elif config.verbose:
+            yield Notice(f"preloading {'stops' if preloaded else 'nothing'}: {config.preload.reason}")
+
+    def obstacle(self) -> Failure | None:
         port = self._config.master_port
-        if not port or self.place.node_rank != 0 or not (problem := ports.obstacle(port)):
+        if not port or self.assignment.node_rank != 0 or not (problem := ports.obstacle(port)):
             return None
         message = (
             f"cannot use port {port} on {self.host} as MASTER_PORT: {problem}; choose another --master-port"
         )
         return Failure("startup", message, EXIT_LAUNCHER, self.host, retry=False)
 
-    async def _start_rank(self, local_rank: int, pmi: PmiServer, facts: rank_env.AttemptFacts) -> None:
-        number = self.place.first_rank + local_rank
-        rank = Rank(number, self.log_path(number))
-        self.ranks.append(rank)
-        env = rank_env.rank_environment(self._config, self.place, facts, local_rank)
-        if self._config.error_files:
-            env |= self._error_files.variables(number, rank.log)
-        fds = self._connect(rank, pmi.attach(local_rank))
-        started = self._spawner.spawn(env, fds, functools.partial(self._on_exit, rank))
+    def spawn(self, number: int) -> None:
+        assert self._manager, "the attempt is prepared"
+        config, services, assignment = self._config, self._services, self.assignment
+        local_rank = number - assignment.first_rank
+        rank = self.ranks[number] = Rank(number, self.host, self.log_path(number), self.oom, services.post)
+        env, fds = self._manager.attach(number)
+        env |= rank_env.rank_environment(config, assignment, self._facts, local_rank)
+        if config.error_files:
+            with contextlib.suppress(OSError):  # torch then logs the exception, and the verdict has it anyway
+                env["TORCHELASTIC_ERROR_FILE"] = self._error_file(rank)
+        if number == 0:
+            fds[0], self._stdin = open_stdin(services.console, rank.streams)
+        for stream in (STDOUT, STDERR):
+            route = routing.route(config, assignment, local_rank, stream)
+            fds[stream] = rank.open_stream(services.console, stream, route, has_stdin=number == 0)
+        if config.program.is_python:
+            fds |= rank.open_monitor()
+        services.spawner.spawn_rank(rank, env, fds)
         for fd in fds.values():
             os.close(fd)
-        try:
-            rank.pid = await started
-        except SpawnError as error:
-            self._fail(rank, Failure("startup", f"could not be started: {error}", EXIT_LAUNCHER))
-            return
-        if rank.observer:
-            rank.observer.pid = rank.pid
-        if self._teardown.order:
-            self._teardown.signal_rank(rank, self._teardown.order)
 
-    def _connect(self, rank: Rank, pmi: socket.socket) -> dict[int, int]:
-        """The rank's descriptors, by the numbers that it is to know them by."""
-        fds = {channel.PMI_FD: pmi.detach()}
-        if rank.number == 0:
-            fds[0], self._relay = open_stdin(lambda: self._on_typed(rank))
-        for stream in (STDOUT, STDERR):
-            ours, fds[stream] = os.pipe()
-            route = routing.route(self._config, self.place, rank.number - self.place.first_rank, stream)
-            rank.streams.append(RankStream(self._console, ours, stream, has_stdin=0 in fds, **vars(route)))
-        if self._config.program.is_python:
-            control, theirs = socket.socketpair()
-            dumps, fds[channel.STACK_FD] = os.pipe()
-            rank.observer = RankMonitor(control, dumps, functools.partial(self._on_report, rank))
-            fds[channel.CONTROL_FD] = theirs.detach()
-        return fds
+    def _error_file(self, rank: Rank) -> str:
+        """For torch's `@record`: beside the log, or in a temporary folder that stays only if it is used."""
+        if rank.log:
+            os.makedirs(os.path.dirname(rank.log), exist_ok=True)
+            return os.path.join(os.path.dirname(rank.log), "error.json")
+        import tempfile
+
+        self._error_folder = self._error_folder or tempfile.mkdtemp(prefix="dlaunch-errors-")
+        return os.path.join(self._error_folder, f"error-{rank.number}.json")
+
+    def _fail(self, message: str) -> None:
+        failure = Failure("startup", f"{self.host} {message}", EXIT_LAUNCHER, self.host)
+        self._services.post(AttemptFault(failure))
+
+    @property
+    def has_started_all(self) -> bool:
+        last = self.ranks.get(self.assignment.first_rank + self._config.nproc - 1)
+        return bool(last and last.pid)
 
     def log_path(self, rank: int) -> str:
-        return routing.log_path(self._config, self.place, rank)
+        return routing.log_path(self._config, self.assignment, rank)
 
-    def _on_typed(self, rank: Rank) -> None:
-        for stream in rank.streams:
-            stream.prompt_was_answered()
-        self._console.user_ended_line()
+    def starts_mpi_since(self, rank: int) -> float | None:
+        return self._manager.waiting_since(rank) if self._manager else None
 
-    # Failures
+    def release_stdin(self) -> None:
+        if self._stdin:
+            self._stdin.close()
 
-    def _on_report(self, rank: Rank, report: Message) -> None:
-        if report["event"] == "finished":
-            self._on_success(rank)
-        else:
-            self._fail(rank, classify.from_report(report, rank.last_lines()))
-
-    def _on_abort(self, local_rank: int, code: int) -> None:
-        rank = self.ranks[local_rank]
-        self._fail(rank, classify.from_abort(code, rank.last_lines()))
-
-    def _on_exit(self, rank: Rank, status: int) -> None:
-        if rank.observer:
-            rank.observer.drain()
-        rank.status = status
-        if status == 0:
-            self._on_success(rank)
-        elif not rank.told_to_stop:
-            stack = rank.observer.crash_stack() if rank.observer else []
-            self._fail(rank, classify.from_status(status, rank.last_lines(), stack))
-        self._teardown.notice_change()
-
-    def _on_success(self, rank: Rank) -> None:
-        if not self._one_has_left and not rank.failure and not self.halted.is_set():
-            self._one_has_left = True
-            self._around.on_failure(self._of(rank, classify.left_early()))
-
-    def _fail(self, rank: Rank, failure: Failure) -> None:
-        if rank.failure is None:
-            full = (rank.observer and rank.observer.full_shared_memory) or memory.full_shared_memory()
-            failure = classify.with_evidence(failure, self.oom.evidence(), full)
-            if rank.told_to_stop:
-                failure = dataclasses.replace(failure, secondary=True, missed_peer=False)
-            rank.failure = self._of(rank, failure)
-            self._around.on_failure(rank.failure)
-
-    def _of(self, rank: Rank, failure: Failure) -> Failure:
-        return dataclasses.replace(failure, host=self.host, rank=rank.number, log=rank.log)
-
-    async def _inquire(self, halt: Halt) -> None:
-        async def ask(rank: Rank, observer: RankMonitor) -> None:
-            handling = observer.handling if await observer.look(_INQUIRY) else None
-            if handling and not rank.failure and (suspect := classify.was_handling(handling)):
-                self._around.on_failure(self._of(rank, suspect))
-
-        await asyncio.gather(
-            *(ask(rank, rank.observer) for rank in self.ranks if rank.observer and rank.is_running)
-        )
-        self._teardown.signal_ranks(halt)
-
-    # Ending
-
-    def halt(self, halt: Halt) -> None:
-        self.halted.set()
-        self._teardown.begin(halt)
-        if halt.inquire:
-            self._inquiry = self._loop.create_task(self._inquire(halt))
-        else:
-            self._teardown.signal_ranks(halt)
-
-    def kill(self) -> None:
-        self._teardown.kill()
-
-    async def wait_for_ranks(self) -> None:
-        """After a halt, also for their children, which may be the real workers behind a shell script."""
-        await self._teardown.wait_for_ranks()
-        if self._relay:
-            self._relay.close()
-        if self.halted.is_set():
-            await self._teardown.clear()
-            self._close()
-
-    async def clear(self, *, succeeded: bool) -> None:
-        if succeeded:
-            await self._teardown.let_leftovers_finish()
-        await self._teardown.clear(self._config.rendezvous.failure_grace)
-        self._close()
-
-    def _close(self) -> None:
-        for rank in self.ranks:
+    def close(self) -> None:
+        self._closed.set()
+        for rank in self.ranks.values():
             rank.close()
-        self._error_files.close()
-        if self.pmi:
-            self.pmi.close()
+        if self._error_folder:
+            with contextlib.suppress(OSError):
+                os.rmdir(self._error_folder)
+        if self._manager:
+            self._manager.close()

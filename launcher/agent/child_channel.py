@@ -9,23 +9,32 @@ from typing import Any
 
 from dlaunch.launcher.child import channel
 
-Message = dict[str, Any]
+ChildMessage = dict[str, Any]
 
 
 class ChildChannel:
     def __init__(
         self,
         sock: socket.socket,
-        on_message: Callable[[Message], None],
+        on_message: Callable[[ChildMessage], None],
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         self.socket, self._on_message, self._on_close = sock, on_message, on_close
         self._loop = asyncio.get_running_loop()
         self._buffer = bytearray()
-        self.is_open = True
+        self.is_open, self._draining = True, False
         self._loop.add_reader(sock, self.drain)
 
     def drain(self) -> None:
+        """A handler that calls this again is passed over, so that messages keep their order."""
+        if not self._draining:
+            self._draining = True
+            try:
+                self._read()
+            finally:
+                self._draining = False
+
+    def _read(self) -> None:
         while self.is_open:
             try:
                 data = self.socket.recv(1 << 16, socket.MSG_DONTWAIT)

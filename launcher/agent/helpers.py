@@ -6,32 +6,40 @@ import contextlib
 import json
 import os
 import resource
+import signal
 import socket
+import struct
 import sys
 
 from dlaunch.collectives import network
+from dlaunch.collectives.environment import NODE_MARK
 from dlaunch.launcher import child
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import UsageError
+from dlaunch.store import net
 
 BOOT = os.path.join(os.path.dirname(child.__file__), "boot.py")
 FORK_SERVER_TAG = -1
 _FDS_PER_RANK = 8
 _FDS_SPARE = 64
+_SEND_PATIENCE = 60
+_EXIT_PATIENCE = 10.0  # the guardian gives up on a process after 5 s
 
 
 class HelperProcesses:
     """It imports little, so that it can run before the agent's own imports."""
 
-    def __init__(self, config: JobConfig) -> None:
-        self.node_id = os.urandom(6).hex()
+    def __init__(self, config: JobConfig, node_id: str) -> None:
+        self.node_id = node_id
+        self.shm_prefixes: list[str] = []
+        self.fork_server_pid = 0
         self.env = rank_env.node_environment(config, self.node_id, os.environ)
-        self.guardian, theirs = socket.socketpair()
+        self.guardian, theirs = _socket_pair()
         with theirs:
             theirs.set_inheritable(True)
-            role = [BOOT, "guardian", str(theirs.fileno()), rank_env.NODE_MARK]
+            role = [BOOT, "guardian", str(theirs.fileno()), NODE_MARK]
             self._pid: int | None = os.posix_spawn(
                 sys.executable,
                 [sys.executable, *system.GUARDIAN_FLAGS, *role],
@@ -56,7 +64,7 @@ class HelperProcesses:
         }
         argv = [config.program.python, BOOT, "forkserver", json.dumps(setup), *config.program.words]
         request = {"do": "spawn", "tag": FORK_SERVER_TAG, "argv": argv, "env": {}, "keep": True}
-        self.fork_server, theirs = socket.socketpair()
+        self.fork_server, theirs = _socket_pair()
         self.fork_server_output, output = os.pipe()
         with theirs:
             channel.send(
@@ -66,13 +74,42 @@ class HelperProcesses:
             )
         os.close(output)
 
+    def signal_guardian(self, signum: int) -> None:
+        if self._pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signum)
+
     def close(self) -> None:
-        """The guardian takes the closed socket as its cue to clear everything away."""
-        self.guardian.close()
+        """The guardian takes the end of its input as its cue to clear everything away, and then exits."""
+        self.signal_guardian(signal.SIGCONT)
+        with self.guardian:
+            try:
+                self.guardian.settimeout(_EXIT_PATIENCE)
+                self.guardian.shutdown(socket.SHUT_WR)
+                while self._pid is not None and self.guardian.recv(1 << 16):
+                    pass
+            except OSError:
+                self.kill()
         if self._pid is not None:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._pid, 0)
-            self._pid = None
+
+    def kill(self) -> None:
+        """Do the guardian's work in its place. It is not waited for: it may be stuck in the kernel."""
+        import psutil
+
+        self.signal_guardian(signal.SIGKILL)
+        self._pid, killed = None, {os.getpid()}
+        while marked := [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get(NODE_MARK) == self.node_id and process.pid not in killed
+        ]:
+            for process in marked:
+                killed.add(process.pid)
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        system.remove_shared_memory(self.shm_prefixes)
 
     def __enter__(self) -> HelperProcesses:
         return self
@@ -90,7 +127,11 @@ def _raise_file_limit(config: JobConfig) -> None:
         raise UsageError(
             f"{config.nproc} ranks need {needed} open files, but the limit is {hard}; raise `ulimit -Hn`"
         )
-    for wanted in (hard, soft + needed):  # macOS refuses its own hard limit, which is "unlimited"
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return
+    net.raise_file_limit(needed)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Our end gives up sending to a helper that does not read."""
+    ours, theirs = socket.socketpair()
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_PATIENCE, 0))
+    return ours, theirs

@@ -15,19 +15,21 @@ _LIBRARIES = ("dlaunch", "numpy", "torch", "paddlepaddle", "paddlepaddle_gpu", "
 
 
 def describe_node(config: JobConfig, node_id: str) -> Node:
-    rules = config.rendezvous
+    rendezvous = config.rendezvous
     settings = {
-        "--nnodes": f"{rules.min_nodes}:{rules.max_nodes}" if rules.elastic else str(rules.max_nodes),
-        "--max-restarts": str(rules.max_restarts),
-        "--node-timeout": formatting.duration(rules.node_timeout),
+        "--nnodes": f"{rendezvous.min_nodes}:{rendezvous.max_nodes}"
+        if rendezvous.elastic
+        else str(rendezvous.max_nodes),
+        "--max-restarts": str(rendezvous.max_restarts),
+        "--node-timeout": formatting.duration(rendezvous.node_timeout),
         "--check-collectives": "on" if config.check_collectives else "off",
-        "--preflight": "on" if rules.preflight else "off",
+        "--preflight": "on" if rendezvous.preflight else "off",
         "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
         UNIFIED_COMM: str(config.unified_comm).lower(),
     }
     if config.master_port:
         settings["--master-port"] = str(config.master_port)
-    versions = _versions(config) if rules.max_nodes > 1 else {}
+    versions = _versions(config) if rendezvous.max_nodes > 1 else {}
     return Node(
         node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings, versions=versions
     )

@@ -1,45 +1,133 @@
-"""One rank's process, as its agent sees it."""
+"""One rank's process: its output, its signals, and its symptoms, which go to the supervisor as events."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import signal
-from dataclasses import dataclass, field
+import socket
+from collections.abc import Callable
 
+from dlaunch.launcher.agent import supervisor
+from dlaunch.launcher.agent.child_channel import ChildMessage
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
+from dlaunch.launcher.child import channel, system
+from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.failure import classify, memory
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.output.console import Console
+from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
 
+_INQUIRY = 0.5
 
-@dataclass
+
 class Rank:
-    number: int
-    log: str
-    streams: list[RankStream] = field(default_factory=list)  # stdout, stderr
-    observer: RankMonitor | None = None  # of a Python rank
-    pid: int | None = None
-    status: int | None = None  # an exit code, or minus a signal's number
-    failure: Failure | None = None
-    told_to_stop: bool = False
+    def __init__(
+        self,
+        number: int,
+        host: str,
+        log: str,
+        oom: memory.OomWatch,
+        post: Callable[[supervisor.SupervisorInput], None],
+    ) -> None:
+        self.number, self._host, self.log, self._oom, self._post = number, host, log, oom, post
+        self.streams: list[RankStream] = []  # stdout, stderr
+        self.monitor: RankMonitor | None = None  # of a Python rank
+        self.pid = 0
+        self.status: int | None = None  # an exit code, or minus a signal's number
 
     @property
     def is_running(self) -> bool:
-        return self.pid is not None and self.status is None
+        return self.pid != 0 and self.status is None
+
+    def open_stream(self, console: Console, stream: int, route: Route, *, has_stdin: bool) -> int:
+        """Returns the rank's end."""
+        ours, theirs = os.pipe()
+        self.streams.append(RankStream(console, ours, stream, has_stdin=has_stdin, **vars(route)))
+        return theirs
+
+    def open_monitor(self) -> dict[int, int]:
+        """Returns the rank's ends, by the numbers that it is to know them by."""
+        control, their_control = socket.socketpair()
+        dumps, their_dumps = os.pipe()
+        self.monitor = RankMonitor(control, dumps, self._reported)
+        return {channel.CONTROL_FD: their_control.detach(), channel.STACK_FD: their_dumps}
+
+    def close(self) -> None:
+        self._post = lambda _: None  # its number may belong to a rank of the next attempt
+        for stream in self.streams:
+            stream.close()
+        if self.monitor:
+            self.monitor.close()
+
+    # What becomes of it
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        if self.monitor:
+            self.monitor.pid = pid
+        self._post(supervisor.RankStarted(self.number, self.log))
+
+    def not_started(self, reason: str) -> None:
+        failure = Failure("startup", f"could not be started: {reason}", EXIT_LAUNCHER)
+        self._post(supervisor.RankExited(self.number, self._explain(failure)))
+
+    def exited(self, status: int) -> None:
+        if self.monitor:
+            self.monitor.drain()
+        self.status, failure = status, None
+        if status:
+            stack = self.monitor.crash_stack() if self.monitor else []
+            failure = self._explain(classify.from_status(status, self._last_lines(), stack))
+        self._post(supervisor.RankExited(self.number, failure))
+
+    def aborted(self, code: int) -> None:
+        failure = self._explain(classify.from_abort(code, self._last_lines()))
+        self._post(supervisor.RankReported(self.number, failure, script_ended=False))
+
+    def _reported(self, report: ChildMessage) -> None:
+        failure = None
+        if report["event"] != "finished":
+            failure = self._explain(classify.from_report(report, self._last_lines()))
+        self._post(supervisor.RankReported(self.number, failure))
+
+    def check_presence(self) -> None:
+        if self.is_running and system.has_ended(self.pid):
+            self._post(supervisor.RankVanished(self.number))
+
+    async def inquire(self) -> None:
+        """Is it in the middle of an exception, which would explain why its peers have lost it?"""
+        if self.monitor and self.is_running and await self.monitor.sample(_INQUIRY):
+            handling = self.monitor.handling
+            if suspect := handling and classify.was_handling(handling):
+                self._post(supervisor.RankSuspected(self.number, self._as_own(suspect)))
+
+    def _explain(self, failure: Failure) -> Failure:
+        full = (self.monitor and self.monitor.full_shared_memory) or memory.full_shared_memory()
+        return self._as_own(classify.with_evidence(failure, self._oom.evidence(), full))
+
+    def _as_own(self, failure: Failure) -> Failure:
+        return dataclasses.replace(failure, host=self._host, rank=self.number, log=self.log)
+
+    # Signals
 
     def send(self, signum: int, *, to_group: bool) -> None:
-        if self.pid is not None and self.status is None:
+        if self.is_running:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 try:
                     os.kill(-self.pid if to_group else self.pid, signum)
                 except ProcessLookupError:  # it is about to make its group
                     os.kill(self.pid, signum)
 
-    def wake(self) -> None:
-        """A stopped process handles no signal."""
-        self.send(signal.SIGCONT, to_group=True)
+    def stop(self, signum: int, *, to_group: bool) -> None:
+        self.send(signum, to_group=to_group)
+        self.send(signal.SIGCONT, to_group=True)  # a stopped process handles no signal
 
-    def last_lines(self) -> list[str]:
+    # Output
+
+    def _last_lines(self) -> list[str]:
         """Of stderr; of stdout if stderr has none."""
         for stream in self.streams:
             stream.drain()
@@ -50,9 +138,3 @@ class Rank:
         """The last lines of both streams, the one that spoke last at the end."""
         streams = sorted(self.streams, key=lambda stream: stream.last_output)
         return [line for stream in streams for line in stream.tail()[-10:]]
-
-    def close(self) -> None:
-        for stream in self.streams:
-            stream.close()
-        if self.observer:
-            self.observer.close()

@@ -9,13 +9,13 @@ import signal
 import socket
 from collections.abc import Callable
 
-from dlaunch.launcher.agent.child_channel import ChildChannel, Message
-from dlaunch.launcher.agent.waits import in_thread
+from dlaunch.launcher.agent.child_channel import ChildChannel, ChildMessage
+from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure import frames, memory
 from dlaunch.launcher.failure.views import Frame, State
 
-# The inspector needs only its turn at the GIL. This much allows for a busy machine.
+# The probe needs only its turn at the GIL. This much allows for a busy machine.
 _ANSWER_PATIENCE = 1.0
 _DUMP_PAUSE = 0.1
 _DUMP_LIMIT = 1 << 18
@@ -24,9 +24,9 @@ _DUMP_LIMIT = 1 << 18
 class RankMonitor:
     """Talks to the runner in a Python rank."""
 
-    def __init__(self, control: socket.socket, dumps: int, on_report: Callable[[Message], None]) -> None:
+    def __init__(self, control: socket.socket, dumps: int, on_report: Callable[[ChildMessage], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._inbox = ChildChannel(control, self._on_message)
+        self._channel = ChildChannel(control, self._on_message)
         self._dumps, self._on_report = dumps, on_report
         self._dump = bytearray()
         self._dump_grew = asyncio.Event()
@@ -35,7 +35,7 @@ class RankMonitor:
         self._dumping = asyncio.Lock()
         self._thread = 0
         self._asked = self._loop.time()
-        self._look: Message = {}
+        self._sample: ChildMessage = {}
         self.pid = 0
         self.finished = False  # with the script
         self.stack: list[Frame] = []
@@ -48,12 +48,12 @@ class RankMonitor:
 
     @property
     def count(self) -> int:
-        return int(self._look.get("count", 0))
+        return int(self._sample.get("count", 0))
 
     @property
-    def handling(self) -> Message | None:
-        """The exception that the main thread was in the middle of, at the last look."""
-        return self._look.get("handling") if self._answered.is_set() else None
+    def handling(self) -> ChildMessage | None:
+        """The exception that the main thread was in the middle of, at the last sample."""
+        return self._sample.get("handling") if self._answered.is_set() else None
 
     @property
     def silent_for(self) -> float:
@@ -71,45 +71,48 @@ class RankMonitor:
         return "unresponsive" if self.silent_for >= _ANSWER_PATIENCE else "running"
 
     def drain(self) -> None:
-        self._inbox.drain()
+        self._channel.drain()
         self._read_dump()
 
     def close(self) -> None:
-        self._inbox.close()
+        self._channel.close()
         self._close_dumps()
 
-    # Asking the inspector
+    # Asking the probe
 
-    def probe(self) -> None:
-        if self._answered.is_set() and self._inbox.is_open:
+    def ask(self) -> None:
+        if self._answered.is_set() and self._channel.is_open:
             self._answered.clear()
             self._asked = self._loop.time()
             with contextlib.suppress(OSError):
-                self._inbox.socket.send(b"?", socket.MSG_DONTWAIT)
+                self._channel.socket.send(b"?", socket.MSG_DONTWAIT)
 
-    async def look(self, patience: float = _ANSWER_PATIENCE) -> bool:
+    async def sample(self, patience: float = _ANSWER_PATIENCE) -> bool:
         """False if the rank does not answer."""
-        self.probe()
+        self.ask()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), max(0.001, patience - self.silent_for))
         return self._answered.is_set()
 
-    def _on_message(self, message: Message) -> None:
-        if message["event"] == "inspector":
+    def _on_message(self, message: ChildMessage) -> None:
+        if message["event"] == "probe":
             self._thread = message["thread"]
-        elif message["event"] == "look":
+        elif message["event"] == "sample":
             self._answered.set()
-            counted, self._look = self.count, message
+            counted, self._sample = self.count, message
             self._note(frames.build(message["stack"]), message["moved"], counted != self.count)
         else:
             self.finished, self.collective = True, ""
             self._on_report(message)
 
     def _note(self, stack: list[Frame], moved: bool, counted: bool) -> None:
-        look, now = self._look, self._loop.time()
-        named = look.get("collective", "")
+        sample, now = self._sample, self._loop.time()
+        named = sample.get("collective", "")
         seen = frames.collective_in(
-            stack, mpi=look.get("mpi", False), torch=self.count > 0, on_device=look.get("on_device", False)
+            stack,
+            mpi=sample.get("mpi", False),
+            torch=self.count > 0,
+            on_device=sample.get("on_device", False),
         )
         collective = "" if self.finished else named or seen
         # Where nothing counts collectives, a main thread that was in one and has run since has left it.
@@ -132,7 +135,7 @@ class RankMonitor:
             if not stack and self._thread and not self.finished:
                 stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
             if not self._answered.is_set():
-                self._look = {**self._look, "collective": ""}
+                self._sample = {**self._sample, "collective": ""}
                 self._note(stack, moved=stack != self.stack, counted=False)
 
     async def _dump_running(self) -> str:

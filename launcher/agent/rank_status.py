@@ -8,7 +8,7 @@ import dataclasses
 
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.waits import in_thread
+from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, RankView, State
@@ -18,52 +18,53 @@ _FAMILY_SEARCHED = 4
 
 
 def known_views(attempt: Attempt) -> list[RankView]:
-    """From the last look at each rank. It costs them nothing."""
-    return [_view(attempt, rank) for rank in attempt.ranks]
+    """From the last sample of each rank. It costs them nothing."""
+    return [_view(attempt, rank) for rank in attempt.ranks.values()]
 
 
 async def fresh_views(attempt: Attempt, *, stacks: bool, usage: bool) -> list[RankView]:
-    return list(await asyncio.gather(*(_fresh_view(attempt, rank, stacks, usage) for rank in attempt.ranks)))
+    return list(
+        await asyncio.gather(*(_fresh_view(attempt, rank, stacks, usage) for rank in attempt.ranks.values()))
+    )
 
 
 async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -> RankView:
     stack: list[Frame] = []
     cpu = memory = None
-    if rank.pid and rank.is_running:
-        if rank.observer:
-            if not await rank.observer.look() and stacks:
-                await rank.observer.force_stack()
-            stack = rank.observer.stack if stacks and not rank.observer.finished else []
+    if rank.is_running:
+        if rank.monitor:
+            if not await rank.monitor.sample() and stacks:
+                await rank.monitor.force_stack()
+            stack = rank.monitor.stack if stacks and not rank.monitor.finished else []
         elif stacks:
-            pid = rank.pid
-            stack = await in_thread(lambda: _stack_from_outside(pid))
+            stack = await in_thread(lambda: _stack_from_outside(rank.pid))
         if usage:
             cpu, memory = await _usage(rank.pid)
     view = _view(attempt, rank)
-    if rank.pid and rank.is_running and system.is_stopped(rank.pid):
+    if rank.is_running and system.is_stopped(rank.pid):
         view = dataclasses.replace(view, state="stopped", collective="")
     return dataclasses.replace(view, stack=stack, cpu_percent=cpu, memory=memory)
 
 
 def _view(attempt: Attempt, rank: Rank) -> RankView:
-    now, observer = asyncio.get_running_loop().time(), rank.observer
-    state: State = "exited" if rank.status is not None else observer.state() if observer else "running"
+    now, monitor = asyncio.get_running_loop().time(), rank.monitor
+    state: State = "exited" if rank.status is not None else monitor.state() if monitor else "running"
     collective, since = (
-        (observer.collective, observer.waiting_since) if observer and state == "waiting" else ("", now)
+        (monitor.collective, monitor.waiting_since) if monitor and state == "waiting" else ("", now)
     )
-    starting_mpi = attempt.pmi.waiting.get(rank.number - attempt.place.first_rank) if attempt.pmi else None
+    starting_mpi = attempt.starts_mpi_since(rank.number)
     if starting_mpi is not None and not collective and state not in ("exited", "finishing"):
         state, collective, since = "waiting", "MPI_Init", max(starting_mpi, attempt.began)
     return RankView(
         rank.number,
         attempt.host,
-        rank.pid,
+        rank.pid or None,
         state,
         rank.status,
         collective,
         waited=now - since,
-        collectives=(observer.count or observer.advances) if observer else 0,
-        idle=now - max(attempt.began, observer.advanced if observer else 0),
+        collectives=(monitor.count or monitor.advances) if monitor else 0,
+        idle=now - max(attempt.began, monitor.advanced if monitor else 0),
     )
 
 

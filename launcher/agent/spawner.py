@@ -1,4 +1,4 @@
-"""The agent's side of the guardian and the fork server: start ranks, hear of their ends, clear up."""
+"""The agent's side of the guardian and the fork server: start processes, hear of their ends, clear up."""
 
 from __future__ import annotations
 
@@ -6,34 +6,44 @@ import asyncio
 import contextlib
 import itertools
 import os
+import signal
 from collections.abc import Callable, Collection
+from typing import Protocol
 
-from dlaunch.launcher.agent.child_channel import ChildChannel, Message
+from dlaunch.launcher.agent.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.agent.helpers import BOOT, FORK_SERVER_TAG, HelperProcesses
+from dlaunch.launcher.agent.interface import Input, Leftovers, LeftoversEnded, NodeFault
+from dlaunch.launcher.agent.supervisor import ParentDied
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config.job import JobConfig
-from dlaunch.launcher.config.rank_env import NODE_MARK
+from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.output.stream import RankStream
 
 
-class SpawnError(Exception):
-    pass
+class Child(Protocol):
+    """Hears what becomes of a process that was asked for."""
+
+    def started(self, pid: int) -> None: ...
+
+    def not_started(self, reason: str) -> None: ...
+
+    def exited(self, status: int) -> None: ...
 
 
 class Spawner:
     def __init__(
-        self, config: JobConfig, helpers: HelperProcesses, console: Console, on_lost: Callable[[], None]
+        self, config: JobConfig, helpers: HelperProcesses, console: Console, post: Callable[[Input], None]
     ) -> None:
-        self._program, self._helpers, self._on_lost = config.program, helpers, on_lost
-        self._loop = asyncio.get_running_loop()
-        self._guardian = ChildChannel(helpers.guardian, self._on_message, self._on_guardian_gone)
+        self._program, self._helpers, self._post = config.program, helpers, post
+        self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
+        self._guardian = ChildChannel(helpers.guardian.dup(), self._on_message, self._on_guardian_gone)
         self._fork_server: ChildChannel | None = None
         self._tags = itertools.count()
-        self._starting: dict[int, tuple[ChildChannel, asyncio.Future[int], Callable[[int], None]]] = {}
-        self._on_exit: dict[int, Callable[[int], None]] = {}
-        self._replies: dict[str, asyncio.Future[Message]] = {}
-        self._shm_prefixes: list[str] = []
+        self._starting: dict[int, tuple[ChildChannel, Child]] = {}  # by tag, with the parent
+        self._running: dict[int, tuple[ChildChannel, Child]] = {}  # by pid
+        self._replies: dict[str, asyncio.Future[ChildMessage]] = {}
         self.signals_seen: dict[int, float] = {}  # when the guardian last got each
         self.ready = asyncio.Event()
         self.preloaded: list[str] = []
@@ -46,91 +56,102 @@ class Spawner:
         else:
             self.ready.set()
 
-    def spawn(
-        self, env: dict[str, str], fds: dict[int, int], on_exit: Callable[[int], None]
-    ) -> asyncio.Future[int]:
-        """Start a rank with `fds` as {its number: ours}. The result is its pid; `on_exit` gets its status."""
+    def spawn_rank(self, child: Child, env: dict[str, str], fds: dict[int, int]) -> None:
+        """`fds` are {its number: ours}."""
         program = self._program
         argv = [program.python, BOOT, "runner", *program.words] if program.is_python else program.words
-        return self._ask(self._fork_server or self._guardian, argv, env, fds, on_exit)
+        self._spawn(self._fork_server or self._guardian, child, argv, env, fds)
 
-    def spawn_helper(
-        self, argv: list[str], env: dict[str, str], fds: dict[int, int], on_exit: Callable[[int], None]
-    ) -> asyncio.Future[int]:
-        """The same for a program of our own, which ends with the next sweep at the latest."""
-        return self._ask(self._guardian, argv, env, fds, on_exit)
-
-    def _ask(
-        self,
-        parent: ChildChannel,
-        argv: list[str],
-        env: dict[str, str],
-        fds: dict[int, int],
-        on_exit: Callable[[int], None],
-    ) -> asyncio.Future[int]:
-        tag = next(self._tags)
-        started: asyncio.Future[int] = self._loop.create_future()
-        self._starting[tag] = (parent, started, on_exit)
-        request = {"do": "spawn", "tag": tag, "argv": argv, "env": env, "fds": list(fds), "keep": False}
-        try:
-            channel.send(parent.socket, request, list(fds.values()))
-        except OSError:
-            self._fail_spawns(parent)
-        return started
+    def spawn_program(self, child: Child, argv: list[str], env: dict[str, str], fds: dict[int, int]) -> None:
+        """One of our own, which ends with the next sweep at the latest."""
+        self._spawn(self._guardian, child, argv, env, fds)
 
     def own_shared_memory(self, prefixes: list[str]) -> None:
-        self._shm_prefixes = prefixes
-        self._send({"do": "own-shm", "prefixes": prefixes})
+        self._helpers.shm_prefixes = prefixes
+        self._send(self._guardian, {"do": "own-shm", "prefixes": prefixes})
 
-    def when_counted(self, then: Callable[[], None]) -> None:
+    async def count_processes(self) -> None:
         """Off Linux the guardian must see the ranks' children before they become orphans."""
-        if system.IS_LINUX:
-            then()
-        else:
-            self._expect("counted").add_done_callback(lambda _: then())
-            self._send({"do": "count"})
+        if not system.IS_LINUX:
+            await self._ask("count", "counted")
 
-    async def leftovers(
-        self, signum: int, except_groups: Collection[int]
-    ) -> tuple[list[str], asyncio.Future[Message]]:
-        """Signal what the ranks left running. Returns its commands, and a future for its end."""
-        listed, alone = self._expect("leftovers"), self._expect("alone")
-        self._send({"do": "await-leftovers", "signal": signum, "except_groups": list(except_groups)})
-        return (await listed).get("commands", []), alone
+    def signal_leftovers(self, signum: int, except_groups: Collection[int]) -> None:
+        request = {"do": "await-leftovers", "signal": signum, "except_groups": list(except_groups)}
+        self._send(self._guardian, request)
+        if not self._guardian.is_open:
+            self._report_no_leftovers()
 
     async def sweep(self) -> list[int]:
-        """Kill all but the fork server, and remove the shared memory. Returns what would not die."""
-        swept = self._expect("swept")
-        self._send({"do": "sweep"})
-        return list((await swept).get("survivors", []))
+        """Returns what would not die."""
+        if any(parent is self._fork_server for parent, _ in self._starting.values()):
+            self._signal_fork_server(signal.SIGKILL)  # or it might start those ranks in the next attempt
+            self._give_up_forking("the process that holds the imports did not answer")
+        survivors: list[int] = (await self._ask("sweep", "swept")).get("survivors", [])
+        if self._fork_server:
+            self._fork_server.drain()
+        for child in self._take(self._running):
+            child.exited(-signal.SIGKILL)
+        return survivors
+
+    def wake_helpers(self) -> None:
+        self._helpers.signal_guardian(signal.SIGCONT)
+        self._signal_fork_server(signal.SIGCONT)
+
+    def kill_helpers(self) -> None:
+        """And do the guardian's work."""
+        self.close()
+        self._helpers.kill()
+        for child in self._take(self._starting):
+            child.not_started("the process that starts the ranks died")
+        for child in self._take(self._running):
+            child.exited(-signal.SIGKILL)
+        while self._replies:
+            self._replies.popitem()[1].set_result({})
+        self._report_no_leftovers()
+        self.ready.set()
 
     def close(self) -> None:
-        if self._fork_server:
-            self._fork_server.close()
+        self._give_up_forking(self.preload_problem)
         self._guardian.close()
-        self._helpers.close()
 
-    def _expect(self, event: str) -> asyncio.Future[Message]:
-        reply = self._replies[event] = self._loop.create_future()
+    def _spawn(
+        self, parent: ChildChannel, child: Child, argv: list[str], env: dict[str, str], fds: dict[int, int]
+    ) -> None:
+        if not parent.is_open:
+            child.not_started("the process that starts the ranks died")
+            return
+        self._starting[tag := next(self._tags)] = parent, child
+        request = {"do": "spawn", "tag": tag, "argv": argv, "env": env, "fds": list(fds), "keep": False}
+        self._send(parent, request, list(fds.values()))
+
+    async def _ask(self, request: str, answer: str) -> ChildMessage:
         if not self._guardian.is_open:
-            reply.set_result({})
-        return reply
+            return {}
+        reply = self._replies.setdefault(answer, self._loop.create_future())
+        self._send(self._guardian, {"do": request})
+        return await asyncio.shield(reply)
 
-    def _send(self, request: Message) -> None:
-        with contextlib.suppress(OSError):  # its inbox tells us that it has gone
-            channel.send(self._guardian.socket, request)
+    def _send(self, parent: ChildChannel, request: ChildMessage, fds: Collection[int] = ()) -> None:
+        try:
+            channel.send(parent.socket, request, list(fds))
+        except BlockingIOError:  # it has read nothing for a minute, and half a request is now in its socket
+            self._on_guardian_gone("the guardian or fork server on {} does not answer")
+        except OSError:
+            return  # its channel tells us that it has gone
 
-    def _on_message(self, message: Message) -> None:
+    def _on_message(self, message: ChildMessage) -> None:
         event = message["event"]
-        if event == "spawned" and message["tag"] != FORK_SERVER_TAG:
-            _, started, on_exit = self._starting.pop(message["tag"])
+        if event == "spawned" and message["tag"] == FORK_SERVER_TAG:
+            self._helpers.fork_server_pid = message.get("pid", 0)
+        elif event == "spawned":
+            parent, child = self._starting.pop(message["tag"])
             if "error" in message:
-                started.set_exception(SpawnError(message["error"]))
+                child.not_started(message["error"])
             else:
-                self._on_exit[message["pid"]] = on_exit
-                started.set_result(message["pid"])
-        elif event == "exit" and message["pid"] in self._on_exit:
-            self._on_exit.pop(message["pid"])(message["code"])
+                self._running[message["pid"]] = parent, child
+                child.started(message["pid"])
+        elif event == "exit":
+            self._on_exit(message["pid"], message["code"])
         elif event == "signal":
             self.signals_seen[message["signal"]] = self._loop.time()
         elif event == "ready":
@@ -139,48 +160,49 @@ class Spawner:
             if not self.preloaded:
                 self._give_up_forking(message["problem"])
             self.ready.set()
-        elif (reply := self._replies.pop(event, None)) and not reply.done():
+        elif event == "leftovers":
+            self._post(Leftovers(message["commands"]))
+        elif event == "alone":
+            self._post(LeftoversEnded())
+        elif reply := self._replies.pop(event, None):
             reply.set_result(message)
 
-    def _give_up_forking(self, problem: str) -> None:
+    def _on_exit(self, pid: int, status: int) -> None:
         if self._fork_server:
-            self._fork_server.close()
-            self._fail_spawns(self._fork_server)
-            self._fork_server, self.preloaded, self.preload_problem = None, [], problem
+            self._fork_server.drain()  # its death must be known before those that follow from it
+        if pid in self._running:
+            self._running.pop(pid)[1].exited(status)
 
     def _on_fork_server_gone(self) -> None:
+        if any(
+            parent is self._fork_server for parent, _ in (*self._starting.values(), *self._running.values())
+        ):
+            message = f"the fork server on {self._host} was killed, and the ranks that it had forked with it"
+            hint = "Look for what killed it, such as a lack of memory. --preload none runs without one."
+            self._post(ParentDied(Failure("node-lost", message, EXIT_LAUNCHER, self._host, hint=hint)))
         self._give_up_forking("the process that holds the imports died")
         self.ready.set()
 
-    def _fail_spawns(self, parent: ChildChannel) -> None:
-        for tag, (asked, started, _) in list(self._starting.items()):
-            if asked is parent:
-                del self._starting[tag]
-                started.set_exception(SpawnError("the process that starts the ranks died"))
+    def _on_guardian_gone(self, message: str = "the process that guards the ranks on {} was killed") -> None:
+        self._post(NodeFault(Failure("node-lost", message.format(self._host), EXIT_LAUNCHER, self._host)))
+        self.kill_helpers()
 
-    def _on_guardian_gone(self) -> None:
-        """Do its work. On Linux its own children have died with it."""
-        self._on_lost()
-        _kill_marked(self._helpers.node_id)
-        system.remove_shared_memory(self._shm_prefixes)
-        self._fail_spawns(self._guardian)
-        while self._on_exit:
-            self._on_exit.popitem()[1](-9)
-        for reply in self._replies.values():
-            if not reply.done():
-                reply.set_result({})
+    def _give_up_forking(self, problem: str) -> None:
+        if server := self._fork_server:
+            server.close()
+            self._fork_server, self.preloaded, self.preload_problem = None, [], problem
+            for child in self._take(self._starting, of=server):
+                child.not_started("the process that starts the ranks died")
 
+    def _signal_fork_server(self, signum: int) -> None:
+        if self._fork_server and self._helpers.fork_server_pid:
+            with contextlib.suppress(OSError):
+                os.kill(self._helpers.fork_server_pid, signum)
 
-def _kill_marked(node_id: str) -> None:
-    import psutil
+    def _report_no_leftovers(self) -> None:
+        self._post(Leftovers([]))
+        self._post(LeftoversEnded())
 
-    killed = {os.getpid()}
-    while marked := [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get(NODE_MARK) == node_id and process.pid not in killed
-    ]:
-        for process in marked:
-            killed.add(process.pid)
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    @staticmethod
+    def _take(children: dict[int, tuple[ChildChannel, Child]], of: ChildChannel | None = None) -> list[Child]:
+        return [children.pop(key)[1] for key, (parent, _) in list(children.items()) if of in (None, parent)]

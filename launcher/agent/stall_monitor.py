@@ -9,27 +9,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable
 
 from dlaunch.launcher.agent import rank_status
-from dlaunch.launcher.agent.attempt import Attempt
-from dlaunch.launcher.agent.waits import in_thread
-from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.interface import AttemptFault
+from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.failure import stalls, verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
-from dlaunch.launcher.rendezvous import queries
+from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
-from dlaunch.store import Store, StoreError
+from dlaunch.store import StoreError
 
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.1, 3.0
 
 
 class StallMonitor:
-    def __init__(
-        self, config: JobConfig, keys: Store, attempt: Attempt, on_timeout: Callable[[Failure], None]
-    ) -> None:
-        self._keys, self._attempt, self._on_timeout = keys, attempt, on_timeout
+    def __init__(self, services: AgentServices, attempt: Attempt) -> None:
+        config, self._store, self._post = services.config, services.store.job_store, services.post
+        self._attempt = attempt
         self._control_key = config.store.control_key
         self._warn, self._timeout = config.stall_warn, config.stall_timeout
         self._threshold = min(self._warn, self._timeout or self._warn)
@@ -49,36 +47,36 @@ class StallMonitor:
             if stalls.stalled_for(rank_status.known_views(attempt)) >= self._threshold:
                 with contextlib.suppress(StoreError):  # the rendezvous judges the store
                     if failure := await in_thread(self._investigate):
-                        self._on_timeout(
-                            dataclasses.replace(failure, log=attempt.log_path(failure.rank or 0))
-                        )
+                        log = attempt.log_path(failure.rank or 0)
+                        self._post(AttemptFault(dataclasses.replace(failure, log=log)))
                         return
 
     async def _probe(self) -> None:
         """A rank that waits with the GIL held cannot say so: its stack is taken, but seldom."""
         silent, now = [], self._loop.time()
-        for rank in self._attempt.ranks:
-            if rank.observer and rank.is_running:
-                rank.observer.probe()
+        for rank in self._attempt.ranks.values():
+            rank.check_presence()
+            if rank.monitor and rank.is_running:
+                rank.monitor.ask()
                 patience = max(1.0, self._threshold / 2)
-                if min(rank.observer.silent_for, now - self._forced.get(rank.number, -patience)) >= patience:
+                if min(rank.monitor.silent_for, now - self._forced.get(rank.number, -patience)) >= patience:
                     self._forced[rank.number] = now
-                    silent.append(rank.observer.force_stack(unless_stopped=True))
+                    silent.append(rank.monitor.force_stack(unless_stopped=True))
         await asyncio.gather(*silent)
 
     def _investigate(self) -> Failure | None:
-        keys = self._keys.prefixed(f"{self._attempt.place.keys}/stalls")
+        store = self._store.prefixed(f"{self._attempt.assignment.key_prefix}/stalls")
         # Many nodes suspect the same stall. The first in each stretch of time asks for all.
         stretch = int((self._loop.time() - self._attempt.began) / max(self._period, self._threshold / 10))
-        plan = queries.read_state(self._keys) if keys.add(f"asked/{stretch}", 1) == 1 else None
-        if plan is None or plan.attempt != self._attempt.place.attempt:
+        state = wire.read_state(self._store) if store.add(f"asked/{stretch}", 1) == 1 else None
+        if state is None or state.attempt != self._attempt.assignment.attempt:
             return None
-        node_ids = [seat.id for seat in plan.slots]
+        node_ids = [slot.id for slot in state.slots]
         ranks = self._ask(node_ids, Query("progress"))
         stalled = stalls.stalled_for(ranks)
         fatal = self._timeout is not None and stalled >= self._timeout
         episode = f"reported/{sum(rank.collectives for rank in ranks)}"
-        if not fatal and (stalled < self._warn or keys.add(episode, 0)):
+        if not fatal and (stalled < self._warn or store.add(episode, 0)):
             return None
         ranks = self._ask(node_ids, Query("stacks"))
         if stalls.stalled_for(ranks) < stalled:
@@ -86,15 +84,15 @@ class StallMonitor:
         failure = stalls.explain(ranks)
         if fatal:
             return failure
-        if keys.add(episode, 1) == 1:
+        if store.add(episode, 1) == 1:
             queries.tell(
-                self._keys, node_ids, Query("notice", verdict.describe_stall(failure, self._timeout))
+                self._store, node_ids, Query("stall", verdict.describe_stall(failure, self._timeout))
             )
         return None
 
     def _ask(self, node_ids: list[str], query: Query) -> list[RankView]:
         """Nothing, unless every node answers: a silent one is for the node timeout."""
         ours = dict.fromkeys(node_ids, self._control_key)  # on an open store, the others withhold stacks
-        answers = queries.ask(self._keys, node_ids, query, control_keys=ours).values()
-        current = [view for view in answers if view.attempt == self._attempt.place.attempt]
+        answers = queries.ask(self._store, node_ids, query, control_keys=ours).values()
+        current = [view for view in answers if view.attempt == self._attempt.assignment.attempt]
         return [rank for view in current for rank in view.ranks] if len(current) == len(node_ids) else []

@@ -6,16 +6,17 @@ import dataclasses
 import errno
 import ipaddress
 import socket
-import time
 
 from dlaunch.launcher.config.job import SHARED_JOB_ID, StoreChoice
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Node
-from dlaunch.store import Store, StoreTimeout, StoreUnavailable, connect
+from dlaunch.store import Store, StoreUnavailable, connect
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.housekeeping import addresses
-from dlaunch.store.net import listen, own_address
+from dlaunch.store.net import LOOPBACK, listen, own_address
+from dlaunch.store.retry import Deadline
+from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import StoreServer
 
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
@@ -26,15 +27,19 @@ _LINGER = 2.0
 _BUSY_PATIENCE = 3.0
 
 
-class StoreAccess:
-    def __init__(self, choice: StoreChoice, job_id: str) -> None:
-        self._token, self._job_id = choice.token, job_id
+class StoreHost:
+    job_store: Store  # the job's part of it, once it is open
+
+    def __init__(self, choice: StoreChoice, job_id: str, listener: socket.socket | None) -> None:
+        self._token, self._job_id, self._listener = choice.token, job_id, listener
         self._server: StoreServer | None = None
         self._is_private = choice.url is None
-        self._if_busy, self._busy_since = choice.if_busy, 0.0
+        self._if_busy = choice.if_busy
+        self._busy_until: Deadline | None = None
         self.url = choice.url or ""
 
     def open(self, node: Node) -> tuple[Store, Node]:
+        """One try. It blocks."""
         if self._server is None:
             self._serve_if_ours()
         try:
@@ -43,7 +48,7 @@ class StoreAccess:
             self._check_port()
             raise
         try:
-            served_for = self._job_id if self._server else _served_for(store)
+            served_for = self._job_id if self._server else wire.served_for(store)
             self._check_job_id(served_for)
             ours, theirs = addresses(store)
         except BaseException:
@@ -56,28 +61,26 @@ class StoreAccess:
             serves_store=self._server is not None,
             store_is_embedded=served_for is not None,
         )
-        return wire.job_keys(store, self._job_id), node
+        self.job_store = wire.job_store(store, self._job_id)
+        return self.job_store, node
 
     def close(self) -> None:
         if self._server:
             self._server.close(linger=0 if self._is_private else _LINGER)
 
     def _serve_if_ours(self) -> None:
-        listener = listen("127.0.0.1", 0) if self._is_private else _claim(StoreAddress.parse(self.url))
-        if listener:
-            self._server = StoreServer(
-                listener, self._token, initial={wire.SERVED_FOR_KEY: self._job_id.encode()}
-            )
-            self._server.start()
-            self.url = self.url or f"tcp://127.0.0.1:{self._server.port}"
+        listener = self._listener or (None if self._is_private else _claim(StoreAddress.parse(self.url)))
+        if listener or self._is_private:
+            self._server = serve(self._token, listener, initial={wire.SERVED_FOR_KEY: self._job_id.encode()})
+            self.url = self.url or f"tcp://{LOOPBACK}:{self._server.port}"
 
     def _check_port(self) -> None:
         """The address is ours, yet we can neither serve there nor reach a store."""
         address = StoreAddress.parse(self.url)
         if not self._if_busy or self._server or not own_address(address.host):
             return
-        self._busy_since = self._busy_since or time.monotonic()
-        if time.monotonic() - self._busy_since >= _BUSY_PATIENCE:
+        self._busy_until = self._busy_until or Deadline(_BUSY_PATIENCE)
+        if not self._busy_until.left:
             raise UsageError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
 
     def _check_job_id(self, served_for: str | None) -> None:
@@ -94,16 +97,8 @@ class StoreAccess:
             )
 
 
-def _served_for(store: Store) -> str | None:
-    """The job whose node serves this store."""
-    try:
-        return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
-    except StoreTimeout:
-        return None
-
-
 def _claim(address: StoreAddress) -> socket.socket | None:
-    """Only the machine that has an address can bind it. Names prove nothing: they have aliases."""
+    """Only the machine that has an address can bind it."""
     if address.scheme != "tcp":
         return None
     if (own := own_address(address.host)) is None:

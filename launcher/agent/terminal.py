@@ -6,13 +6,25 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from dlaunch.launcher.output.console import Console
+from dlaunch.launcher.output.stream import RankStream
 
 _BACKGROUND_PAUSE = 0.2
 
 
-def open_stdin(on_input: Callable[[], None]) -> tuple[int, TerminalRelay | None]:
-    """A descriptor for rank 0, which the caller closes; and the relay that feeds it, if there is one."""
+def open_stdin(console: Console, streams: Sequence[RankStream]) -> tuple[int, TerminalRelay | None]:
+    """A descriptor for rank 0, which the caller closes; and the relay that feeds it, if there is one.
+
+    `streams` are where rank 0's prompts appear.
+    """
+
+    def on_input() -> None:
+        for stream in streams:
+            stream.prompt_was_answered()
+        console.user_ended_line()
+
     if not os.isatty(0):
         return os.dup(0), None
     reader, writer = os.pipe()

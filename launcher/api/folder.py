@@ -14,7 +14,6 @@ class CallRequest:
     job_id: str
     env: dict[str, str]
     packages: dict[str, str]  # those that the function uses, with the file that the caller loaded
-    mark: str  # in front of the agent's own words
     path: list[str]  # the caller's sys.path
     argv: list[str]
 

@@ -11,9 +11,7 @@ import subprocess
 import sys
 import time
 
-from dlaunch.launcher import codec
 from dlaunch.launcher.api.folder import CallFolder
-from dlaunch.launcher.remote.protocol import Event
 
 # The working folder comes off the path: a user's select.py is for the ranks. The caller's path goes last,
 # for a dlaunch that was found only there.
@@ -28,8 +26,7 @@ _LONGEST_SLEEP = 3600.0
 class Job:
     def __init__(self, folder: CallFolder, path: list[str]) -> None:
         self.id = os.urandom(3).hex()
-        self.mark = f"\0dlaunch-{os.urandom(12).hex()}"
-        self._lifeline, theirs = socket.socketpair()
+        self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(folder.path), str(os.getpid()), *path],
@@ -41,14 +38,12 @@ class Job:
         assert self._process.stdout and self._process.stderr
         self._pipes = {"stdout": self._process.stdout, "stderr": self._process.stderr}
         self._selector = selectors.PollSelector()
-        self._relays = {name: _Relay(name, self.mark.encode()) for name in self._pipes}
         for name, pipe in self._pipes.items():
-            self._selector.register(pipe, selectors.EVENT_READ, self._relays[name])
+            self._selector.register(pipe, selectors.EVENT_READ, _Relay(name))
 
-    def start(self, *, verbose: bool) -> None:
-        self._relays["stderr"].verbose = verbose
+    def start(self) -> None:
         with contextlib.suppress(OSError):  # it has died, and its output says why
-            self._lifeline.send(b"!")
+            self._control.send(b"!")
 
     def follow(self, timeout: float | None = None) -> bool:
         """Show the output until the job has ended. False if `timeout` passes first."""
@@ -78,13 +73,13 @@ class Job:
         """Stop the ranks and wait for them. If that is interrupted, the guardian kills them."""
         try:
             with contextlib.suppress(OSError):
-                self._lifeline.shutdown(socket.SHUT_RDWR)  # unlike close(), whatever forks hold copies
+                self._control.shutdown(socket.SHUT_RDWR)  # unlike close(), whatever forks hold copies
             self.follow()
             self._process.wait()
         finally:
             self._process.kill()
             self._process.wait()
-            self._lifeline.close()
+            self._control.close()
             for pipe in self._pipes.values():
                 pipe.close()
 
@@ -92,28 +87,15 @@ class Job:
 class _Relay:
     """Writes to `sys.stdout` or `sys.stderr`: notebooks and pytest replace those, not the descriptors."""
 
-    def __init__(self, name: str, mark: bytes) -> None:
-        self.verbose = False
-        self._name, self._mark, self._held = name, mark, b""
+    def __init__(self, name: str) -> None:
+        self._name = name
         encoding = getattr(getattr(sys, name), "encoding", None) or "utf-8"
         self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
 
     def feed(self, data: bytes) -> None:
         """No data is the end."""
-        rest, self._held = self._held + data, b""
-        while (at := rest.find(self._mark)) >= 0 and (end := rest.find(b"\n", at)) >= 0:
-            event = codec.loads(Event, rest[at + len(self._mark) : end])
-            wanted = event.text and (self.verbose or event.topic != "start")
-            self._write(rest[:at] + (f"dlaunch: {event.text}\n".encode() if wanted else b""))
-            rest = rest[end + 1 :]
-        at = rest.rfind(self._mark[:1])
-        if data and at >= 0 and self._mark.startswith(rest[at : at + len(self._mark)]):
-            rest, self._held = rest[:at], rest[at:]
-        self._write(rest, final=not data)
-
-    def _write(self, data: bytes, *, final: bool = False) -> None:
         stream = getattr(sys, self._name)
-        if (text := self._decoder.decode(data, final)) and stream:
+        if (text := self._decoder.decode(data, not data)) and stream:
             with contextlib.suppress(OSError, ValueError):  # the job outlasts a reader that has gone
                 stream.write(text)
                 stream.flush()

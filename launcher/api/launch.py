@@ -59,11 +59,9 @@ def launch(
         stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
         job = stack.enter_context(contextlib.closing(Job(folder, path)))  # it starts up while we pickle
         classes, packages = _pack(folder, fn, tuple(args), dict(kwargs or {}))
-        request = CallRequest(
-            nproc and int(nproc), job.id, env, packages, job.mark, path, [*map(str, sys.argv)]
-        )
+        request = CallRequest(nproc and int(nproc), job.id, env, packages, path, [*map(str, sys.argv)])
         folder.request.write_bytes(codec.dumps(request))
-        job.start(verbose="DLAUNCH_VERBOSE" in {*os.environ, *env})
+        job.start()
         if not job.follow(timeout):
             late = f"the ranks had not finished after {formatting.duration(timeout or 0)}, and were stopped"
             raise LaunchTimeout("\n".join(filter(None, [late, job.stacks()])))
@@ -132,7 +130,7 @@ def _error_for(
             where = f"rank {cause.rank} on {cause.host} raised:"
             error.__cause__ = RankTraceback("\n".join(filter(None, [where, trace.rstrip(), cause.hint])))
             return error
-    return DlaunchError(verdict.describe(dataclasses.replace(outcome, record=""), cause, "the launch"))
+    return DlaunchError(verdict.describe(dataclasses.replace(outcome, record=""), "the launch"))
 
 
 def _exception_of(cause: Failure, file: Path, classes: Sequence[type]) -> tuple[BaseException | None, str]:

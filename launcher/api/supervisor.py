@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import select
@@ -10,10 +11,11 @@ import shutil
 import signal
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from dlaunch.launcher import codec, launch
+from dlaunch.launcher import codec, events, launch, schedulers
 from dlaunch.launcher.api.folder import CallFolder, CallOutcome, CallRequest
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.cli import options
@@ -23,6 +25,9 @@ from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.store.errors import DlaunchError
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.output.console import Console
 
 _SCRIPT = Path(__file__).with_name("launched.py")
 # The options that a call takes from their variables. The others describe the user's jobs on a cluster.
@@ -39,15 +44,15 @@ def main(path: str, caller: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS)
     for signum in (signal.SIGTERM, signal.SIGCHLD):  # the caller may ignore them
         signal.signal(signum, signal.SIG_DFL)
-    folder, lifeline = CallFolder(Path(path)), os.dup(0)
+    folder, control = CallFolder(Path(path)), os.dup(0)
     _to_null(0)
 
     def stop_with_caller() -> None:
-        _hear(lifeline, int(caller))
+        _hear(control, int(caller))
         os.kill(os.getpid(), signal.SIGTERM)
 
     try:
-        if _hear(lifeline, int(caller)):  # the call is ready
+        if _hear(control, int(caller)):  # the call is ready
             watcher = threading.Thread(target=stop_with_caller, daemon=True)
             watcher.start()
             _run_job(folder)
@@ -58,25 +63,36 @@ def main(path: str, caller: str) -> None:
     os._exit(0)  # the caller is waiting, and there is nothing left to flush
 
 
-def _hear(lifeline: int, caller: int) -> bool:
+def _hear(control: int, caller: int) -> bool:
     """Wait for a byte from the caller. False if it has let go, or died."""
     poller = select.poll()
-    poller.register(lifeline, select.POLLIN)
+    poller.register(control, select.POLLIN)
     # A process that the caller forked keeps the socket open beyond the caller's death.
     while os.getppid() == caller:
         if poller.poll(_ORPHAN_CHECK * 1000):
-            return bool(os.read(lifeline, 1))
+            return bool(os.read(control, 1))
     return False
 
 
 def _run_job(folder: CallFolder) -> None:
     try:
         config = _configure(folder)
-        finished = CallOutcome(config.nproc, launch.run_node(config))
+        finished = CallOutcome(
+            config.nproc, launch.run_node(config, functools.partial(_report, config.verbose))
+        )
     except (DlaunchError, OSError) as error:
         finished = CallOutcome(0, launch.failed_start(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     folder.outcome.write_bytes(codec.dumps(finished))
+
+
+def _report(verbose: int, console: Console) -> events.Subscriber:
+    """The caller raises the verdict, and a call's start is worth no line."""
+    from dlaunch.launcher.output.reporter import StatusReporter
+
+    reporter = StatusReporter(console)
+    unsaid = events.JobEnded if verbose else (events.JobEnded, events.AttemptStarted)
+    return lambda event: None if isinstance(event, unsaid) else reporter(event)
 
 
 def _configure(folder: CallFolder) -> JobConfig:
@@ -93,9 +109,7 @@ def _configure(folder: CallFolder) -> JobConfig:
         values = command.make_context("launch", words, default_map={"grace": _GRACE}).params
     except click.BadParameter as error:
         raise UsageError(f"{error.param and error.param.envvar}={error.message}") from None
-    config = dataclasses.replace(
-        configure.configure(LaunchRequest.from_options(values)), relay_mark=request.mark
-    )
+    config = configure.configure(schedulers.in_this_step(LaunchRequest.from_options(values)))
     if values["preload"] == "auto" and config.nproc > 1:
         return dataclasses.replace(config, preload=_choose_preload(request))
     return config

@@ -24,6 +24,7 @@ class Family:
 
     def __init__(self, mark: str) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # a stopped guardian must still clear up after the agent
 
     def add(self, child: int) -> None:
         """The kernel keeps track."""
@@ -84,6 +85,12 @@ def start_time(pid: int) -> str:
     return fields[19] if len(fields) > 19 and fields[0] != "Z" else ""
 
 
+def has_ended(pid: int) -> bool:
+    """With all its threads, though its parent may not have reaped it."""
+    status = _status(pid)
+    return status.get("State", "Z").startswith("Z") and status.get("Threads", "1") == "1"
+
+
 def namespace(kind: str) -> str:
     """Names our "pid" or "net" namespace, among those of all hosts."""
     try:
@@ -137,7 +144,7 @@ _LAST_SIGNAL = signal.SIGRTMAX  # type: ignore[attr-defined, unused-ignore]
 _DUMP = _LAST_SIGNAL - 3
 # For a stopped process: its main thread dumps, then waits in the handler until the next _DUMP.
 _DUMP_AND_HOLD = _LAST_SIGNAL - 2
-DUMP_SIGNALS = frozenset({_DUMP})  # what the inspector's thread must not block
+DUMP_SIGNALS = frozenset({_DUMP})  # what the probe's thread must not block
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
 
 

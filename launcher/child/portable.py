@@ -123,6 +123,10 @@ def start_time(pid: int) -> str:
         return ""
 
 
+def has_ended(pid: int) -> bool:
+    return not start_time(pid)
+
+
 def namespace(kind: str) -> str:
     """A host has one of each kind."""
     return os.uname().nodename

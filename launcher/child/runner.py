@@ -12,7 +12,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 from . import channel, jax_cluster, slurm
-from .inspector import Inspector
+from .probe import RankProbe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def run(program: list[str]) -> None:
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
     jax_cluster.announce_on_import()
-    Inspector(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
+    RankProbe(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
         _execute(program)
     except SystemExit as leaving:

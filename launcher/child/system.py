@@ -27,6 +27,7 @@ anonymous_file = _ours.anonymous_file
 # Looking at a process
 command_line = _ours.command_line
 start_time = _ours.start_time
+has_ended = _ours.has_ended
 namespace = _ours.namespace
 is_stopped = _ours.is_stopped
 handles = _ours.handles

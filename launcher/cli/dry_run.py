@@ -135,8 +135,12 @@ def _guess(
         common["OMP_NUM_THREADS"] = _LATER
     if config.error_files:
         common["TORCHELASTIC_ERROR_FILE"] = _LATER
-    own = (rank_env.rank_environment(config, assignment, facts, local_rank) for local_rank in range(nproc))
-    return [common | env for env in own]
+    return [
+        common
+        | rank_env.pmi_variables(assignment, local_rank, nproc)
+        | rank_env.rank_environment(config, assignment, facts, local_rank)
+        for local_rank in range(nproc)
+    ]
 
 
 def _agreed(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:

@@ -100,18 +100,14 @@ def _check_hosts(values: Mapping[str, Any]) -> tuple[Findings, bool]:
     from dlaunch.launcher.health import job
     from dlaunch.launcher.health.display.progress import ProgressDisplay
 
-    launch = job.as_job(LaunchRequest.from_options(values), values["time_limit"])
+    request, limit = job.find_nodes(LaunchRequest.from_options(values)), values["time_limit"]
     # Before there are threads to take them: the agent is to hear of an early Ctrl-C too.
     signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     # srun gathers the output of all its tasks.
-    if "SLURM_STEP_ID" in os.environ and launch.expected_hosts and launch.node_rank:
-        return job.check(launch, values["time_limit"], lambda _: None), False
-    # A descriptor of its own, since the job's output is diverted meanwhile.
-    with (
-        open(os.dup(2), "w", errors="replace") as stderr,
-        ProgressDisplay(Console(file=stderr, highlight=False, soft_wrap=True)) as progress,
-    ):
-        return job.check(launch, values["time_limit"], progress.update), True
+    if "SLURM_STEP_ID" in os.environ and request.expected_hosts and request.node_rank:
+        return job.HealthCheck(request, limit, lambda _: None).run(), False
+    with ProgressDisplay(Console(stderr=True, highlight=False, soft_wrap=True)) as progress:
+        return job.HealthCheck(request, limit, progress.update).run(), True
 
 
 def _show(findings: Findings, as_json: bool) -> None:

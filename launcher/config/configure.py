@@ -18,8 +18,6 @@ from dlaunch.store.token import find_token, new_token
 
 
 def configure(request: LaunchRequest) -> JobConfig:
-    if request.one_rank:  # it is told how many ranks to stand for; 0 is auto
-        request = replace(request, command=(*request.command, str(request.nproc or 0)), nproc=1, device="cpu")
     env = parse_env(request.env)
     command = program.resolve(
         request.command, module=request.module, no_python=request.no_python, python=request.python
@@ -67,6 +65,7 @@ def configure(request: LaunchRequest) -> JobConfig:
         master_port=request.master_port,
         role=request.role,
         error_files=request.error_files,
+        signals_reach_ranks=request.signals_reach_ranks,
     )
 
 
@@ -105,7 +104,6 @@ def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:
         expected_hosts=list(request.expected_hosts),
         preflight=request.preflight,
         started_nodes=started_nodes,
-        tolerant=request.tolerant,
     )
 
 

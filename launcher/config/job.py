@@ -48,4 +48,4 @@ class JobConfig:
     master_port: int = 0  # 0: a free one
     role: str = "default"
     error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
-    relay_mark: str = ""  # set when a first launcher speaks for this node: see remote/protocol.py
+    signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent

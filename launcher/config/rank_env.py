@@ -7,19 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from dlaunch.collectives.environment import CHECK_COLLECTIVES, PREFIX, JobEnvironment
+from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX, JobEnvironment
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.child import jax_cluster
 from dlaunch.launcher.child.channel import PMI_FD
 from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.failure.classify import OPEN_MPI_REFUSAL
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.store.address import join_host_port
 
-# In every process of one node, so that they can be found even when their parents are gone.
-NODE_MARK = PREFIX + "NODE"
-# Open MPI ignores PMI-1, and would make each rank a world of one. Asking it for a component that
-# does not exist makes its MPI_Init fail instead, and print this name.
-OPEN_MPI_REFUSAL = "dlaunch_cannot_start_open_mpi"
 # The kernel's limit on one environment string, less room for the name.
 LONGEST_VALUE = 128 * 1024 - 64
 
@@ -121,10 +117,10 @@ def rank_environment(
     env = {
         **job.variables(),
         **facts.interfaces,
-        **dict.fromkeys(("ROLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PMI_RANK"), rank),
-        **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PMI_SIZE"), size),
-        **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE", "MPI_LOCALRANKID"), local_rank),
-        **dict.fromkeys(("PADDLE_LOCAL_SIZE", "MPI_LOCALNRANKS"), config.nproc),
+        **dict.fromkeys(("ROLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"), rank),
+        **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"), size),
+        **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"), local_rank),
+        "PADDLE_LOCAL_SIZE": config.nproc,
         **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), assignment.node_rank),
         **dict.fromkeys(("GROUP_WORLD_SIZE", "PADDLE_NNODES"), assignment.nnodes),
         "ROLE_NAME": config.role or "default",
@@ -140,7 +136,6 @@ def rank_environment(
             join_host_port(assignment.master_address, paddle_port),
         ),
         "PADDLE_CURRENT_ENDPOINT": endpoint,
-        "PMI_FD": PMI_FD,
     }
     if config.device != "cpu":
         env[f"FLAGS_selected_{config.device}s"] = local_rank
@@ -150,3 +145,13 @@ def rank_environment(
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
     return texts
+
+
+def pmi_variables(assignment: Assignment, local_rank: int, nproc: int) -> dict[str, str]:
+    numbers = {
+        "PMI_FD": PMI_FD,
+        "PMI_RANK": assignment.first_rank + local_rank,
+        "PMI_SIZE": assignment.world_size,
+    }
+    numbers |= {"MPI_LOCALRANKID": local_rank, "MPI_LOCALNRANKS": nproc}
+    return {name: str(number) for name, number in numbers.items()}

@@ -61,8 +61,7 @@ class LaunchRequest:
     omp_threads: int | None = None  # the default for several ranks on a node; None shares out the CPUs
     open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
     busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
-    tolerant: bool = False
-    one_rank: bool = False
+    signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
 
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> LaunchRequest:

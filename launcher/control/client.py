@@ -85,8 +85,8 @@ def _connect(secret: Secret, found: FoundJob) -> Store:
 
 def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
     job_id = found.job_id or _served_job_id(store, address)
-    store = wire.job_keys(store, job_id)
-    state, leader = queries.read_state(store), queries.read_leader(store)
+    store = wire.job_store(store, job_id)
+    state, leader = wire.read_state(store), wire.read_leader(store)
     if not (state or leader or found.run):
         raise NoSuchJob(f"the store {address} knows no job {job_id}")
     nodes = {}
@@ -100,10 +100,8 @@ def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
                 nodes[slot.id] = ExpectedNode(slot.host, range(first, first + slot.nproc))
             first += slot.nproc
     # Spares and nodes that wait have no slot; only the record knows them.
-    recorded = (
-        [node.entry.view for node in found.run.nodes if node.seems_alive(found.now)] if found.run else []
-    )
-    for view in recorded:
+    recorded = [node.entry for node in found.run.nodes if node.seems_alive(found.now)] if found.run else []
+    for view in (entry.view for entry in recorded if not entry.is_launcher):
         if view.id not in nodes or not nodes[view.id].host:
             nodes[view.id] = ExpectedNode(view.host)
     doubtful = is_over or (found.run is not None and not recorded)
@@ -114,7 +112,7 @@ def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
 def _control_keys(found: FoundJob) -> dict[str, str]:
     control_keys = {}
     for node in found.run.nodes if found.run else ():
-        if secret := node.secret():
+        if not node.entry.is_launcher and (secret := node.secret()):
             if not secret.control_key:  # the job has none, and may have thousands of records
                 break
             control_keys[node.entry.view.id] = secret.control_key
@@ -122,7 +120,6 @@ def _control_keys(found: FoundJob) -> dict[str, str]:
 
 
 def _served_job_id(store: Store, address: str) -> str:
-    try:
-        return store.get(wire.SERVED_FOR_KEY, timeout=0).decode(errors="replace")
-    except StoreTimeout:
-        raise UsageError(f"many jobs may use the store {address}, so give the job's id too") from None
+    if (job_id := wire.served_for(store)) is None:
+        raise UsageError(f"many jobs may use the store {address}, so give the job's id too")
+    return job_id

@@ -118,15 +118,17 @@ def _own_runs(job_id: str) -> tuple[list[Run], float, str]:
 
 def _running(runs: Sequence[Run], now: float) -> list[Run]:
     # Two runs cannot hold one id at one store, so the earlier is over however fresh its record.
-    latest = {(run.job_id, run.last.entry.meeting_place or run.last.stem): run for run in reversed(runs)}
+    latest = {(run.job_id, run.last.entry.store_identity or run.last.stem): run for run in reversed(runs)}
     possible = [run for run in reversed(latest.values()) if any(node.seems_alive(now) for node in run.nodes)]
     return [run for run in possible if run.seems_alive(now)] or possible
 
 
 def _is_at(run: Run, url: str) -> bool:
-    entry = run.last.entry
-    is_ours = not entry.store_is_local or entry.process.shares_our_loopback()
-    return is_ours and entry.store == str(StoreAddress.parse(url))
+    address, entries = str(StoreAddress.parse(url)), (node.entry for node in run.nodes)
+    return any(
+        entry.store == address and (not entry.store_is_local or entry.process.shares_our_loopback())
+        for entry in entries
+    )
 
 
 def _has_credentials(selector: JobSelector) -> bool:

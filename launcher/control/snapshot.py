@@ -13,7 +13,8 @@ from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.record.archive import Run
-from dlaunch.launcher.rendezvous import queries
+from dlaunch.launcher.record.entry import Entry
+from dlaunch.launcher.rendezvous import queries, wire
 
 # "dead": it left no verdict and has stopped writing its record. "unknown": it may have died just now.
 State = Literal["running", "ended", "dead", "unknown"]
@@ -88,16 +89,28 @@ def of_record(run: Run, now: float) -> Snapshot:
     return Snapshot(
         run.job_id,
         "running" if running else "ended" if ended else "dead",
-        run.last.entry.store,
+        run.store,
         run.last.entry.program,
         age=max(0.0, now - run.last.written),
         elapsed=(now if running else run.last.written) - run.began,
-        nodes=[entry.view for entry in current],
+        nodes=_node_views(current),
         output={int(rank): lines for entry in current for rank, lines in entry.output.items() if lines},
         notes=sorted(((max(0.0, age), text) for text, age in notes.items()), reverse=True),
         exit_code=ended[-1].exit_code if ended else None,
         verdict=ended[-1].verdict if ended else "",
     )
+
+
+def _node_views(entries: list[Entry]) -> list[NodeView]:
+    """Each node's own. For a host that does not share this home, what its launcher heard of it."""
+    views = [entry.view for entry in entries if not entry.is_launcher]
+    known = {view.host for view in views}
+    for heard in (entry.view for entry in entries if entry.is_launcher):
+        by_host: dict[str, list[RankView]] = {}
+        for rank in heard.ranks:
+            by_host.setdefault(rank.host, []).append(rank)
+        views += [dataclasses.replace(heard, host=h, ranks=r) for h, r in by_host.items() if h not in known]
+    return views or [entry.view for entry in entries]
 
 
 def _outlived_the_rest(run: Run) -> bool:
@@ -110,12 +123,12 @@ def _ask(found: FoundJob, client: JobClient, kind: Literal["status", "stacks"]) 
     if client.nodes:
         answers = client.ask(list(client.nodes), queries.Query(kind), client.timeout)
     if not answers:
-        state = queries.read_state(client.store)
+        state = wire.read_state(client.store)
         if state and state.phase == "done" and state.outcome and found.run is None:
             return _of_outcome(client, state.outcome)
         return None
     recorded = Snapshot(client.job_id, "running")
-    if found.run and any(node.entry.view.id in answers for node in found.run.nodes):
+    if found.run and any(node.entry.view.id in answers or node.entry.is_launcher for node in found.run.nodes):
         recorded = of_record(found.run, found.now)
     return Snapshot(
         client.job_id,
@@ -132,7 +145,7 @@ def _ask(found: FoundJob, client: JobClient, kind: Literal["status", "stacks"]) 
 
 
 def _of_outcome(client: JobClient, outcome: Outcome) -> Snapshot:
-    text = verdict.describe(outcome, outcome.cause, f"job {client.job_id}") if outcome.cause else ""
+    text = verdict.of_job(client.job_id, outcome)
     return Snapshot(client.job_id, "ended", client.address, exit_code=outcome.exit_code, verdict=text)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dlaunch.launcher.control import display, snapshot
 from dlaunch.launcher.control.client import JobClient, JobUnreachable, connect_to
 from dlaunch.launcher.control.lookup import ControlError, FoundJob
-from dlaunch.launcher.rendezvous import queries
+from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.store import StoreUnavailable
 
@@ -83,7 +83,7 @@ def _wait(client: JobClient) -> bool:
 
 
 def _is_done(client: JobClient) -> bool:
-    before, state = client.state, queries.read_state(client.store)
+    before, state = client.state, wire.read_state(client.store)
     if state is None or state == before:
         return False
     return state.phase == "done" or (

@@ -1,4 +1,4 @@
-"""Reads stacks, from the inspector, faulthandler or py-spy, and tells what a rank is doing in them."""
+"""Reads stacks, from the rank's probe, faulthandler or py-spy, and tells what a rank is doing in them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
-from dlaunch import collectives
-from dlaunch.launcher import api, child
+from dlaunch import collectives, launcher
 from dlaunch.launcher.failure.views import Frame
 
-_RUNNERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (child, api))
+_RUNNERS = tuple(os.path.join(launcher.__path__[0], folder, "") for folder in ("child", "api"))
 _LIBRARY = re.compile(
     rf"-packages/|/lib/python3[.\d]*/|^<frozen |^{re.escape(os.path.dirname(collectives.__file__))}/"
 )

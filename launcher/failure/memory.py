@@ -23,12 +23,14 @@ class OomWatch:
 
     def refresh(self) -> None:
         kills, self._kills = self._kills, self._count()
-        if self._kills > kills:
+        if (self._kills or 0) > (kills or 0):
             self._last_kill = time.monotonic()
 
-    def evidence(self) -> str:
-        """Empty unless the kernel has just killed a process of our group."""
+    def evidence(self) -> str | None:
+        """Empty unless the kernel has just killed a process of our group; None if it has no count here."""
         self.refresh()
+        if self._kills is None:
+            return None
         if time.monotonic() - self._last_kill >= _RECENT:
             return ""
         limit, folder = memory_limit()
@@ -39,12 +41,12 @@ class OomWatch:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return f"{used} on a machine with {formatting.size(total)}"
 
-    def _count(self) -> int:
+    def _count(self) -> int | None:
         for folder in self._folders:
             text = cgroups.read(folder, "memory.events") or cgroups.read(folder, "memory.oom_control")
             if match := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):
                 return int(match[1])
-        return 0
+        return None
 
 
 def memory_limit() -> tuple[int | None, str]:

@@ -1,13 +1,21 @@
-"""How an attempt and a job end, and which failure is to blame."""
+"""How a rank, an attempt and a job end."""
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped"]
+Kind = Literal[
+    "exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped", "internal"
+]
+# What a failure looks like by itself. root_cause.py weighs it against the others.
+Blame = Literal[
+    "cause",
+    "victim",  # it looks like the result of another failure
+    "peer-gone",  # a victim whose communication library found another rank gone
+    "suspect",  # no failure by itself, but it would explain the victims
+]
 
 
 @dataclass(frozen=True)
@@ -20,9 +28,7 @@ class Failure:
     detail: str = ""  # the traceback, the stack or the last lines
     hint: str = ""  # what to do about it
     log: str = ""  # where the rank's whole output is
-    secondary: bool = False  # looks like the result of another failure
-    missed_peer: bool = False  # a communication library found another rank gone
-    suspect: bool = False  # no failure by itself, but it would explain the secondary ones
+    blame: Blame = "cause"
     retry: bool = True  # another attempt could end differently
 
 
@@ -33,23 +39,11 @@ class Outcome:
     victims: str = ""  # ranks that failed after the cause, as ranges
     stopped: int = 0  # how many other ranks had to be stopped
     record: str = ""  # the command that shows the ranks' last output
-    casualties: list[Failure] = field(default_factory=list)  # whom a tolerant job went on without
+    whole_job: bool = False  # otherwise it tells why one node left, and the job may go on
 
     @property
     def exit_code(self) -> int:
         return self.cause.exit_code if self.cause else 0
-
-
-def find_cause(failures: Sequence[Failure]) -> Failure:
-    """The first failure that is not the echo of another. Order is by arrival: hosts share no clock."""
-    missed_peer = any(failure.missed_peer for failure in failures)
-
-    def doubt(failure: Failure) -> int:
-        if not failure.suspect:
-            return 3 if failure.secondary else 0
-        return 1 if failure.kind == "exception" else 2 if missed_peer else 4
-
-    return min(failures, key=doubt)
 
 
 def stopped_by(signum: int, host: str) -> Failure:

@@ -23,8 +23,19 @@ def headline(cause: Failure) -> str:
     return f"rank {cause.rank} on {cause.host} {'raised ' if cause.kind == 'exception' else ''}{message}"
 
 
-def describe(outcome: Outcome, cause: Failure, opening: str) -> str:
-    """`opening` names what ended: the job, or one attempt."""
+def of_job(job_id: str, outcome: Outcome) -> str:
+    """Empty after a success."""
+    return describe(outcome, f"job {job_id}")
+
+
+def of_attempt(outcome: Outcome) -> str:
+    return describe(outcome, f"attempt {outcome.attempts}")
+
+
+def describe(outcome: Outcome, opening: str) -> str:
+    """`opening` names what ended."""
+    if (cause := outcome.cause) is None:
+        return ""
     if cause.kind == "stopped":
         return "\n  ".join(filter(None, [f"{opening} was {cause.message}", cause.hint]))
     lines = [

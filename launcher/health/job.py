@@ -1,29 +1,32 @@
-"""Runs a health check as a job, and has findings however that ends."""
+"""Runs a health check as an ordinary elastic job, and has findings however that ends.
+
+It begins with the nodes that have come by the join timeout, and begins again without any that is lost.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import asyncio
 import math
 import os
 import signal
-import threading
 from collections.abc import Callable
+from dataclasses import replace
 
-from dlaunch.launcher import codec, formatting, launch, schedulers
+from dlaunch.launcher import codec, events, formatting, launch, schedulers
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
-from dlaunch.launcher.config.job import MAX_NODES
+from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import EXIT_USAGE, UsageError
-from dlaunch.launcher.failure.outcome import Outcome
-from dlaunch.launcher.health import casualties
-from dlaunch.launcher.health.brief import Brief
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.health import node_faults
+from dlaunch.launcher.health.check_config import CheckConfig, ProberReport
 from dlaunch.launcher.health.findings import Check, CheckProgress, Findings
 from dlaunch.launcher.health.host import examine
-from dlaunch.launcher.health.relay import Audience
 
 _PROBER = "dlaunch.launcher.health.prober"
 _GRACE = 4.0
+_RESTARTS = 4
 # The probers keep the time limit themselves. For when none can, this many node timeouts are added to it.
 _OVERTIME = 3
 
@@ -35,98 +38,130 @@ class Stopped(Exception):
         self.exit_code = exit_code
 
 
-def as_job(request: LaunchRequest, time_limit: float) -> LaunchRequest:
-    """The job that checks what `request` would launch. Under Slurm this may become srun."""
-    job = schedulers.resolve(request)
-    if isinstance(job, schedulers.SrunStep):
+def find_nodes(request: LaunchRequest) -> LaunchRequest:
+    """Under Slurm this may become srun."""
+    found = schedulers.resolve(request)
+    if isinstance(found, schedulers.SrunStep):
         # The others end without a frozen agent, which only srun can then remove.
-        dataclasses.replace(job, words=(*job.words, f"--wait={math.ceil(request.join_timeout)}")).execute()
-    if job.lists_hosts and job.nnodes:  # the spares are checked too
-        job = dataclasses.replace(job, nnodes=(job.nnodes[0], MAX_NODES))
+        replace(found, words=(*found.words, f"--wait={math.ceil(request.join_timeout)}")).execute()
     # Never the id of a real job, which the check would join.
-    job_id = f"{job.job_id}.health-check" if job.job_id else "health-check"
-    if job.lists_hosts and not request.job_id:
+    job_id = f"{found.job_id}.health-check" if found.job_id else "health-check"
+    if found.lists_hosts and not request.job_id:
         job_id += f".{os.urandom(3).hex()}"
-    command = (_PROBER, codec.dumps(_brief(job, time_limit)).decode())
-    job = dataclasses.replace(job, job_id=job_id, command=command, module=True, no_prefix=True)
-    return dataclasses.replace(job, tolerant=True, one_rank=True, preload="none", grace=_GRACE)
+    return replace(found, job_id=job_id, command=(_PROBER,), module=True, preload="none")
 
 
-def check(job: LaunchRequest, time_limit: float, on_progress: Callable[[CheckProgress], None]) -> Findings:
-    """The caller holds back the signals that stop a job, as `run` does."""
-    if not (job.lists_hosts or job.store or job.python or (job.nnodes or (1, 1))[1] > 1):
-        configure.configure(job)  # refuses what a job would
-        return _check_here(job, time_limit, on_progress)
-    joins = 2 if job.lists_hosts else 1  # the logins have a join timeout of their own
-    longest = joins * job.join_timeout + time_limit + _OVERTIME * job.node_timeout
-    overdue, audience = threading.Event(), Audience(on_progress)
+class HealthCheck:
+    """Of what `request` would launch. The caller holds back the job's signals."""
 
-    def give_up() -> None:
-        overdue.set()
-        os.kill(os.getpid(), signal.SIGTERM)
+    def __init__(
+        self, request: LaunchRequest, time_limit: float, on_progress: Callable[[CheckProgress], None]
+    ) -> None:
+        self._request, self._on_progress, self._here = request, on_progress, os.uname().nodename
+        listed, python = request.lists_hosts, request.python or ""
+        own_store = not (listed or request.store)
+        self._config = CheckConfig(
+            request.nproc, request.device, python, time_limit, request.node_timeout, own_store, listed
+        )
+        self._nnodes, self._expected_hosts = request.nnodes or (1, 1), list(request.expected_hosts)
+        self._attempt = -1
+        self._report: ProberReport | None = None
+        self._failures: list[Failure] = []
+        self._longest = time_limit + _OVERTIME * request.node_timeout
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_overdue = False
 
-    timer = threading.Timer(longest, give_up)
-    timer.start()
-    try:
-        with audience.listening():
-            outcome = _run(job)
-    finally:
-        timer.cancel()
-    here, cause = os.uname().nodename, outcome.cause
-    if cause and cause.exit_code == EXIT_USAGE and not outcome.attempts:
-        raise UsageError(f"{cause.message}. {cause.hint}" if cause.hint else cause.message)
-    if cause and cause.kind == "stopped" and not overdue.is_set() and (job.lists_hosts or cause.host == here):
-        raise Stopped(cause.exit_code)
-    if audience.findings and not cause:
-        return casualties.with_casualties(audience.findings, outcome, by_rank=True)
-    reason = casualties.unfinished(here, outcome)
-    if overdue.is_set():
-        detail = f"the check was still running after {formatting.duration(longest)}"
-        reason = Check("time-limit", here, "fail", detail, casualties.FROZEN)
-    findings = audience.findings or Findings([], [])
-    if not (audience.findings or job.lists_hosts or overdue.is_set() or job.python):
-        findings = _check_here(job, time_limit, on_progress)
-    return _with(casualties.with_casualties(findings, outcome, by_rank=bool(audience.findings)), reason)
+    def run(self) -> Findings:
+        request = self._request
+        self._refuse_bad_usage()
+        if not (request.lists_hosts or request.store):
+            return self._check_here()
+        outcome = self._run_job()
+        cause, failures = outcome.cause, list(map(node_faults.of_failure, self._failures))
+        if (report := self._report) and report.findings:
+            waited = request.join_timeout
+            absent = node_faults.absent(report.claimed_ranks, self._nnodes, self._expected_hosts, waited)
+            return node_faults.with_failures(report.findings, [*absent, *failures])
+        if self._is_overdue:
+            detail = f"the check was still running after {formatting.duration(self._longest)}"
+            reason = Check("time-limit", self._here, "fail", detail, node_faults.FROZEN)
+        elif cause and cause.exit_code == EXIT_USAGE and not outcome.attempts:
+            raise UsageError(f"{cause.message}. {cause.hint}" if cause.hint else cause.message)
+        elif cause and cause.kind == "stopped" and (request.lists_hosts or cause.host == self._here):
+            raise Stopped(cause.exit_code)
+        else:
+            reason = node_faults.unfinished(self._here, outcome)
+        own = Findings([], []) if request.lists_hosts or self._is_overdue else self._check_here()
+        own = replace(own, checks=[check for check in own.checks if check.name != "store"])
+        return node_faults.with_failures(own, [*failures, reason])
 
+    def _refuse_bad_usage(self) -> None:
+        """What a job would refuse on this machine. Too few devices are a finding."""
+        request = self._request
+        if not request.lists_hosts:
+            configure.configure(replace(request, nproc=1, device="cpu"))
+        elif request.python:
+            from dlaunch.launcher.remote import login, ssh
 
-def _run(job: LaunchRequest) -> Outcome:
-    try:
-        if job.lists_hosts:
-            from dlaunch.launcher.remote import ssh
+            if any(map(login.is_this_machine, ssh.plan(request)[0])):
+                configure.configure(LaunchRequest(request.command, module=True, python=request.python))
 
-            return ssh.start(job)
-        return launch.run_node(configure.configure(job))
-    except OSError as error:
-        return launch.failed_start(error)
+    def _check_here(self) -> Findings:
+        """This machine alone, with no store."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+        self._on_progress(CheckProgress(f"examining {self._here}", 0, 1))
+        env = {**os.environ, **configure.parse_env(self._request.env)}
+        setting, checks = self._config.setting(self._here, env)
+        checks += examine(self._here, setting, quick=False).checks
+        bad_nodes = [self._here] if any(check.status == "fail" for check in checks) else []
+        return Findings([self._here], checks, bad_nodes=bad_nodes)
 
+    def _run_job(self) -> Outcome:
+        request = self._request
+        job = replace(request, last_call=request.join_timeout, max_restarts=_RESTARTS, grace=_GRACE)
+        job = replace(job, python=None, output=SILENT, record=False)
+        try:
+            if request.lists_hosts:
+                from dlaunch.launcher.remote import ssh
 
-def _brief(job: LaunchRequest, time_limit: float) -> Brief:
-    listed = job.lists_hosts
-    return Brief(job.device, time_limit, job.node_timeout, not (listed or job.store), listed)
+                everyone = (1, len(ssh.plan(request)[0]))  # the spares too
+                return ssh.start(replace(job, nnodes=everyone), lambda _: self._hear, self._as_prober)
+            job = self._as_prober(replace(job, nnodes=(1, request.max_nodes)))
+            return launch.run_node(configure.configure(job), lambda _: self._hear)
+        except OSError as error:
+            return launch.failed_start(error)
 
+    def _as_prober(self, node: LaunchRequest) -> LaunchRequest:
+        """One rank stands for those that the node would run."""
+        config = codec.dumps(replace(self._config, nproc=node.nproc)).decode()
+        return replace(node, command=(_PROBER, config), nproc=1, device="cpu")
 
-def _check_here(
-    job: LaunchRequest, time_limit: float, on_progress: Callable[[CheckProgress], None]
-) -> Findings:
-    """This machine alone, with no store."""
-    here = os.uname().nodename
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
-    on_progress(CheckProgress(f"examining {here}", 0, 1))
-    env = {**os.environ, **configure.parse_env(job.env)}
-    setting, checks = _brief(job, time_limit).setting(here, job.nproc, env)
-    checks += examine(here, setting, quick=False).checks
-    return Findings([here], checks, bad_nodes=[here] if any(c.status == "fail" for c in checks) else [])
+    def _hear(self, event: events.Event) -> None:
+        match event:
+            case events.NodesStarted(hosts):
+                self._nnodes, self._expected_hosts = (len(hosts), len(hosts)), hosts
+            case events.Waiting(text):
+                self._on_progress(CheckProgress(f"waiting: {text}", 0, 1))
+            case events.Joined(attempt):
+                self._attempt = attempt
+                self._restart_timer(self._longest)
+            case events.Message(text):
+                report = codec.loads(ProberReport, text.encode())
+                if report.attempt == self._attempt:
+                    self._report = report
+                    self._on_progress(report.progress)
+            case events.HostFailed(failure):
+                self._failures.append(failure)
+            case events.AttemptFailed(Outcome(cause)) if cause:
+                self._report = None
+                self._failures += [cause] if cause.rank is not None else []  # the probers name lost nodes
+                self._restart_timer(self._request.join_timeout + self._longest)
 
+    def _restart_timer(self, seconds: float) -> None:
+        def give_up() -> None:
+            self._is_overdue = True
+            os.kill(os.getpid(), signal.SIGTERM)
 
-def _with(findings: Findings, failure: Check | None) -> Findings:
-    if failure is None:
-        return findings
-    checks = [check for check in findings.checks if check.name != "store"]
-    # A store that is lost, or a limit that is reached, is not the fault of the node that says so.
-    blamed = [] if failure.name in ("store", "time-limit") else [failure.host]
-    return dataclasses.replace(
-        findings,
-        hosts=list(dict.fromkeys([*findings.hosts, failure.host])),
-        checks=[*checks, failure],
-        bad_nodes=list(dict.fromkeys([*findings.bad_nodes, *blamed])),
-    )
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, give_up)

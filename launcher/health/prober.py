@@ -1,88 +1,128 @@
-"""The program of a health check's job, with one rank on each node. It carries out the conductor's orders."""
+"""The program of a health check's job, with one rank on each node."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 import signal
 import sys
-import time
-from typing import Any
+from collections.abc import Collection
 
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.launcher import codec
-from dlaunch.launcher.health import peers, relay, sums
-from dlaunch.launcher.health.brief import Brief
-from dlaunch.launcher.health.conference import LAST, Attendant, Conductor, Order
+from dlaunch.launcher.health import all_reduce_check, node_faults, peers
+from dlaunch.launcher.health.all_reduce_check import GroupMember
+from dlaunch.launcher.health.check_config import CheckConfig, ProberReport
+from dlaunch.launcher.health.cluster_check import ClusterCheck, HostAnswer, LinkAnswer, LinkTargets
+from dlaunch.launcher.health.fault_isolation import Trial
+from dlaunch.launcher.health.findings import CheckProgress, Findings
 from dlaunch.launcher.health.host import examine
-from dlaunch.launcher.health.inquiry import Examined, Inquiry, Probed, Probes
 from dlaunch.launcher.health.links.listener import Listener
 from dlaunch.launcher.health.links.prober import probe_round
 from dlaunch.launcher.health.links.schedule import Round
-from dlaunch.launcher.rendezvous import wire
-from dlaunch.launcher.rendezvous.state import JobState
-from dlaunch.store import Store, connect
+from dlaunch.launcher.health.lockstep import Lockstep
+from dlaunch.launcher.rank_client import RankClient
+from dlaunch.launcher.rendezvous import queries, wire
+from dlaunch.launcher.rendezvous.state import JobState, NodeSlot
 
-# Where one command hears all probers, a few speak: enough that a frozen agent does not swallow the findings.
-_SPEAKERS = 3
+# Where one command hears all probers, a few report: enough that a frozen one does not swallow the findings.
+_REPORTERS = 3
 
 
 class Prober:
-    def __init__(self, brief: Brief, nproc: int | None, job: JobEnvironment, store: Store) -> None:
-        self._brief, self._me = brief, job.rank
-        self._deadline = time.monotonic() + brief.time_limit
-        self._keys = store.prefixed(job.key_prefix).prefixed("health")
-        sealed = wire.job_keys(store, os.environ["TORCHELASTIC_RUN_ID"]).get(wire.STATE_KEY)
-        plan = wire.decode(JobState, sealed)
-        assert isinstance(plan, JobState), "the agent that started us runs this plan"
-        self._plan = plan
-        self._host = peers.distinct([seat.host for seat in plan.slots])[job.rank]
-        setting, self._refusals = brief.setting(self._host, nproc, os.environ)
+    def __init__(self, config: CheckConfig, job: JobEnvironment) -> None:
+        self._config, self._me, self._client = config, job.rank, RankClient(job)
+        self._state = self._current_state()
+        self._slots = self._state.slots
+        self._nodes = self._all_nodes()
+        names = dict(zip(self._nodes, peers.distinct([n.host for n in self._nodes.values()]), strict=True))
+        self._hosts = [names.pop(slot.id) for slot in self._slots]
+        self._lost_hosts = list(names.values())
+        self._host = self._hosts[job.rank]
+        setting, self._refusals = config.setting(self._host, os.environ)
         self._setting = dataclasses.replace(
-            setting, store=job.store_url, token=job.token, address=plan.slots[job.rank].address
+            setting,
+            store=job.store_url,
+            token=job.token,
+            address=self._slots[job.rank].address,
+            python=config.python and (shutil.which(config.python) or config.python),
         )
-        self._secret = (self._keys.compare_set("secret", None, os.urandom(16)) or b"").hex()
+        store = self._client.job_store.prefixed(f"{self._state.key_prefix}/health")
+        self._secret = (store.compare_set("secret", None, os.urandom(16)) or b"").hex()
+        self._lockstep = Lockstep(store, self._me, config.patience, config.time_limit, self._find_frozen)
+        self._listener = Listener(self._secret)
 
     def run(self) -> None:
-        with Listener(self._secret) as listener:
-            attendant = Attendant(self._keys, self._me, self._brief.patience, self._conduct)
-            for order, part in attendant.orders():
-                if not self._brief.one_audience or self._me < _SPEAKERS or attendant.conducts:
-                    relay.tell_progress(order.progress)
-                    if order.task == LAST:
-                        relay.tell_findings(self._me, order.findings)
-                if part is not None:
-                    attendant.answer(self._carry_out(order, part, listener.port))
+        with self._listener:
+            addresses = dict(zip(self._hosts, (slot.address for slot in self._slots), strict=True))
+            name = self._state.key_prefix.replace("/", ".")
+            findings = ClusterCheck(self._lockstep, self, addresses, name).findings()
+            findings = node_faults.with_failures(findings, map(node_faults.lost, self._lost_hosts))
+            everyone = dict.fromkeys(range(len(self._slots)), findings)
+            self._lockstep.step(
+                "the report", everyone, self._report_findings, CheckProgress, queries.PATIENCE
+            )
+        if self._lockstep.silent and self._current_state():  # a frozen prober would never exit
+            self._client.stop_job("the health check")
 
-    def _conduct(self) -> None:
-        conductor = Conductor(self._keys, self._brief.patience, self._deadline)
-        conductor.conclude(Inquiry(conductor, self._plan.slots, self._plan.run).findings())
+    def _current_state(self) -> JobState:
+        """A prober whose agent is frozen outlives its attempt, and must then keep out of the next."""
+        state, client = wire.read_state(self._client.job_store), self._client
+        if state is None or state.key_prefix != f"{client.run}/{client.attempt}":
+            sys.exit("the job has gone on without this prober")
+        return state
 
-    def _carry_out(self, order: Order, part: Any, port: int) -> object:
-        if order.task == "examine":
-            return self._examine(order.allowance, port)
-        if order.task == "sum":
-            return sums.take_part(codec.build(sums.Place, part), self._setting, order.allowance)
-        probes = codec.build(Probes, part)
-        listeners = {host: (address, probes.ports[host]) for host, address in probes.addresses.items()}
-        round_ = Round([(self._host, target) for target in listeners], probes.bandwidth)
-        return Probed(probe_round(round_, self._host, listeners, self._secret))
+    def _all_nodes(self) -> dict[str, NodeSlot]:
+        """Those of the first attempt too, which may have been lost since."""
+        first = self._client.job_store.compare_set(
+            f"{self._state.run}/health", None, codec.dumps(self._state)
+        )
+        return {slot.id: slot for slot in (*codec.loads(JobState, first or b"").slots, *self._slots)}
 
-    def _examine(self, limit: float, port: int) -> Examined:
+    def _find_frozen(self, probers: Collection[int]) -> list[int]:
+        """An agent that does not answer is for the rendezvous, which starts the check again without it."""
+        node_ids = [self._slots[who].id for who in probers]
+        views = queries.ask(
+            self._client.job_store, node_ids, queries.Query("progress"), self._config.patience
+        )
+        return [rank.rank for view in views.values() for rank in view.ranks if rank.state == "stopped"]
+
+    # This host's part in each step
+
+    def report(self, progress: CheckProgress, findings: Findings | None = None) -> None:
+        silent, attempt = self._lockstep.silent, self._state.attempt
+        if self._config.one_reader and sum(who not in silent for who in range(self._me)) >= _REPORTERS:
+            return
+        claimed = [slot.claimed_rank for slot in self._nodes.values()] if findings else []
+        text = codec.dumps(ProberReport(attempt, progress, findings, claimed)).decode()
+        self._client.publish(text, [self._slots[who].id for who in silent] if findings else ())
+
+    def _report_findings(self, findings: Findings) -> CheckProgress:
+        self.report(done := CheckProgress("done", 1, 1), findings)
+        return done
+
+    def examine(self, limit: float) -> HostAnswer:
         setting = dataclasses.replace(self._setting, time_limit=limit)
-        if self._brief.own_store:
+        if self._config.own_store:
             setting = dataclasses.replace(setting, store=None, token=None, address=None)
         report = examine(self._host, setting, quick=False)
         report = dataclasses.replace(report, checks=[*self._refusals, *report.checks])
-        return Examined(report, port, setting.device)
+        return HostAnswer(report, self._listener.port, setting.device)
+
+    def probe(self, targets: LinkTargets) -> LinkAnswer:
+        round_ = Round([(self._host, target) for target in targets.listeners], targets.bandwidth)
+        return LinkAnswer(probe_round(round_, self._host, targets.listeners, self._secret))
+
+    def all_reduce(self, member: GroupMember, limit: float) -> Trial:
+        return all_reduce_check.take_part(member, self._setting, limit)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that children are seen out
-    brief, nproc = codec.loads(Brief, sys.argv[1].encode()), int(sys.argv[2]) or None
     job = JobEnvironment.current()
     assert job, "only `dlaunch health-check` runs this"
-    Prober(brief, nproc, job, connect(job.store_url, token=job.token)).run()
+    Prober(codec.loads(CheckConfig, sys.argv[1].encode()), job).run()
 
 
 if __name__ == "__main__":

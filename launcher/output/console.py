@@ -12,6 +12,8 @@ from dlaunch.launcher.output.screen import Screen
 from dlaunch.launcher.output.writer import HIGH_WATER, Writer
 
 STDOUT, STDERR = 1, 2
+# After a failure or a stop, output that nobody reads for this long is given up.
+FLUSH_PATIENCE = 2.0
 _RED = "\x1b[1;31m"
 _PLAIN = "\x1b[0m"
 
@@ -95,10 +97,11 @@ class Console:
 
     def _new_writer(self) -> Writer:
         return Writer(
-            lambda name, error: self._post(self._on_error, name, error), lambda: self._post(self._on_progress)
+            lambda name, error: self.call_from_thread(self._on_error, name, error),
+            lambda: self.call_from_thread(self._on_progress),
         )
 
-    def _post(self, callback: Callable[..., None], *arguments: object) -> None:
+    def call_from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback, *arguments)
 

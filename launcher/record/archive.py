@@ -22,7 +22,7 @@ _MISSED_WRITES = 4
 
 
 @dataclass(frozen=True)
-class Filed:
+class EntryFile:
     """An entry as it was found."""
 
     entry: Entry
@@ -50,15 +50,22 @@ class Filed:
 
 @dataclass(frozen=True)
 class Run:
-    nodes: list[Filed]  # the one that wrote last comes last
+    nodes: list[EntryFile]  # the one that wrote last comes last
 
     @property
-    def last(self) -> Filed:
+    def last(self) -> EntryFile:
         return self.nodes[-1]
 
     @property
     def job_id(self) -> str:
         return self.last.entry.job_id
+
+    @property
+    def store(self) -> str:
+        """By an address that holds on other hosts too, if any node knows one."""
+        return max(
+            (node.entry for node in self.nodes), key=lambda e: (bool(e.store), not e.store_is_local)
+        ).store
 
     @property
     def began(self) -> float:
@@ -137,20 +144,27 @@ def job_ids(root: str) -> list[str]:
 
 
 def read_runs(folder: str) -> list[Run]:
-    """Oldest first. Nodes are of one run if they met at the same store and their lives overlap."""
-    runs: list[list[Filed]] = []
-    open_runs: dict[str, tuple[list[Filed], float]] = {}
+    """Oldest first. Nodes are of one run if one command started them, or if they met at the same store and
+    their lives overlap."""
+    runs: list[list[EntryFile]] = []
+    by_launch: dict[str, list[EntryFile]] = {}
+    by_store: dict[str, tuple[list[EntryFile], float]] = {}
     for node in sorted(_entries(folder), key=lambda node: node.began):
-        nodes, until = open_runs.get(node.entry.meeting_place, ([], 0.0))
-        if not nodes or node.began > until:
+        entry = node.entry
+        nodes, until = by_store.get(entry.store_identity, ([], 0.0))
+        if entry.launch_id in by_launch:
+            nodes = by_launch[entry.launch_id]
+        elif not nodes or node.began > until:
             runs.append(nodes := [])
         nodes.append(node)
-        if node.entry.store:
-            open_runs[node.entry.meeting_place] = nodes, max(until, node.written)
+        if entry.launch_id:
+            by_launch[entry.launch_id] = nodes
+        if entry.store:
+            by_store[entry.store_identity] = nodes, max(until, node.written)
     return [Run(sorted(nodes, key=lambda node: node.written)) for nodes in runs]
 
 
-def _entries(folder: str) -> Iterator[Filed]:
+def _entries(folder: str) -> Iterator[EntryFile]:
     """A damaged file, or one from a later format, is passed over."""
     for name in names(folder):
         if name.endswith(RECORD):
@@ -158,7 +172,7 @@ def _entries(folder: str) -> Iterator[Filed]:
             with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
                 entry = codec.build(Entry, json.load(file))
                 if entry.version <= FORMAT:
-                    yield Filed(entry, path.removesuffix(RECORD), os.fstat(file.fileno()).st_mtime)
+                    yield EntryFile(entry, path.removesuffix(RECORD), os.fstat(file.fileno()).st_mtime)
 
 
 def _make_private(folder: str) -> None:

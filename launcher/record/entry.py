@@ -62,6 +62,8 @@ class Entry:
     exit_code: int | None = None  # None until the job has ended
     verdict: str = ""
     version: int = FORMAT
+    launch_id: str = ""  # the same for all nodes that one command started
+    is_launcher: bool = False  # it started the nodes over ssh, and its view holds the ranks of all
 
     @property
     def store_is_local(self) -> bool:
@@ -74,7 +76,8 @@ class Entry:
         return address.is_loopback or address.is_unspecified
 
     @property
-    def meeting_place(self) -> str:
+    def store_identity(self) -> str:
+        """Equal for the nodes of one store; empty while there is none."""
         return f"{self.store} {self.process.network}" if self.store_is_local else self.store
 
     def encode(self, limit: int) -> bytes:

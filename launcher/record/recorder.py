@@ -1,4 +1,4 @@
-"""Keeps this node's record while the agent runs. Nothing here blocks the agent or raises into it."""
+"""Keeps a record of the job's events. Nothing here blocks the agent or raises into it."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import threading
 import time
 from typing import Any
 
-from dlaunch.launcher import codec
+from dlaunch.launcher import codec, events
 from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.failure.views import NodeView
 from dlaunch.launcher.record import archive, retention
 from dlaunch.launcher.record.entry import Entry, Note, Process, Secret
+from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.store.address import StoreAddress
 
 NODE_BYTES, RUN_BYTES, LEAST_NODE_BYTES = 256 << 10, 8 << 20, 8 << 10
@@ -26,49 +29,71 @@ _PATIENCE = 1.0
 
 
 class Recorder:
-    def __init__(self, config: JobConfig, node_id: str, host: str) -> None:
-        nodes = config.rendezvous.max_nodes
+    def __init__(self, entry: Entry, secret: Secret, limit: int) -> None:
         self.hint = ""  # how to see the record, once there is one
-        self._limit = max(LEAST_NODE_BYTES, min(NODE_BYTES, RUN_BYTES // nodes))
-        self._node_id, self._began = node_id, time.monotonic()
-        self._secret = Secret(
-            config.store.url or "", config.store.token, control_key=config.store.control_key
-        )
+        self._limit, self._began = limit, time.monotonic()
+        self._secret = secret
         self._secret_written: Secret | None = None
         # The agent replaces the entry and the writer reads it, so they need no lock.
-        self._entry = Entry(
-            config.job_id,
-            os.path.basename(config.program.target),
-            Process.current(),
-            NodeView(node_id, host, -1, "starting"),
-            period=max(_PERIOD, nodes / _WRITES_PER_SECOND),
-            store=_public(self._secret.url),
-        )
+        self._entry = dataclasses.replace(entry, store=_public(secret.url))
         self._urgent, self._finished = threading.Event(), threading.Event()
         with contextlib.suppress(RuntimeError):  # at the limit of threads
             threading.Thread(target=self._keep_writing, name="record", daemon=True).start()
 
-    def connected(self, store_url: str) -> None:
-        if store_url != self._secret.url:
-            self._secret = dataclasses.replace(self._secret, url=store_url)
-            self._change(store=_public(store_url))
+    @classmethod
+    def of_node(cls, config: JobConfig, node: Node, launch_id: str = "") -> Recorder:
+        nodes, program = config.rendezvous.max_nodes, os.path.basename(config.program.target)
+        view, period = NodeView(node.id, node.host, -1, "starting"), max(_PERIOD, nodes / _WRITES_PER_SECOND)
+        return cls(
+            Entry(config.job_id, program, Process.current(), view, period, launch_id=launch_id),
+            Secret(config.store.url or "", config.store.token, control_key=config.store.control_key),
+            max(LEAST_NODE_BYTES, min(NODE_BYTES, RUN_BYTES // nodes)),
+        )
 
-    def update(self, view: NodeView, output: dict[int, list[str]]) -> None:
+    @classmethod
+    def of_launcher(cls, request: LaunchRequest, launch_id: str) -> Recorder:
+        """Of the process that starts the nodes, whose home they may not share."""
+        program = os.path.basename(request.command[0]) if request.command else ""
+        view = NodeView(launch_id, os.uname().nodename, -1, "starting")
+        entry = Entry(request.job_id or "", program, Process.current(), view, _PERIOD, launch_id=launch_id)
+        secret = Secret(request.store or "", request.token or "")
+        return cls(dataclasses.replace(entry, is_launcher=True), secret, NODE_BYTES)
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.StoreLocated(url) if url != self._secret.url:
+                self._secret = dataclasses.replace(self._secret, url=url)
+                self._change(store=_public(url))
+            case events.Sampled(view, output):
+                self._update(view, output)
+            case events.AttemptFailed(outcome):
+                self._note(verdict.of_attempt(outcome))
+            case events.Stalled(text):
+                self._note(text)
+            case events.JobEnded(job_id, outcome):
+                self._change(exit_code=outcome.exit_code, verdict=verdict.of_job(job_id, outcome))
+
+    def with_hint(self, outcome: Outcome) -> Outcome:
+        """Where no log file has the ranks' last output, the verdict points to the record."""
+        wanted = outcome.cause and not outcome.cause.log and outcome.attempts
+        return dataclasses.replace(outcome, record=self.hint) if wanted and self.hint else outcome
+
+    def close(self) -> None:
+        """Once the job has ended. It blocks for a moment at most."""
+        self._finished.wait(_PATIENCE)
+
+    def _update(self, view: NodeView, output: dict[str, list[str]]) -> None:
         """Between attempts there are no ranks, and the last ones' state and output stay."""
         before = self._entry
         ranks = [dataclasses.replace(rank, stack=[]) for rank in view.ranks] or before.view.ranks
-        lines = {str(rank): [line[:_LINE_WIDTH] for line in last[-_LINES:]] for rank, last in output.items()}
+        lines = {rank: [line[:_LINE_WIDTH] for line in last[-_LINES:]] for rank, last in output.items()}
         view = dataclasses.replace(view, ranks=ranks)
         self._entry = dataclasses.replace(before, view=view, output=lines or before.output)
-        if before.period == _PERIOD or view.attempt != before.view.attempt:
+        if self._entry != before and (before.period == _PERIOD or view.attempt != before.view.attempt):
             self._urgent.set()
 
-    def note(self, text: str) -> None:
+    def _note(self, text: str) -> None:
         self._change(notes=[*self._entry.notes, Note(time.monotonic() - self._began, text)][-_NOTES:])
-
-    def finish(self, outcome: Outcome, text: str) -> None:
-        self._change(exit_code=outcome.exit_code, verdict=text)
-        self._finished.wait(_PATIENCE)
 
     def _change(self, **fields: Any) -> None:
         self._entry = dataclasses.replace(self._entry, **fields)
@@ -88,7 +113,7 @@ class Recorder:
 
     def _write(self, entry: Entry) -> None:
         root = archive.location()
-        stem = os.path.join(archive.make_folder(root, entry.job_id), self._node_id)
+        stem = os.path.join(archive.make_folder(root, entry.job_id), entry.view.id)
         is_first, has_ended, secret = not self.hint, entry.exit_code is not None, self._secret
         try:
             entry = dataclasses.replace(entry, elapsed=time.monotonic() - self._began)

@@ -1,1 +1,1 @@
-"""Ways to start a job on many nodes. Each works on the plain dict of option values."""
+"""`--hosts` and `--hostfile`: start a node on each host over ssh, and relay between them and the user."""

@@ -1,4 +1,4 @@
-"""The first launcher's end of one node: its process, its output and its events."""
+"""The ssh launcher's end of one node: its process, its output and its messages."""
 
 from __future__ import annotations
 
@@ -10,138 +10,175 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from dlaunch.launcher import codec
+from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.events import Event, JobEnded, Joined
+from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.remote import login
 from dlaunch.launcher.remote.hostfile import Host
-from dlaunch.launcher.remote.protocol import Command, Event, Request
+from dlaunch.launcher.remote.protocol import Alive, Command, Decoder, NodeMessage, NodeRequest, Ready
 
-_LAST_WORDS = 4
+_LOGIN_LINES = 4
 # After its stdin closes a node ends at once, so an ssh that lasts has lost its link.
 _HANG_UP_PATIENCE = 1.0
 
 
 class NodeStream(RankStream):
-    """Takes the events out of a node's output, and holds back what the login printed before it."""
+    """Takes the messages out of a node's output, and holds back what the login printed before it."""
 
-    def __init__(self, console: Console, fd: int, stream: int, link: Link, has_stdin: bool) -> None:
-        super().__init__(console, fd, stream, prefix=b"", log="", shown=False, has_stdin=has_stdin)
-        self._link = link
-        self.before_hello: deque[bytes] = deque(maxlen=_LAST_WORDS)
+    def __init__(
+        self,
+        console: Console,
+        fd: int,
+        stream: int,
+        request: NodeRequest,
+        hear: Callable[[NodeMessage], None],
+    ) -> None:
+        super().__init__(console, fd, stream, prefix=b"", log="", shown=False, has_stdin=request.stdin >= 0)
+        self._mark, self._hear, self._decoder = request.mark.encode(), hear, Decoder()
+        self.login_lines: deque[bytes] = deque(maxlen=_LOGIN_LINES)
 
     def _emit(self, lines: list[bytes]) -> None:
         plain: list[bytes] = []
         for line in lines:
-            text, mark, event = line.partition(self._link.mark)
+            text, mark, rest = line.partition(self._mark)
             if text or not mark:
-                (plain if self._shown else self.before_hello).append(text)
+                (plain if self._shown else self.login_lines).append(text)
             if mark:
                 super()._emit(plain)
                 plain, self._shown = [], True
-                with contextlib.suppress(ValueError):  # cut short by the node's death
-                    self._link.hear(codec.loads(Event, event))
+                if message := self._decoder.feed(rest):
+                    self._hear(message)
         super()._emit(plain)
 
     def _show_unfinished(self) -> None:
-        if self._link.mark in self._splitter.unfinished:
+        if self._mark in self._splitter.unfinished:
             self._timer = None
         else:
             super()._show_unfinished()
 
 
-class Link:
-    def __init__(self, host: Host, mark: str, console: Console, on_event: Callable[[Link, Event], None]):
-        self.host, self.mark, self._console, self._on_event = host, mark.encode(), console, on_event
+class RemoteNode:
+    def __init__(
+        self, host: Host, console: Console, hear: Callable[[RemoteNode, Ready | Event], None]
+    ) -> None:
+        self.host, self._console, self._on_message = host, console, hear
+        self._loop = asyncio.get_running_loop()
+        self.id = os.urandom(6).hex()
         self.is_local = False
-        self.ready: Event | None = None
-        self.joined = False  # it was told to join the rendezvous
-        self.has_run = False  # ranks
-        self.dismissed = False
+        self.ready: Ready | None = None
+        self.attempt = -1  # the last in which it ran ranks
         self.outcome: Outcome | None = None  # as the node itself told it
-        self.streams: dict[int, NodeStream] = {}
+        self.is_hung_up = False
+        self.streams: list[NodeStream] = []  # stdout, stderr
         self._process: asyncio.subprocess.Process | None = None
+        self._why_hung_up: Failure | None = None
 
-    async def run(self, ssh: list[str], request: Request) -> Failure | None:
-        """Returns when the process has ended; with a failure if the node did not say how."""
+    async def run(self, ssh: list[str], request: NodeRequest) -> Failure | None:
+        """Returns when the process has ended, with what the other nodes and the user are to hear of that."""
         argv = login.NODE_COMMAND
         if not self.is_local:
             argv = [*ssh, "--", self.host.login, f"exec {shlex.join(argv)}"]
         try:
-            self._process = await self._spawn(argv, request.stdin)
+            self._process = await self._spawn(argv, request)
         except OSError as error:
             hint = "" if self.is_local else "Install an ssh client, or name one in DLAUNCH_SSH."
-            return self.failure(f"cannot run {argv[0]}: {error.strerror}", hint=hint)
+            return self.start_failure(f"cannot run {argv[0]}: {error.strerror}", hint=hint)
         self._write(codec.dumps(request))
-        if self.dismissed:
+        if self.is_hung_up:
             self.hang_up()
         status = await self._process.wait()
-        for stream in self.streams.values():
+        for stream in self.streams:
             stream.close()
-        return None if self.outcome or self.dismissed else self._explain(status)
+        return self._why_hung_up if self.is_hung_up and not self.outcome else self._explain(status)
 
-    async def _spawn(self, argv: list[str], stdin: int) -> asyncio.subprocess.Process:
-        theirs = {}
+    async def _spawn(self, argv: list[str], request: NodeRequest) -> asyncio.subprocess.Process:
+        theirs, stdin = {}, [request.stdin] if request.stdin >= 0 else []
         try:
             for stream in (STDOUT, STDERR):
                 ours, theirs[stream] = os.pipe()
-                self.streams[stream] = NodeStream(self._console, ours, stream, self, stdin >= 0)
+                self.streams.append(NodeStream(self._console, ours, stream, request, self._hear))
             return await asyncio.create_subprocess_exec(
                 *argv,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=theirs[STDOUT],
                 stderr=theirs[STDERR],
-                pass_fds=[stdin] if stdin >= 0 else [],
+                pass_fds=stdin,
                 # `python -m` would import the user's files in place of the standard library's.
                 cwd=os.sep if self.is_local else None,
                 # Away from the terminal: Ctrl-C would end ssh, and reach a local node twice.
                 start_new_session=True,
             )
         finally:
-            for fd in [*theirs.values(), *([stdin] if stdin >= 0 else [])]:
+            for fd in [*theirs.values(), *stdin]:
                 os.close(fd)
 
-    def hear(self, event: Event) -> None:
-        if event.topic == "ready":
-            self.ready = event
-        self.has_run |= event.topic == "start"
-        self.outcome = event.outcome or self.outcome
-        self._on_event(self, event)
+    def _hear(self, message: NodeMessage) -> None:
+        if isinstance(message, JobEnded):
+            self.outcome = message.outcome
+        elif not isinstance(message, Alive):
+            self.ready = message if isinstance(message, Ready) else self.ready
+            self.attempt = message.attempt if isinstance(message, Joined) else self.attempt
+            self._on_message(self, message)
 
     def send(self, command: Command | None) -> None:
-        """None is a sign of life."""
+        """None is a heartbeat."""
         self._write(codec.dumps(command) if command else b"")
 
     def _write(self, line: bytes) -> None:
         if self._process and self._process.stdin and not self._process.stdin.is_closing():
             self._process.stdin.write(line + b"\n")
 
-    def hang_up(self) -> None:
-        self.dismissed = True
+    def hang_up_if_frozen(self, patience: float) -> None:
+        """Its ssh would never end, and no other node may be left to notice."""
+        asked = self._loop.time()
+
+        def check() -> None:
+            if self._console.is_congested(STDERR):  # so we have not been reading
+                self.hang_up_if_frozen(patience)
+            elif not self.outcome and all(stream.last_output < asked for stream in self.streams):
+                self.hang_up(self._loss(f"its launcher did not answer for {formatting.duration(patience)}"))
+
+        self.send(Command())
+        self._loop.call_later(patience, check)
+
+    def hang_up(self, why: Failure | None = None) -> None:
+        self.is_hung_up, self._why_hung_up = True, self._why_hung_up or why
         if self._process and self._process.stdin:
             self._process.stdin.close()
-            asyncio.get_running_loop().call_later(_HANG_UP_PATIENCE if self.ready else 0, self._kill)
-
-    def hang_up_if_idle(self) -> None:
-        self.streams[STDERR].drain()
-        if not self.has_run:
-            self.hang_up()
+            self._loop.call_later(_HANG_UP_PATIENCE if self.ready else 0, self._kill)
 
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # with its ProxyCommand
 
-    def failure(self, why: str, *, detail: str = "", hint: str = "", code: int = EXIT_LAUNCHER) -> Failure:
+    def start_failure(
+        self, why: str, *, detail: str = "", hint: str = "", code: int = EXIT_LAUNCHER
+    ) -> Failure:
         message = f"cannot start on {self.host.login}: {why}"
         return Failure("startup", message, code, self.host.name, detail=detail, hint=hint, retry=False)
 
-    def _explain(self, status: int) -> Failure:
+    def _loss(self, how: str, hint: str = "") -> Failure:
+        return Failure(
+            "node-lost", f"lost {self.host.login}: {how}", EXIT_LAUNCHER, self.host.name, hint=hint
+        )
+
+    def _explain(self, status: int) -> Failure | None:
+        if self.outcome:
+            cause = self.outcome.cause
+            if cause is None or cause.kind == "stopped":
+                return cause
+            if self.attempt < 0:
+                return self.start_failure(cause.message, hint=cause.hint, code=cause.exit_code)
+            return self._loss(verdict.headline(cause), cause.hint)
         how = f"{'its launcher' if self.is_local else 'ssh'} ended with status {status}"
         if self.ready:
-            return Failure("node-lost", f"lost {self.host.login}: {how}", EXIT_LAUNCHER, self.host.name)
-        words = b"\n".join(filter(None, self.streams[STDERR].before_hello)).decode(errors="replace")
-        hint = "" if self.is_local else login.fix_for(self.host, status, words)
-        return self.failure(how, detail=words, hint=hint)
+            return self._loss(how)
+        words = b"\n".join(filter(None, self.streams[-1].login_lines)).decode(errors="replace")
+        return self.start_failure(
+            how, detail=words, hint="" if self.is_local else login.fix_for(self.host, status, words)
+        )

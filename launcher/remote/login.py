@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import getpass
-import ipaddress
 import math
 import os
 import re
 import shlex
-import socket
 import sys
 from collections.abc import Mapping
-
-import psutil
 
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
+from dlaunch.store import net
 
 NODE_COMMAND = [sys.executable, "-m", "dlaunch.launcher.remote.node"]
 _CONNECT_TIMEOUT = 15
@@ -62,10 +59,7 @@ def ssh_command(node_timeout: float) -> list[str]:
 def is_this_machine(host: Host) -> bool:
     if host.user and host.user != _own_user():
         return False
-    if host.name.lower() in (LOCALHOST, os.uname().nodename.lower()):
-        return True
-    own = {where.address for addresses in psutil.net_if_addrs().values() for where in addresses}
-    return any(address in own or is_loopback(address) for address in resolve(host.name))
+    return host.name.lower() in (LOCALHOST, os.uname().nodename.lower()) or bool(net.own_address(host.name))
 
 
 def _own_user() -> str:
@@ -73,17 +67,6 @@ def _own_user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return ""
-
-
-def resolve(name: str) -> list[str]:
-    try:
-        return [str(where[0]) for *_, where in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
-    except (OSError, UnicodeError):
-        return []
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def travelling(env: Mapping[str, str]) -> dict[str, str]:

@@ -1,9 +1,8 @@
-"""The program that the first launcher starts on each host: one agent, steered through stdin."""
+"""The program that the ssh launcher starts on each host: one agent, steered through stdin."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import queue
@@ -11,31 +10,28 @@ import select
 import signal
 import sys
 import threading
+from dataclasses import replace
 
-from dlaunch.launcher import codec, launch
+from dlaunch.launcher import codec, events, launch
+from dlaunch.launcher.agent.runtime import Handover
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.errors import EXIT_LAUNCHER, UsageError
 from dlaunch.launcher.failure.outcome import Outcome
-from dlaunch.launcher.remote import login
-from dlaunch.launcher.remote.protocol import VERSION, Command, Event, Go, Request
-from dlaunch.store.address import join_host_port
+from dlaunch.launcher.output.console import STDERR, STDOUT, Console
+from dlaunch.launcher.remote import protocol
+from dlaunch.launcher.remote.protocol import Alive, Command, JoinCommand, NodeMessage, NodeRequest, Ready
+from dlaunch.store import net
 from dlaunch.store.errors import DlaunchError
-from dlaunch.store.net import listen
-from dlaunch.store.tcp.server import StoreServer
-
-# Every node has been sent the outcome by then, and needs only to read it.
-_LINGER = 2.0
 
 
-class Lifeline:
+class ControlPipe:
     """The launcher's lines. When they end, so does this process, and its guardian clears the ranks away."""
 
     def __init__(self) -> None:
         self._fd, self._buffer = os.dup(0), bytearray()
         self._poller = select.poll()
         self._poller.register(self._fd, select.POLLIN)
-        self.go: queue.SimpleQueue[Go] = queue.SimpleQueue()
 
     def read(self, patience: float | None = None) -> bytes:
         while True:
@@ -48,67 +44,89 @@ class Lifeline:
                 os._exit(EXIT_LAUNCHER)
             self._buffer = line + data
 
-    def obey(self, patience: float | None) -> None:
+
+class Node:
+    def __init__(self, request: NodeRequest) -> None:
+        self._request = request
+        self._handover = Handover(request.node_id, request.launch_id)
+        self._join: queue.SimpleQueue[JoinCommand] = queue.SimpleQueue()
+        self._console: Console | None = None  # while the agent runs, all output goes through it
+
+    def obey(self, pipe: ControlPipe) -> None:
+        # A dropped link closes nothing, so over ssh silence counts as the end too.
+        patience = self._request.launch.node_timeout if self._request.over_ssh else None
         while True:
-            command = codec.loads(Command, self.read(patience))
-            if command.go:
-                self.go.put(command.go)
-            if command.signal:
+            command = codec.loads(Command, pipe.read(patience))
+            if command.join:
+                self._join.put(command.join)
+            elif command.signal:
                 os.kill(os.getpid(), command.signal)
+            elif event := command.stop or command.gone:
+                self._handover.inbox.post(event)
+            elif console := self._console:
+                console.call_from_thread(self.send, Alive())
+            else:
+                self.send(Alive())
+
+    def run(self) -> Outcome:
+        request, wanted = self._request, self._request.launch
+        ssh_addresses = os.environ.get("SSH_CONNECTION", "").split()[::2] if request.over_ssh else []
+        _enter_environment(request)
+        # Any node may turn out to be the first that works. A port that the kernel picks cannot clash.
+        listener = None if wanted.store else net.listen(net.LOOPBACK if request.loopback_only else "", 0)
+        port = listener.getsockname()[1] if listener else 0
+        config = configure.configure(replace(wanted, store=wanted.store or f"tcp://{net.LOOPBACK}:{port}"))
+        self.send(Ready(port, ssh_addresses))
+        join = self._join.get()
+        if listener and join.node_rank != 0:
+            listener.close()
+            listener, config = None, replace(config, store=replace(config.store, url=join.store.url()))
+        nodes = replace(
+            config.rendezvous, expected_hosts=join.expected_hosts, started_nodes=join.started_nodes
+        )
+        config = replace(config, node_rank=join.node_rank, rendezvous=nodes)
+        try:
+            return launch.run_node(config, self._relay, replace(self._handover, listener=listener))
+        finally:
+            self._console = None
+
+    def _relay(self, console: Console) -> events.Subscriber:
+        self._console = console
+        # The store's address may hold a password. The end is told last of all, however the node ends.
+        return lambda event: (
+            None if isinstance(event, events.StoreLocated | events.JobEnded) else self.send(event)
+        )
+
+    def send(self, message: NodeMessage, stream: int = STDERR) -> None:
+        lines = protocol.encode(message, self._request.mark)
+        if self._console:
+            self._console.lines(stream, None, b"", lines)
+            return
+        with contextlib.suppress(BrokenPipeError), open(stream, "wb", closefd=False) as file:
+            file.write(b"\n".join([*lines, b""]))
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
-    lifeline = Lifeline()
-    fields = json.loads(lifeline.read())
-    if fields.get("version") != VERSION:
+    pipe = ControlPipe()
+    fields = json.loads(pipe.read())
+    if fields.get("version") != protocol.VERSION:
         sys.exit("this host has another version of dlaunch; install the same one on every host")
-    request = codec.build(Request, fields)
-    # A dropped link closes nothing, so over ssh silence counts as the end too.
-    patience = request.launch.node_timeout if request.over_ssh else None
-    threading.Thread(target=lifeline.obey, args=(patience,), daemon=True).start()
-    for stream in (1, 2):
-        _tell(request, Event("hello"), stream)
+    node = Node(request := codec.build(NodeRequest, fields))
+    for stream in (STDOUT, STDERR):  # what came before is the login's
+        node.send(Alive(), stream)
+    threading.Thread(target=node.obey, args=(pipe,), daemon=True).start()
     try:
-        outcome = _take_part(request, lifeline)
+        outcome = node.run()
     except (DlaunchError, OSError) as error:
         outcome = launch.failed_start(error)
     for signum in JOB_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
-    _tell(request, Event("end", outcome=outcome))
+    node.send(events.JobEnded(request.launch.job_id or "", outcome))
     sys.exit(outcome.exit_code)
 
 
-def _take_part(request: Request, lifeline: Lifeline) -> Outcome:
-    ssh_addresses = os.environ.get("SSH_CONNECTION", "").split()[::2] if request.over_ssh else []
-    _settle_in(request)
-    # Any node may turn out to be the first that works. A port that the kernel picks cannot clash.
-    listener = None if request.launch.store else listen("127.0.0.1" if request.loopback_only else "", 0)
-    port = listener.getsockname()[1] if listener else 0
-    config = configure.configure(
-        dataclasses.replace(request.launch, store=request.launch.store or _url("127.0.0.1", port))
-    )
-    _tell(request, Event("ready", port=port, ssh_addresses=ssh_addresses))
-    go = lifeline.go.get()
-    rules = dataclasses.replace(
-        config.rendezvous, expected_hosts=go.expected_hosts, started_nodes=go.started_nodes
-    )
-    if rules.tolerant:  # no use in waiting for a host whose login failed
-        nodes = len(go.expected_hosts)
-        rules = dataclasses.replace(rules, min_nodes=nodes, max_nodes=nodes)
-    config = dataclasses.replace(config, node_rank=go.node_rank, rendezvous=rules, relay_mark=request.mark)
-    with contextlib.ExitStack() as stack:
-        if listener and go.serves:
-            server = StoreServer(listener, config.store.token)
-            server.start()
-            stack.callback(server.close, linger=_LINGER)
-        elif listener:
-            listener.close()
-            config = dataclasses.replace(config, store=dataclasses.replace(config.store, url=_store_url(go)))
-        return launch.run_node(config)
-
-
-def _settle_in(request: Request) -> None:
+def _enter_environment(request: NodeRequest) -> None:
     stdin = request.stdin if request.stdin >= 0 else os.open(os.devnull, os.O_RDONLY)
     os.dup2(stdin, 0)
     os.close(stdin)
@@ -125,22 +143,6 @@ def _settle_in(request: Request) -> None:
         sys.path[:0] = filter(None, request.env.get("PYTHONPATH", "").split(os.pathsep))
         for signum in JOB_SIGNALS:  # whatever sshd or the login shell ignored
             signal.signal(signum, signal.SIG_DFL)
-
-
-def _store_url(go: Go) -> str:
-    """The name may be an alias that only ssh knows, or mean a loopback address here."""
-    found = login.resolve(go.store_name) if go.store_name else []
-    usable = found and not any(map(login.is_loopback, found))
-    return _url(go.store_name if usable else go.store_address, go.store_port)
-
-
-def _url(host: str, port: int) -> str:
-    return f"tcp://{join_host_port(host, port)}"
-
-
-def _tell(request: Request, event: Event, stream: int = 2) -> None:
-    with contextlib.suppress(BrokenPipeError), open(stream, "wb", closefd=False) as file:
-        file.write(event.line(request.mark) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""`--hosts` and `--hostfile`: check the request, and have a node started on every host."""
+"""Checks a request that lists hosts, and has a node started on each."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
 from dlaunch.launcher import formatting
@@ -11,9 +12,9 @@ from dlaunch.launcher.config.job import SHARED_JOB_ID
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.failure.outcome import Outcome
-from dlaunch.launcher.remote.fleet import Fleet
+from dlaunch.launcher.output.reporter import Reporter, StatusReporter
 from dlaunch.launcher.remote.hostfile import Host, parse_hosts, read_hostfile
-from dlaunch.launcher.remote.login import ssh_command
+from dlaunch.launcher.remote.launcher import SshLauncher
 
 
 def plan(request: LaunchRequest) -> tuple[list[Host], tuple[int, int]]:
@@ -28,16 +29,20 @@ def plan(request: LaunchRequest) -> tuple[list[Host], tuple[int, int]]:
     return hosts, nnodes
 
 
-def start(request: LaunchRequest) -> Outcome:
+def start(
+    request: LaunchRequest,
+    reporter: Reporter = StatusReporter,
+    for_node: Callable[[LaunchRequest], LaunchRequest] = lambda node: node,
+) -> Outcome:
+    """`for_node` has the last word on each node's request. The caller holds back the job's signals."""
     hosts, nnodes = plan(request)
     # The token is settled here, so that the hosts need not share a home folder.
-    token = configure.choose_store(request).token
-    shared = replace(request, nnodes=nnodes, token=token, hosts=None, hostfile=None)
-    rules = configure.choose_rendezvous(shared)
-    ssh = ssh_command(rules.node_timeout)
+    shared = replace(
+        request, nnodes=nnodes, token=configure.choose_store(request).token, hosts=None, hostfile=None
+    )
 
     async def main() -> Outcome:
-        return await Fleet(hosts, shared, rules, ssh).run()
+        return await SshLauncher(hosts, shared, reporter, for_node).run()
 
     return asyncio.run(main())
 

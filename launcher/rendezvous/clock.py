@@ -10,12 +10,12 @@ class Clock:
     """A monotonic clock that leaves out its reader's own long pauses.
 
     After Ctrl-Z, a suspended allocation or a wait for the store, the silence of others is no evidence
-    against them. The machines ask to be stepped every beat, so a longer gap is such a pause.
+    against them. The machines ask to be stepped every heartbeat, so a longer gap is such a pause.
     """
 
-    def __init__(self, beat: float, source: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, heartbeat_interval: float, source: Callable[[], float] = time.monotonic) -> None:
         self._source = source
-        self._longest_gap = 1.5 * beat
+        self._longest_gap = 1.5 * heartbeat_interval
         self._last, self._now = source(), 0.0
 
     def now(self) -> float:

@@ -1,13 +1,11 @@
-"""The job's decisions: statuses and time in, a plan and orders out. No I/O and no clock.
-
-    gather ──► run ──► halt ──► gather (restart, or a change of size)
-       └────────┴────────┴────► done
+"""The job's decisions: statuses and time in, its state and orders out. No I/O and no clock.
 
 Invariants:
-- The driver commits the plan, by compare-and-set, before it sends the orders that follow from it.
+- The driver commits the state, by compare-and-set, before it sends the orders that follow from it.
   A deposed coordinator's commit fails, so an attempt never has two memberships.
 - An attempt begins only when every node of the one before has stopped its ranks or is lost.
-- With --preflight it begins only on nodes that have just passed their checks: see vetting.py.
+- With --preflight it begins only on nodes that have just passed their checks: see preflight.py.
+- Gathering and halting have deadlines.
 - A status costs constant work and one answer; only a change of phase touches every node.
 """
 
@@ -18,9 +16,9 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.failure.outcome import Failure, Outcome, find_cause
-from dlaunch.launcher.rendezvous import casualties, failures, orders
-from dlaunch.launcher.rendezvous.evidence import Evidence
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.failure.root_cause import FailureLog
+from dlaunch.launcher.rendezvous import failures
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
     Halt,
@@ -30,8 +28,8 @@ from dlaunch.launcher.rendezvous.messages import (
     Status,
     VersionMismatch,
 )
-from dlaunch.launcher.rendezvous.preflight import Vetting
-from dlaunch.launcher.rendezvous.roster import Roster, seat
+from dlaunch.launcher.rendezvous.preflight import PreflightRound
+from dlaunch.launcher.rendezvous.roster import Roster, assign_node_ranks
 from dlaunch.launcher.rendezvous.state import JobState
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
@@ -40,12 +38,12 @@ WAIT_FOR_CAUSE = 2.5
 SAME_SIGNAL = 0.5
 # Nodes that are still on their way get this long to hear of a conflict that ended the job.
 TELL_LATECOMERS = 2.0
-QUICK_FAILURE = 3.0
-MAX_BACKOFF = 30.0
+# Beyond the grace. A node's own deadlines are shorter, so this is for one that fails to keep them.
+HALT_MARGIN = 30.0
 
 
 @dataclass
-class Step:
+class Decision:
     """What the driver is to do, in this order."""
 
     endpoints: str = ""  # of a new attempt
@@ -55,10 +53,10 @@ class Step:
 
 class Coordinator:
     def __init__(
-        self, rules: RendezvousConfig, me: Node, epoch: int, new_run: str, found: JobState | None, now: float
+        self, config: RendezvousConfig, me: Node, epoch: int, new_run: str, found: JobState | None, now: float
     ) -> None:
-        self._rules, self._me = rules, me
-        self._vetting = Vetting(rules, epoch)
+        self._config, self._me = config, me
+        self._preflight = PreflightRound(config, epoch)
         self._fresh = JobState(new_run, epoch, me.host, me.settings, me.versions)
         if found and found.phase == "done":
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
@@ -66,352 +64,321 @@ class Coordinator:
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.earlier_run, found.earlier_outcome
         inherited = found is not None and found.phase != "done" and found.attempt >= 0
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
-        # A plan that none of its nodes answers for was left by a killed job.
-        self._abandoned_at = now + 2 * rules.heartbeat_interval if inherited else math.inf
+        # A state that none of its nodes answers for was left by a killed job. Until then, others wait.
+        self._on_trial_until = now + 2 * config.heartbeat_interval if inherited else None
 
-    def _adopt(self, plan: JobState, now: float) -> None:
-        self.plan = plan
+    def _adopt(self, state: JobState, now: float) -> None:
+        self.state = state
         self._roster = Roster()
-        self._assignments = plan.assignments()
-        self._busy: set[str] = set()  # seated nodes whose ranks may be running
-        gone = {*plan.lost, *plan.departed}
-        for place in plan.slots:
-            if place.id not in gone:
-                self._roster.hear(Status(place.node()), now)
-                self._busy.add(place.id)
-        self._evidence = Evidence(plan.lost, now)
-        self._step = Step(commit=True)
+        self._assignments = state.assignments()
+        left = {*state.lost, *state.departed}
+        self._busy = self._assignments.keys() - left  # nodes whose ranks may be running
+        for slot in state.slots:
+            if slot.id in self._busy:
+                self._roster.hear(Status(slot.node()), now)
+        self._failures = FailureLog(state.lost, now)
+        self._gone: dict[str, Failure] = {}  # as their starter told
+        self._decision = Decision(commit=True)
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
         self._to_answer: dict[str, None] = {}
-        self._unheard = dict.fromkeys(presence.status.node.id for presence in self._roster)
-        # Nodes that start together get their places as their first answer, and no roll call before it.
-        self._first_roll_call = now + self._rules.heartbeat_interval / 2
-        self._next_summons = now
-        self._phase_began = self._attempt_began = self._last_join = now
-        self._not_before = now + FENCE if plan.lost else now
-        self._cause_due = math.inf
-        self._conflict_until = -math.inf
+        self._unheard = dict.fromkeys(last.status.node.id for last in self._roster)
         self._on_hold: list[Status] = []
-        self._fell_silent: list[Node] = []  # before a tolerant job began
-        self._stragglers_due = math.inf
+        # Nodes that start together get their assignments as their first answer, and no order to wait.
+        self._first_answer = now + self._config.heartbeat_interval / 2
+        self._phase_began = self._attempt_began = self._last_join = self._next_announce = now
+        self._not_before = now + FENCE if state.lost else now
+        self._cause_due: float | None = None
+        self._conflict_until = -math.inf
 
     # Events
 
     def receive(self, status: Status, now: float) -> None:
-        plan, node = self.plan, status.node
+        state, node = self.state, status.node
         known = node.id in self._roster
         self._unheard.pop(node.id, None)
         if known and status.serial < self._roster[node.id].status.serial:
             return
         if status.leaving and not (known and status.stop):
-            if known and not status.running and plan.phase != "done":
-                self._lose(node.id, now, failures.node_left(node.host))
+            if known and not status.running and state.phase != "done":
+                self._lose(node.id, now, status.fault or failures.node_left(node.host))
             return
-        if self._abandoned_at < math.inf:
-            if status.run != plan.run and node.id not in self._assignments:
+        if self._on_trial_until is not None:
+            if status.run != state.run and node.id not in self._assignments:
                 self._on_hold.append(status)
-                self._step.orders[node.id] = dataclasses.replace(self._order("wait"), attempt=-1)
+                self._decision.orders[node.id] = Order("wait", state.epoch, self._me.id, state.run, -1)
                 return
-            self._settle_inheritance(now)
-        if plan.phase == "done":
-            # A stranger belongs to the next job under this id, unless this one never got going.
+            self._end_trial(now)
+        if state.phase == "done":
+            # An unknown node belongs to the next job under this id, unless this one never got going.
             if known or self._conflict_until > now:
                 self._roster.hear(status, now)
                 self._to_answer[node.id] = None
-        elif status.run and status.run == plan.earlier_run:
-            self._dismiss(node.id, plan.earlier_outcome or Outcome())
+        elif status.run and status.run == state.earlier_run:
+            self._dismiss(node.id, state.earlier_outcome or Outcome())
         elif self._is_stale(status):
-            self._dismiss(node.id, self.plan.ending(failures.dropped(node.host)))
-        elif conflict := failures.settings_conflict(plan, node):
+            self._dismiss(node.id, state.ending(failures.dropped(node.host)))
+        elif conflict := failures.settings_conflict(state, node):
             self._refuse(node.id, conflict, now)
         else:
             self._hear(status, now)
 
-    def receive_foreign(self, other: VersionMismatch, now: float) -> None:
+    def receive_mismatch(self, other: VersionMismatch, now: float) -> None:
         self._refuse(other.sender, failures.protocol_conflict(self._me.host, other), now)
 
-    def presume_lost(self, node_id: str, now: float) -> None:
-        """The predecessor has been silent for the whole timeout already."""
-        if node_id in self._roster:
-            self._lose(node_id, now)
+    def presume_lost(self, node_id: str, now: float, failure: Failure | None) -> None:
+        """The predecessor has been silent for the whole timeout already, or is known to have ended."""
+        self._lose(node_id, now, failure)
 
     def resign(self) -> dict[str, Order]:
         """Orders that send everyone to find or elect a successor."""
-        waiting = [*(presence.status for presence in self._roster), *self._on_hold]
-        return {status.node.id: self._order("elect") for status in waiting}
+        order = Order("elect", self.state.epoch, self._me.id, self.state.run, self.state.attempt)
+        return {status.node.id: order for status in [*(last.status for last in self._roster), *self._on_hold]}
 
-    def step(self, now: float) -> Step:
+    def step(self, now: float) -> Decision:
         """Decide on all that was received, and on the time."""
-        if now >= self._abandoned_at:
+        if self._on_trial_until is not None and now >= self._on_trial_until:
             on_hold = self._on_hold
             self._adopt(self._fresh, now)
             self._on_hold = on_hold
-            self._settle_inheritance(now)
-        if self._abandoned_at == math.inf:
+            self._end_trial(now)
+        if self._on_trial_until is None:
             self._advance(now)
-        if self._unheard and now >= self._next_summons:
-            self._next_summons = now + self._rules.heartbeat_interval / 2
+        if self._unheard and now >= self._next_announce:
+            self._next_announce = now + self._config.heartbeat_interval / 2
             self._unheard = {node_id: None for node_id in self._unheard if node_id in self._roster}
             self._to_answer.update(self._unheard)
-        join_status = ""
-        if self.plan.phase == "gather" and self._to_answer and self._abandoned_at == math.inf:
-            if self.plan.attempt < 0 and now < self._first_roll_call and not self._vetting.is_open:
-                step, self._step = self._step, Step()
-                return step
-            join_status = self._roster.join_status(self._rules)
-        for node_id in self._to_answer:
-            if node_id in self._roster:
-                self._step.orders.setdefault(node_id, self._order_for(node_id, join_status))
-        step, self._step, self._to_answer = self._step, Step(), {}
-        return step
+        gathering = self.state.phase == "gather" and self._on_trial_until is None
+        if not (gathering and self.state.attempt < 0 and now < self._first_answer) or self._preflight.is_open:
+            self._answer(self._roster.join_status(self._config) if gathering and self._to_answer else "")
+        decision, self._decision = self._decision, Decision()
+        return decision
 
     def is_finished(self, now: float) -> bool:
-        all_told = len(self._roster) + 1 >= self._rules.max_nodes
-        return self.plan.phase == "done" and (all_told or now >= self._conflict_until)
+        all_told = len(self._roster) + 1 >= self._config.max_nodes
+        return self.state.phase == "done" and (all_told or now >= self._conflict_until)
 
     def deadline(self, now: float) -> float:
-        """When `step` is next due, if nothing arrives."""
-        rules = self._rules
-        times = [self._abandoned_at, self._cause_due, self._not_before, self._last_join + rules.last_call]
-        times += [
-            self._phase_began + rules.join_timeout,
-            self._conflict_until,
-            now + rules.heartbeat_interval,
-        ]
-        times += [self._first_roll_call, self._stragglers_due, self._vetting.deadline]
-        if self._unheard:
-            times.append(self._next_summons)
-        if silent := self._roster.longest_silent():
-            times.append(silent.heard + rules.node_timeout)
-        return min(time for time in times if time > now)
+        """When `step` is next due, if nothing arrives. A heartbeat is soon enough for the long timeouts."""
+        config, silent = self._config, self._roster.longest_silent()
+        times = [self._on_trial_until, self._cause_due, self._conflict_until, self._preflight.deadline]
+        times += [self._first_answer, self._not_before, self._last_join + config.last_call]
+        times += [self._phase_began + config.join_timeout, now + config.heartbeat_interval]
+        times += [self._next_announce, silent.heard + config.node_timeout if silent else None]
+        return min(time for time in times if time is not None and time > now)
 
     # Hearing from a node
 
-    def _settle_inheritance(self, now: float) -> None:
-        self._abandoned_at = math.inf
+    def _end_trial(self, now: float) -> None:
+        self._on_trial_until = None
         on_hold, self._on_hold = self._on_hold, []
         for status in on_hold:
-            self._step.orders.pop(status.node.id, None)
+            self._decision.orders.pop(status.node.id, None)
             self.receive(status, now)
 
     def _is_stale(self, status: Status) -> bool:
         node_id = status.node.id
-        unseated = status.running and node_id not in self._assignments
-        return unseated or node_id in self.plan.lost or status.run not in ("", self.plan.run)
+        was_given_up = node_id in self.state.lost or node_id in self._gone
+        unassigned = status.running and node_id not in self._assignments
+        return was_given_up or unassigned or status.run not in ("", self.state.run)
 
     def _hear(self, status: Status, now: float) -> None:
-        plan, node = self.plan, status.node
+        state, node = self.state, status.node
         if node.id not in self._roster:
             self._last_join = now
         self._roster.hear(status, now)
-        self._vetting.hear(status)
+        self._preflight.hear(status)
         self._to_answer[node.id] = None
+        for node_id, failure in status.gone.items():
+            self._lose(node_id, now, self._gone.setdefault(node_id, failure))
         # Only now is it certain that the first claimant lives, and was not just restarted.
         for rival in self._roster.later_rivals(node):
             self._refuse(rival.id, failures.rank_conflict(node, rival), now)
-        if node.id in self._assignments and status.attempt == plan.attempt:
+        if node.id in self._assignments and status.attempt == state.attempt:
             for failure in status.failures:
-                self._evidence.add(node.id, failure, now)
+                self._failures.add(node.id, failure, now)
             if not status.running:
                 self._busy.discard(node.id)
-        if status.stop and plan.phase != "done":
+        if status.stop and state.phase != "done":
             self._hear_stop(status, status.stop, now)
 
     def _hear_stop(self, status: Status, stop: Failure, now: float) -> None:
-        plan, node = self.plan, status.node
-        seated = node.id in self._assignments
-        spare = plan.attempt >= 0 and not seated and not status.stops_job
-        evicted = status.stop_signal in (signal.SIGTERM, signal.SIGHUP) and not status.stops_job
-        preempted = self._rules.elastic and evicted
-        if node.serves_store and (spare or preempted):
-            stop = dataclasses.replace(stop, hint=f"This node served the store. {failures.OUTLIVING_STORE}")
-        if node.serves_store or not (spare or preempted):
-            if plan.stop is None:
-                plan.stop, self._step.commit = stop, True
-        elif not seated or plan.phase == "gather":
+        state, node = self.state, status.node
+        assigned = node.id in self._assignments
+        spare = state.attempt >= 0 and not assigned
+        preempted = self._config.elastic and status.stop_signal in (signal.SIGTERM, signal.SIGHUP)
+        leaves_alone = (spare or preempted) and not status.stops_job
+        if node.serves_store or not leaves_alone:
+            if state.stop is None:
+                state.stop, self._decision.commit = failures.with_store(stop) if leaves_alone else stop, True
+        elif not assigned or state.phase == "gather":
             self._busy.discard(node.id)
-            self._dismiss(node.id, self.plan.ending(stop))
+            self._dismiss(node.id, state.ending(stop))
             return
-        just_failed = plan.phase == "halt" and plan.failed and now - self._phase_began < SAME_SIGNAL
-        if plan.phase == "run" or just_failed:
-            self._halt(Halt(status.stop_signal, self._rules.grace), now)
+        if state.phase == "run" or (state.halts_for_failure and now - self._phase_began < SAME_SIGNAL):
+            self._halt(Halt(status.stop_signal, self._config.grace), now)
 
     def _refuse(self, node_id: str, conflict: Failure, now: float) -> None:
         """Before the first attempt nobody can tell which side is wrong, so all are told."""
-        self._dismiss(node_id, Outcome(conflict))
-        if self.plan.attempt < 0 and self.plan.phase != "done":
+        ends_job = self.state.attempt < 0 and self.state.phase != "done"
+        self._dismiss(node_id, Outcome(conflict, whole_job=ends_job))
+        if ends_job:
             self._conflict_until = now + TELL_LATECOMERS
             self._finish(Outcome(conflict), now)
 
     def _dismiss(self, node_id: str, outcome: Outcome) -> None:
         self._release(node_id)
-        self._step.orders[node_id] = dataclasses.replace(self._order("done"), outcome=outcome)
+        header = (self.state.epoch, self._me.id, self.state.run, self.state.attempt)
+        self._decision.orders[node_id] = Order("done", *header, outcome=outcome)
 
     def _lose(self, node_id: str, now: float, failure: Failure | None = None) -> None:
         if node_id in self._busy:
-            failure = failure or failures.node_lost(self._roster[node_id].status.node.host, self._rules)
+            last = self._roster[node_id]
+            failure = failure or failures.node_lost(last.status.node.host, self._config)
             self._busy.discard(node_id)
             self._not_before = max(self._not_before, now + FENCE)
-            self.plan.lost[node_id] = failure
-            self._evidence.add(node_id, failure, self._roster[node_id].heard)
-            self._step.commit = True
+            self.state.lost[node_id] = failure
+            self._failures.add(node_id, failure, last.heard)
+            self._decision.commit = True
         self._release(node_id)
 
     def _release(self, node_id: str) -> None:
-        """Between attempts the plan records who went, so that a successor does not wait for them."""
-        if self.plan.phase == "gather" and node_id in self._assignments and node_id in self._roster:
-            self.plan.departed.append(node_id)
-            self._step.commit = True
-        self._roster.remove(node_id)
-        self._vetting.forget(node_id)
+        """Between attempts the state records who went, so that a successor does not wait for them."""
+        if self.state.phase == "gather" and node_id in self._assignments and node_id in self._roster:
+            self.state.departed.append(node_id)
+            self._decision.commit = True
+        if node_id in self._roster:
+            self._roster.remove(node_id)
+            self._preflight.forget(node_id)
 
-    # Transitions
+    # The phases
 
     def _advance(self, now: float) -> None:
-        while (silent := self._roster.longest_silent()) and now >= silent.heard + self._rules.node_timeout:
-            if self._rules.tolerant:
-                self._fell_silent.append(silent.status.node)
+        while (silent := self._roster.longest_silent()) and now >= silent.heard + self._config.node_timeout:
             self._lose(silent.status.node.id, now)
-        if self.plan.phase == "run" and self._rules.tolerant:
-            self._watch_tolerantly(now)
-        elif self.plan.phase == "run":
+        if self.state.phase == "run":
             self._watch_attempt(now)
-        if self.plan.phase == "halt" and not self._busy:
-            self._judge_attempt(now)
-        if self.plan.phase == "gather":
+        if self.state.phase == "halt":
+            self._watch_halt(now)
+        if self.state.phase == "gather":
             self._gather(now)
 
     def _watch_attempt(self, now: float) -> None:
-        rules, seats = self._rules, len(self.plan.slots)
-        usable = len(self._vetting.fit if rules.preflight else self._roster)
-        if self._evidence.failed:
-            self._cause_due = min(self._cause_due, now + WAIT_FOR_CAUSE)
-            known = not find_cause(self._evidence.failures()).secondary
+        config, size = self._config, len(self.state.slots)
+        usable = len(self._preflight.healthy if config.preflight else self._roster)
+        if self._failures.failed:
+            self._cause_due = self._cause_due or now + WAIT_FOR_CAUSE
+            known = self._failures.has_cause
             if known or now >= self._cause_due or not self._busy:
-                self._halt(
-                    Halt(signal.SIGTERM, rules.failure_grace, after_failure=True, inquire=not known), now
-                )
+                halt = Halt(signal.SIGTERM, config.failure_grace, after_failure=True, inquire=not known)
+                self._halt(halt, now)
         elif not self._busy:
-            self._finish(self.plan.ending(None), now)
+            self._finish(self.state.ending(None), now)
         elif (
-            len(self._busy) == seats < min(rules.max_nodes, usable)
-            and now >= self._last_join + rules.last_call
+            len(self._busy) == size < min(config.max_nodes, usable)
+            and now >= self._last_join + config.last_call
             and self._all_answering(now)
         ):
-            self._halt(Halt(signal.SIGTERM, rules.grace), now)
+            self._halt(Halt(signal.SIGTERM, config.grace), now)
 
-    def _watch_tolerantly(self, now: float) -> None:
-        """Once a node has succeeded, the rest have until a silent one among them would count as lost."""
-        plan, rules = self.plan, self._rules
-        found = self._evidence.failures()
-        ended = len(plan.slots) - len(self._busy)
-        if ended > len(found):
-            self._stragglers_due = min(
-                self._stragglers_due, now + rules.node_timeout + rules.heartbeat_interval
-            )
-        if not self._busy or now >= self._stragglers_due:
-            plan.casualties = [*plan.casualties, *casualties.seated(plan, found, self._busy)]
-            self._finish(plan.ending(None), now)
-
-    def _judge_attempt(self, now: float) -> None:
-        plan = self.plan
-        failed = plan.failed and self._evidence.failed
-        plan.outcome = orders.verdict(plan, self._evidence.in_order()) if failed else None
-        cause = plan.outcome.cause if plan.outcome else None
-        if plan.outcome and cause and not (cause.retry and plan.restarts < self._rules.max_restarts):
-            self._finish(plan.outcome, now)
+    def _watch_halt(self, now: float) -> None:
+        state, limit = self.state, self._config.grace + HALT_MARGIN
+        if now >= self._phase_began + limit:
+            for node_id in sorted(self._busy):
+                self._lose(
+                    node_id, now, failures.never_stopped(self._roster[node_id].status.node.host, limit)
+                )
+        if self._busy:
             return
-        if cause and not plan.stop:
-            plan.restarts += 1
-            quick = self._phase_began - self._attempt_began < QUICK_FAILURE
-            plan.quick_failures = plan.quick_failures + 1 if quick else 0
-            if plan.quick_failures > 1:
-                backoff = min(MAX_BACKOFF, 0.5 * 2 ** min(plan.quick_failures - 2, 10))
-                self._not_before = max(self._not_before, now + backoff)
-        plan.phase = "gather"
-        plan.departed = [place.id for place in plan.slots if place.id not in self._roster]
-        for presence in [] if plan.stop else list(self._roster):
-            if stop := presence.status.stop:
-                self._dismiss(presence.status.node.id, self.plan.ending(stop))
+        failed = None
+        if state.halts_for_failure and self._failures.failed:
+            living = sum(slot.nproc for slot in state.slots if slot.id not in state.lost)
+            failed = self._failures.judge(state.attempt + 1, living)
+            if not (failed.cause and failed.cause.retry and state.restarts < self._config.max_restarts):
+                self._finish(failed, now)
+                return
+            backoff = 0 if state.stop else state.spend_restart(self._phase_began - self._attempt_began)
+            self._not_before = max(self._not_before, now + backoff)
+        state.begin_gather(failed, {last.status.node.id for last in self._roster})
+        for last in [] if state.stop else list(self._roster):
+            if last.status.stop:
+                self._dismiss(last.status.node.id, state.ending(last.status.stop))
         self._changed(now)
 
     def _gather(self, now: float) -> None:
-        rules, plan, here = self._rules, self.plan, len(self._roster)
-        if here < rules.min_nodes:
-            self._vetting.close()
-        if plan.stop:
-            self._finish(self.plan.ending(plan.stop), now)
-        elif here < rules.min_nodes and not (
-            rules.tolerant and here and now >= self._phase_began + rules.join_timeout
-        ):
-            if now >= self._phase_began + rules.join_timeout:
-                late = failures.join_timeout(rules, self._roster.join_status(rules))
-                self._finish(self.plan.ending(late), now)
-        elif (
-            (here >= rules.max_nodes or now >= self._last_join + rules.last_call)
-            and now >= self._not_before
-            and self._all_answering(now)
-            and not self._busy
-        ):
-            self._fill_seats(now)
+        config, state, here = self._config, self.state, len(self._roster)
+        started = config.started_nodes and config.started_nodes - len(self._gone)
+        if state.stop:
+            self._finish(state.ending(state.stop), now)
+        elif self._gone and started < config.min_nodes:  # nobody is going to start another
+            self._finish(state.ending([*self._gone.values()][-1]), now)
+        elif here < config.min_nodes:
+            self._preflight.close()
+            if now >= self._phase_began + config.join_timeout:
+                self._finish(
+                    state.ending(failures.join_timeout(config, self._roster.join_status(config))), now
+                )
+        elif self._all_have_come(started, now) and now >= self._not_before and self._all_answering(now):
+            self._choose_nodes(started, now)
+
+    def _all_have_come(self, started: int, now: float) -> bool:
+        config, here = self._config, len(self._roster)
+        # A quick spare must not take the rank of a listed host that is on its way.
+        if self.state.attempt < 0 and 0 < len(config.expected_hosts) < config.started_nodes:
+            return here >= started or now >= self._last_join + config.node_timeout
+        enough = here >= config.max_nodes or 0 < started <= here
+        return not self._busy and (enough or now >= self._last_join + config.last_call)
 
     def _all_answering(self, now: float) -> bool:
-        """A node that has missed beats, or whose rank a newcomer claims, may be dead: wait and see."""
+        """A node that has missed heartbeats, or whose rank a newcomer claims, may be dead: wait and see."""
         silent = self._roster.longest_silent()
-        return (
-            bool(silent and now - silent.heard < 3 * self._rules.heartbeat_interval)
-            and not self._roster.contested()
-        )
+        is_recent = silent is not None and now - silent.heard < 3 * self._config.heartbeat_interval
+        return is_recent and not self._roster.contested()
 
-    def _fill_seats(self, now: float) -> None:
-        plan = self.plan
-        if not self._rules.preflight:
-            nodes = [presence.status.node for presence in self._roster]
-            self._begin_attempt(seat(nodes, [place.id for place in plan.slots], self._rules.max_nodes), now)
+    def _choose_nodes(self, started: int, now: float) -> None:
+        state, config = self.state, self._config
+        if not config.preflight:
+            nodes = [last.status.node for last in self._roster]
+            self._begin_attempt(assign_node_ranks(nodes, [s.id for s in state.slots], config.max_nodes), now)
             return
-        if self._vetting.open_if_due(now):
+        if self._preflight.open_if_due(now):
             self._answer_all()
-        decision = self._vetting.decide(plan, self._roster, now)
-        if isinstance(decision, Failure):
-            self._finish(plan.ending(decision), now)
-        elif decision:
-            self._begin_attempt(decision, now)
+        chosen = self._preflight.decide(state, self._roster, started, now)
+        if isinstance(chosen, Failure):
+            self._finish(state.ending(chosen), now)
+        elif chosen:
+            self._begin_attempt(chosen, now)
 
     def _begin_attempt(self, nodes: list[Node], now: float) -> None:
-        plan = self.plan
-        self._step.endpoints = plan.begin_attempt([self._roster[node.id].status for node in nodes])
-        plan.notes = [*self._vetting.conclude(), *failures.version_warnings(nodes)]
-        if self._rules.tolerant:
-            plan.casualties = casualties.absent(self._rules, nodes, self._fell_silent)
-        self._assignments = plan.assignments()
-        self._busy, self._evidence = set(self._assignments), Evidence({}, now)
-        self._attempt_began = now
+        notes = [*self._preflight.conclude(), *failures.version_warnings(nodes)]
+        self._decision.endpoints = self.state.begin_attempt([self._roster[n.id].status for n in nodes], notes)
+        self._assignments = self.state.assignments()
+        self._busy, self._failures = set(self._assignments), FailureLog({}, now)
+        self._attempt_began, self._last_join = now, -math.inf  # a restart does not repeat this last call
         self._changed(now)
 
     def _halt(self, halt: Halt, now: float) -> None:
-        self.plan.phase, self.plan.halt, self.plan.failed = "halt", halt, halt.after_failure
+        self.state.begin_halt(halt)
         self._changed(now)
 
     def _finish(self, outcome: Outcome, now: float) -> None:
-        self.plan.phase, self.plan.outcome = "done", outcome
+        self.state.finish(outcome)
         self._changed(now)
 
     def _changed(self, now: float) -> None:
-        self._phase_began, self._cause_due, self._step.commit = now, math.inf, True
+        self._phase_began, self._cause_due, self._decision.commit = now, None, True
         self._answer_all()
 
     # Answers
 
     def _answer_all(self) -> None:
-        self._to_answer.update((presence.status.node.id, None) for presence in self._roster)
+        self._to_answer.update((last.status.node.id, None) for last in self._roster)
 
-    def _order(self, kind: str) -> Order:
-        plan = self.plan
-        return Order(kind, plan.epoch, self._me.id, plan.run, plan.attempt)  # type: ignore[arg-type]
-
-    def _order_for(self, node_id: str, join_status: str) -> Order:
-        plan, status = self.plan, self._roster[node_id].status
-        started = status.attempt == plan.attempt
-        order = orders.order_for(plan, self._me.id, self._assignments.get(node_id), started, join_status)
-        vetted = self._rules.preflight and order.kind == "wait"
-        return self._vetting.amend(order, plan, status) if vetted else order
+    def _answer(self, join_status: str) -> None:
+        state, due, self._to_answer = self.state, self._to_answer, {}
+        for node_id in filter(self._roster.__contains__, due):
+            status = self._roster[node_id].status
+            started = status.attempt == state.attempt
+            order = state.order(self._me.id, self._assignments.get(node_id), started, join_status)
+            if self._config.preflight and order.kind == "wait":
+                order = self._preflight.amend(order, state, status)
+            self._decision.orders.setdefault(node_id, order)

@@ -11,10 +11,10 @@ from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.messages import PROTOCOL, Node, RendezvousConfig, VersionMismatch
 from dlaunch.launcher.rendezvous.state import JobState
 
-OUTLIVING_STORE = (
+_OUTLIVING_STORE = (
     "To survive the loss of any node, keep the store elsewhere: Redis, or `dlaunch store serve`."
 )
-_UNFIT_SHOWN = 4
+_FAILED_SHOWN = 4
 _DEVICE_HINT = (
     "Each node counts its own devices, and takes the CPU if it has too few. "
     "With --device gpu or xpu it says what it lacks; --device cpu runs anywhere."
@@ -25,10 +25,10 @@ def _conflict(message: str, host: str, hint: str) -> Failure:
     return Failure("startup", message, EXIT_USAGE, host, hint=hint, retry=False)
 
 
-def settings_conflict(plan: JobState, node: Node) -> Failure | None:
-    for name, ours in plan.settings.items():
+def settings_conflict(state: JobState, node: Node) -> Failure | None:
+    for name, ours in state.settings.items():
         if (theirs := node.settings.get(name)) != ours:
-            message = f"nodes disagree on {name}: {plan.host} has {ours}, {node.host} has {theirs}"
+            message = f"nodes disagree on {name}: {state.host} has {ours}, {node.host} has {theirs}"
             hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
             return _conflict(message, node.host, hint)
     return None
@@ -58,30 +58,30 @@ def version_warnings(nodes: Sequence[Node]) -> list[str]:
     return warnings
 
 
-def join_timeout(rules: RendezvousConfig, state: str, hint: str = "") -> Failure:
-    message = f"gave up waiting after {formatting.duration(rules.join_timeout)}: {state}"
+def join_timeout(config: RendezvousConfig, state: str, hint: str = "") -> Failure:
+    message = f"gave up waiting after {formatting.duration(config.join_timeout)}: {state}"
     hint = hint or "Start the missing nodes with the same --store and --job-id, or raise --join-timeout."
     return Failure("startup", message, EXIT_TIMEOUT, hint=hint, retry=False)
 
 
-def stays_out(unfit: Failure) -> str:
-    lines = [f"warning: {unfit.message}", *unfit.detail.splitlines(), unfit.hint]
+def stays_out(failure: Failure) -> str:
+    lines = [f"warning: {failure.message}", *failure.detail.splitlines(), failure.hint]
     return "\n  ".join(filter(None, [*lines, "The job goes on without that node."]))
 
 
-def too_few_fit(unfit: Sequence[Failure], passed: int, rules: RendezvousConfig) -> Failure:
-    first, *others = unfit
-    lines = [*first.detail.splitlines(), *(other.message for other in others[:_UNFIT_SHOWN])]
-    if rest := [str(other.host) for other in others[_UNFIT_SHOWN:]]:
+def too_few_passed(failed: Sequence[Failure], passed: int, config: RendezvousConfig) -> Failure:
+    first, *others = failed
+    lines = [*first.detail.splitlines(), *(other.message for other in others[:_FAILED_SHOWN])]
+    if rest := [str(other.host) for other in others[_FAILED_SHOWN:]]:
         lines.append(f"also failed: {formatting.some(rest)}")
     if passed or others:
-        lines.append(f"{formatting.count(passed, 'node')} passed, and the job needs {rules.min_nodes}")
-    hints = dict.fromkeys(failure.hint for failure in unfit[: _UNFIT_SHOWN + 1])
+        lines.append(f"{formatting.count(passed, 'node')} passed, and the job needs {config.min_nodes}")
+    hints = dict.fromkeys(failure.hint for failure in failed[: _FAILED_SHOWN + 1])
     return dataclasses.replace(first, detail="\n".join(lines), hint="\n  ".join(filter(None, hints)))
 
 
-def node_lost(host: str, rules: RendezvousConfig) -> Failure:
-    message = f"node {host} was lost: nothing heard from it for {formatting.duration(rules.node_timeout)}"
+def node_lost(host: str, config: RendezvousConfig) -> Failure:
+    message = f"node {host} was lost: nothing heard from it for {formatting.duration(config.node_timeout)}"
     hint = (
         "Its launcher died, or its machine or link is down. --nnodes MIN:MAX with --max-restarts carries on."
     )
@@ -93,13 +93,25 @@ def node_left(host: str) -> Failure:
     return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Check its link to the store.")
 
 
+def never_stopped(host: str, seconds: float) -> Failure:
+    message = f"node {host} was lost: its ranks had not ended {formatting.duration(seconds)} after the halt"
+    hint = "Look there for a stopped or stuck process (state T or D in ps)."
+    return Failure("node-lost", message, EXIT_LAUNCHER, host, hint=hint)
+
+
+def with_store(failure: Failure) -> Failure:
+    """For the end of the node that serves the store."""
+    hint = f"{failure.hint} This node served the store. {_OUTLIVING_STORE}"
+    return dataclasses.replace(failure, hint=hint.strip())
+
+
 def dropped(host: str) -> Failure:
     message = f"the job went on without {host}, which had been silent for too long"
     return Failure("node-lost", message, EXIT_LAUNCHER, host, hint="Start it again to rejoin.", retry=False)
 
 
 def store_lost(node: Node, reason: str, hint: str = "") -> Failure:
-    host, hint = node.host, f"{hint} {OUTLIVING_STORE if node.store_is_embedded else ''}".strip()
+    host, hint = node.host, f"{hint} {_OUTLIVING_STORE if node.store_is_embedded else ''}".strip()
     return Failure(
         "store-lost", f"{host} lost the store: {reason}", EXIT_LAUNCHER, host, hint=hint, retry=False
     )

@@ -1,4 +1,4 @@
-"""One node's decisions: orders, local events and time in, actions out. No I/O and no clock.
+"""One node's side of the rendezvous: orders, local events and time in, actions out. No I/O and no clock.
 
 Invariants:
 - Ranks of an attempt start at most once, and only while no others run here.
@@ -15,11 +15,13 @@ import dataclasses
 import math
 import signal
 from dataclasses import dataclass
+from typing import Any
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.failure.outcome import Failure, Outcome, find_cause
+from dlaunch.launcher.events import AttemptFailed, Event, Joined, Notice, Waiting
+from dlaunch.launcher.failure import root_cause
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous import failures
-from dlaunch.launcher.rendezvous.evidence import is_crash
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
     Assignment,
@@ -29,17 +31,53 @@ from dlaunch.launcher.rendezvous.messages import (
     Order,
     RendezvousConfig,
     Status,
+    VersionMismatch,
 )
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
 _DETAILED_FAILURES = 4
 # How long a node that was told to stop waits for the job's common verdict, once its ranks are gone.
-_FAREWELL = 1.0
+_VERDICT_WAIT = 1.0
+_NO_ANSWER = "no answer from the store"
+
+
+@dataclass(frozen=True)
+class Connected:
+    node: Node  # now with its addresses
+
+
+@dataclass(frozen=True)
+class StatusStored:
+    pass
+
+
+@dataclass(frozen=True)
+class StoreTrouble:
+    text: str
+
+
+@dataclass(frozen=True)
+class StoreFailed:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class NodeGone:
+    """Whoever started the nodes has seen another one end, so there is no need to wait out its silence."""
+
+    node_id: str
+    failure: Failure
+    served_store: bool = False
+
+
+MemberInput = (
+    Connected | LeaderRecord | StatusStored | StoreTrouble | StoreFailed | Order | VersionMismatch | NodeGone
+)
 
 
 @dataclass(frozen=True)
 class Send:
-    lead: LeaderRecord
+    leader: LeaderRecord
     status: Status
 
 
@@ -49,6 +87,7 @@ class Elect:
 
     silent: LeaderRecord | None = None
     presume_lost: bool = False
+    failure: Failure | None = None  # how it was lost, if more is known than its silence
 
     def lost_leader(self, successor: LeaderRecord) -> str | None:
         """The node that `successor` may count as lost without waiting for it again."""
@@ -60,29 +99,13 @@ class Elect:
 @dataclass(frozen=True)
 class Start:
     assignment: Assignment
-    notes: list[str]
 
 
 @dataclass(frozen=True)
-class Examine:
-    """Run the preflight, in place of any that is under way, and answer with `examined`."""
+class RunPreflight:
+    """In place of any that is under way. Answer with `preflight_done`."""
 
     round: list[int]
-
-
-@dataclass(frozen=True)
-class Notice:
-    notes: list[str]
-
-
-@dataclass(frozen=True)
-class Waiting:
-    text: str
-
-
-@dataclass(frozen=True)
-class Restarting:
-    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -90,55 +113,74 @@ class Finish:
     outcome: Outcome
 
 
-Action = Send | Elect | Start | Halt | Examine | Notice | Waiting | Restarting | Finish
+MemberAction = Send | Elect | Start | Halt | RunPreflight | Finish | Event
 
 
 class Member:
-    def __init__(self, rules: RendezvousConfig, node: Node, ports: list[int], now: float) -> None:
-        self._rules = rules
+    def __init__(self, config: RendezvousConfig, node: Node, ports: list[int], now: float) -> None:
+        self._config = config
         self.status = Status(node, ports=ports)
-        self._lead: LeaderRecord | None = None
+        self._leader: LeaderRecord | None = None
         self._answered = False  # by any coordinator
         self._heard = self._began = self._stored = now
-        self._next_beat = self._give_up = math.inf
-        self._store_trouble = "no answer from the store"
+        self._next_heartbeat = self._give_up = math.inf
+        self._store_trouble = _NO_ANSWER
         self._halt: Halt | None = None
         self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
         self._outcome: Outcome | None = None
         self._finished = False
-        self._actions: list[Action] = []
+        self._actions: list[MemberAction] = []
 
-    # From the store
+    # From other nodes
 
-    def connected(self, node: Node) -> None:
-        """`node` now has its addresses."""
-        self.status = dataclasses.replace(self.status, node=node)
-        self._actions.append(Elect())
+    def handle(self, event: MemberInput, now: float) -> None:
+        match event:
+            case Connected(node):
+                self.status = dataclasses.replace(self.status, node=node)
+                self._actions.append(Elect())
+            case LeaderRecord():
+                self._follow(event, now)
+            case StatusStored():
+                self._reached_store(now)
+            case StoreTrouble(text):
+                self._store_trouble = text
+                if self._leader is None:
+                    self._actions.append(Waiting(text))
+            case StoreFailed(failure):
+                self._leave_alone(failure)
+            case Order():
+                self._follow(LeaderRecord(event.epoch, event.leader), now)
+                if self._leader and event.epoch == self._leader.epoch and not self._outcome:
+                    self._heard, self._answered = now, True
+                    self._obey(event)
+            case VersionMismatch():
+                self._leave(Outcome(failures.protocol_conflict(self.status.node.host, event)))
+            case NodeGone(served_store=True):  # the job cannot go on, so the ranks need not hurry
+                self._leave_alone(failures.with_store(event.failure), self._config.failure_grace)
+            case NodeGone(node_id, failure):
+                self._update(gone={**self.status.gone, node_id: failure})
+                self._replace_gone_leader()
 
-    def elected(self, lead: LeaderRecord, now: float) -> None:
-        self.stored(now)
-        if self._lead is None or lead.epoch > self._lead.epoch:
-            self._lead, self._heard, self._next_beat = lead, now, now
+    def _follow(self, leader: LeaderRecord, now: float) -> None:
+        self._reached_store(now)
+        if self._leader is None or leader.epoch > self._leader.epoch:
+            self._leader, self._heard, self._next_heartbeat = leader, now, now
+            self._replace_gone_leader()
 
-    def stored(self, now: float) -> None:
-        if now - self._stored > 2 * self._rules.heartbeat_interval:
+    def _replace_gone_leader(self) -> None:
+        if self._leader and (failure := self.status.gone.get(self._leader.leader)):
+            self._actions.append(Elect(self._leader, presume_lost=True, failure=failure))
+
+    def _reached_store(self, now: float) -> None:
+        if now - self._stored > 2 * self._config.heartbeat_interval:
             self._heard = now  # we were out of touch ourselves, so the leader's silence proves nothing
-        self._stored, self._store_trouble = now, "no answer from the store"
+        self._stored, self._store_trouble = now, _NO_ANSWER
 
-    def store_trouble(self, text: str) -> None:
-        self._store_trouble = text
-        if self._lead is None:
-            self._actions.append(Waiting(text))
-
-    def receive(self, order: Order, now: float) -> None:
-        self.elected(LeaderRecord(order.epoch, order.leader), now)
-        if self._lead is None or order.epoch < self._lead.epoch or self._outcome:
-            return
-        self._heard, self._answered = now, True
+    def _obey(self, order: Order) -> None:
         if order.kind == "done":
-            self.end(order.outcome or Outcome())
-            self._next_beat = math.inf  # the coordinator knows, and may be gone
+            self._leave(order.outcome or Outcome())
+            self._next_heartbeat = math.inf  # the coordinator knows, and may be gone
             return
         if order.kind == "elect":
             self._actions.append(Elect())
@@ -147,12 +189,12 @@ class Member:
             self.status = dataclasses.replace(self.status, run=order.run)
         if order.previous and order.previous.attempts > self._reported:
             self._reported = order.previous.attempts
-            self._actions.append(Restarting(order.previous))
-        if order.check > self._round and not (self.status.running or self.status.stop):
-            self._round = order.check
-            self._actions.append(Examine(order.check))
-        if order.kind == "wait" and order.notes:
-            self._actions.append(Notice(order.notes))
+            self._actions.append(AttemptFailed(order.previous))
+        if order.preflight_round > self._round and not (self.status.running or self.status.stop):
+            self._round = order.preflight_round
+            self._actions.append(RunPreflight(self._round))
+        if order.kind == "wait":
+            self._actions += map(Notice, order.notes)
         if order.kind == "wait" and order.join_status:
             self._actions.append(Waiting(order.join_status))
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
@@ -163,17 +205,17 @@ class Member:
     # From this node
 
     def rank_failed(self, failure: Failure) -> None:
-        failures = {known.rank: known for known in self.status.failures}
-        if failure.secondary and not failure.suspect and len(failures) >= _DETAILED_FAILURES:
+        by_rank = {known.rank: known for known in self.status.failures}
+        if failure.blame in ("victim", "peer-gone") and len(by_rank) >= _DETAILED_FAILURES:
             failure = dataclasses.replace(failure, detail="", message=failure.message[:80])
-        failures[failure.rank] = failure
-        self._update(failures=list(failures.values()))
-        if not failure.secondary and self._halt is None:
-            self._stop_ranks(Halt(signal.SIGTERM, self._rules.failure_grace, after_failure=True))
+        by_rank[failure.rank] = failure
+        self._update(failures=list(by_rank.values()))
+        if failure.blame == "cause" and self._halt is None:
+            self._stop_ranks(Halt(signal.SIGTERM, self._config.failure_grace, after_failure=True))
 
-    def examined(self, request: Examine, unfit: Failure | None) -> None:
+    def preflight_done(self, request: RunPreflight, failure: Failure | None) -> None:
         if request.round == self._round:
-            self._update(checked=request.round, unfit=unfit)
+            self._update(preflight_round=request.round, preflight_failure=failure)
 
     def ranks_ended(self, ports: list[int]) -> None:
         self._update(running=False, ports=ports)
@@ -181,35 +223,39 @@ class Member:
     def stop(self, signum: int, reason: Failure, *, whole_job: bool = False) -> None:
         if self.status.stop is None:
             self._update(stop=reason, stop_signal=signum, stops_job=whole_job)
-            self._stop_ranks(Halt(signum, self._rules.grace))
+            self._stop_ranks(Halt(signum, self._config.grace))
 
-    def end(self, outcome: Outcome) -> None:
-        """Leave the job with this outcome, as soon as no ranks run here."""
+    def fail_node(self, fault: Failure) -> None:
+        """This node cannot go on. The others are told why."""
+        if self._outcome is None:
+            self._update(fault=fault)
+            self._leave_alone(fault)
+
+    def _leave_alone(self, failure: Failure, grace: float = FENCE / 2) -> None:
+        """Without the coordinator's verdict. Failures that the job has got over no longer count."""
+        own = self.status.failures if self._reported <= self.status.attempt else []
+        cause = self.status.stop or root_cause.own_cause(own, failure)
+        self._leave(Outcome(cause, attempts=self.status.attempt + 1), grace)
+
+    def _leave(self, outcome: Outcome, grace: float = FENCE / 2) -> None:
+        """As soon as no ranks run here."""
         if self._outcome is None:
             self._outcome = outcome
             self._update(leaving=True)
             if self._halt is None or not self.status.stop:
-                self._stop_ranks(Halt(signal.SIGTERM, min(self._rules.grace, FENCE / 2), after_failure=True))
-
-    def give_up(self, failure: Failure) -> None:
-        """Leave without the coordinator. What this node knows first-hand outranks `failure`, unless
-        the job has got over it, or it is a crash that the loss of the other ranks would explain."""
-        current = self.status.failures if self._reported <= self.status.attempt else []
-        own = [known for known in current if not (known.secondary or is_crash(known))]
-        cause = self.status.stop or (find_cause(own) if own else failure)
-        self.end(Outcome(cause, attempts=self.status.attempt + 1))
+                self._stop_ranks(Halt(signal.SIGTERM, min(self._config.grace, grace), after_failure=True))
 
     # Time
 
-    def step(self, now: float) -> list[Action]:
+    def step(self, now: float) -> list[MemberAction]:
         """What to do now, given the events since the last step."""
         if self._finished:
             return []
         if self._outcome is None:
             self._check_deadlines(now)
-        if self._lead and now >= self._next_beat:
-            self._next_beat = now + self._rules.heartbeat_interval
-            self._actions.append(Send(self._lead, self.status))
+        if self._leader and now >= self._next_heartbeat:
+            self._next_heartbeat = now + self._config.heartbeat_interval
+            self._actions.append(Send(self._leader, self.status))
         if self._outcome and not self.status.running:
             self._finished = True
             self._actions.append(Finish(self._outcome))
@@ -217,67 +263,59 @@ class Member:
         return actions
 
     def deadline(self, now: float) -> float:
-        times = [
-            self._next_beat,
-            self._give_up,
-            now + self._rules.heartbeat_interval,
-            self._heard + self._patience(),
-        ]
-        times += [self._stored + self._rules.node_timeout, self._began + self._rules.join_timeout]
-        return min(time for time in times if time > now)
+        config = self._config
+        times = [self._next_heartbeat, self._give_up, now + config.heartbeat_interval]
+        times += [self._heard + self._patience(), self._stored + config.node_timeout]
+        return min(time for time in [*times, self._began + config.join_timeout] if time > now)
 
     def _patience(self) -> float:
         """A leader that has never answered is probably the trace of a killed job."""
-        return self._rules.node_timeout if self._answered else 2 * self._rules.heartbeat_interval
+        return self._config.node_timeout if self._answered else 2 * self._config.heartbeat_interval
 
     def _is_unanswered(self, now: float) -> bool:
         """Our statuses do reach the store, so the silence is the leader's."""
-        beat = self._rules.heartbeat_interval
-        return self._stored > max(self._heard + beat / 2, now - 1.5 * beat)
+        interval = self._config.heartbeat_interval
+        return self._stored > max(self._heard + interval / 2, now - 1.5 * interval)
 
     def _check_deadlines(self, now: float) -> None:
-        rules, status = self._rules, self.status
+        config, status = self._config, self.status
         if status.stop and not status.running:
             # Other nodes' ranks may use the whole grace; wait for them while the coordinator answers.
-            patience = (
-                _FAREWELL + 2 * rules.heartbeat_interval if self._answered else _FAREWELL if self._lead else 0
-            )
-            self._give_up = self._heard + patience
+            self._give_up = self._heard + (_VERDICT_WAIT if self._leader else 0)
+            self._give_up += 2 * config.heartbeat_interval if self._answered else 0
             if now >= self._give_up:
-                self.give_up(status.stop)
+                self._leave_alone(status.stop)
                 return
-        if self._lead is None:
-            if now >= self._began + rules.join_timeout:
+        if self._leader is None:
+            if now >= self._began + config.join_timeout:
                 hint = "Check --store, and that the node which owns that address has started."
-                self.give_up(failures.join_timeout(rules, self._store_trouble, hint))
-        elif now >= self._stored + rules.node_timeout:
-            reason = f"{self._store_trouble} (for {formatting.duration(rules.node_timeout)})"
+                self._leave_alone(failures.join_timeout(config, self._store_trouble, hint))
+        elif now >= self._stored + config.node_timeout:
+            reason = f"{self._store_trouble} (for {formatting.duration(config.node_timeout)})"
             hint = "Either this node is cut off, or the store is down."
-            self.give_up(failures.store_lost(status.node, reason, hint))
+            self._leave_alone(failures.store_lost(status.node, reason, hint))
         elif now >= self._heard + self._patience() and self._is_unanswered(now):
-            self._actions.append(Elect(self._lead, presume_lost=self._answered))
+            self._actions.append(Elect(self._leader, presume_lost=self._answered))
             self._heard = now
 
     # Ranks
 
     def _enter_attempt(self, order: Order) -> None:
         if self.status.running:
-            self.give_up(failures.dropped(self.status.node.host))
+            self._leave_alone(failures.dropped(self.status.node.host))
             return
-        starting = order.assignment is not None and self.status.stop is None
+        assignment = None if self.status.stop else order.assignment
         self._halt = None
-        self._update(attempt=order.attempt, running=starting, failures=[])
-        if starting and order.assignment:
-            self._actions.append(Start(order.assignment, order.notes))
+        self._update(attempt=order.attempt, running=assignment is not None, failures=[])
+        if assignment:
+            self._actions += [Joined(order.attempt, order.notes), Start(assignment)]
 
     def _stop_ranks(self, halt: Halt) -> None:
-        if self.status.running and halt != self._halt and not (self.status.stop and self._is_graceful()):
+        is_graceful = self.status.stop and self._halt and not self._halt.after_failure
+        if self.status.running and halt != self._halt and not is_graceful:
             self._halt = halt
             self._actions.append(halt)
 
-    def _is_graceful(self) -> bool:
-        return self._halt is not None and not self._halt.after_failure
-
-    def _update(self, **changes: object) -> None:
-        self.status = dataclasses.replace(self.status, serial=self.status.serial + 1, **changes)  # type: ignore[arg-type]
-        self._next_beat = -math.inf
+    def _update(self, **changes: Any) -> None:
+        self.status = dataclasses.replace(self.status, serial=self.status.serial + 1, **changes)
+        self._next_heartbeat = -math.inf

@@ -8,11 +8,11 @@ from typing import Literal
 
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 
-PROTOCOL = 1
+PROTOCOL = 2
 FAILURE_GRACE = 3.0
 # A node that is cut off kills its ranks within this time of being given up.
 FENCE = 1.0
-_SHORTEST_CHECK_LIMIT = 10.0
+_SHORTEST_PREFLIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class RendezvousConfig:
     expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
     preflight: bool = False
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
-    tolerant: bool = False  # one attempt, which goes on without nodes that are late, lost or failed
 
     @property
     def elastic(self) -> bool:
@@ -37,7 +36,7 @@ class RendezvousConfig:
 
     @property
     def heartbeat_interval(self) -> float:
-        """Seconds between a node's statuses; large jobs beat more slowly to spare the coordinator."""
+        """Seconds between a node's statuses; longer in a large job, to spare the coordinator."""
         return min(self.node_timeout / 5, max(1.0, self.max_nodes / 300))
 
     @property
@@ -45,9 +44,9 @@ class RendezvousConfig:
         return min(self.grace, FAILURE_GRACE)
 
     @property
-    def check_limit(self) -> float:
+    def preflight_timeout(self) -> float:
         """Seconds after which a node's preflight counts as hung."""
-        return max(_SHORTEST_CHECK_LIMIT, 2 * self.node_timeout)
+        return max(_SHORTEST_PREFLIGHT, 2 * self.node_timeout)
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Node:
     serves_store: bool = False
     address: str = ""  # our end of the connection to the store
     store_address: str = ""  # the other end
-    settings: dict[str, str] = field(default_factory=dict)  # must be equal on all nodes
-    versions: dict[str, str] = field(default_factory=dict)  # should be
+    settings: dict[str, str] = field(default_factory=dict, repr=False)  # must be equal on all nodes
+    versions: dict[str, str] = field(default_factory=dict, repr=False)  # should be
     store_is_embedded: bool = False  # some node serves it
 
 
@@ -78,17 +77,19 @@ class Status:
     stop_signal: int = 0
     stops_job: bool = False  # and not just this node, however elastic the job
     leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
+    fault: Failure | None = None  # why it leaves, where that lies in the node itself
+    gone: dict[str, Failure] = field(default_factory=dict)  # nodes that their starter saw end, by id
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
-    checked: list[int] = field(default_factory=list)  # the last round of the preflight that it completed
-    unfit: Failure | None = None  # what failed in that round
+    preflight_round: list[int] = field(default_factory=list)  # the last that it completed
+    preflight_failure: Failure | None = None  # in that round
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One node's place in an attempt. Its size does not grow with the job."""
+    """One node's part in an attempt. Its size does not grow with the job."""
 
     attempt: int
-    keys: str  # the attempt's key prefix below the job's
+    key_prefix: str  # below the job's
     restarts: int
     node_rank: int
     first_rank: int
@@ -99,7 +100,7 @@ class Assignment:
 
     @property
     def run(self) -> str:
-        return self.keys.partition("/")[0]
+        return self.key_prefix.partition("/")[0]
 
     @property
     def nnodes(self) -> int:
@@ -142,12 +143,12 @@ class Order:
     join_status: str = ""
     previous: Outcome | None = None  # how the attempt before ended, if it failed
     notes: list[str] = field(default_factory=list)
-    check: list[int] = field(default_factory=list)  # a round of the preflight: [epoch, number]
+    preflight_round: list[int] = field(default_factory=list)  # to take part in: [epoch, number]
 
 
 @dataclass(frozen=True)
 class LeaderRecord:
-    """Who coordinates. Each takeover raises the epoch; an empty leader means that the post is free."""
+    """Who coordinates. Each takeover raises the epoch; an empty leader means that nobody does."""
 
     epoch: int
     leader: str

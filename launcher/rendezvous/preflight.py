@@ -1,12 +1,12 @@
-"""The coordinator's side of --preflight: who is asked to check, and who may be seated. No I/O and no clock.
+"""The coordinator's side of --preflight: who is asked to check, and who may run ranks. No I/O.
 
 When an attempt could begin, a round opens instead, in which every node checks itself, spares too.
-A node that fails stays in the job without a seat, so it goes on serving the store, shares the job's
+A node that fails stays in the job without ranks, so it goes on serving the store, shares the job's
 exit status, and has another chance in the next round.
 
 Invariants:
-- Only nodes that passed in the open round are seated. A round serves one attempt.
-- Nothing here is in the plan: a successor opens a round of its own.
+- Only nodes that passed in the open round run ranks. A round serves one attempt.
+- Nothing here is committed: a successor opens a round of its own.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures
 from dlaunch.launcher.rendezvous.messages import Node, Order, RendezvousConfig, Status
-from dlaunch.launcher.rendezvous.roster import Roster, natural, seat
+from dlaunch.launcher.rendezvous.roster import Roster, assign_node_ranks, natural
 from dlaunch.launcher.rendezvous.state import JobState
 
 _NAMED = 4
 
 
-class Vetting:
-    def __init__(self, rules: RendezvousConfig, epoch: int) -> None:
-        self._rules = rules
+class PreflightRound:
+    def __init__(self, config: RendezvousConfig, epoch: int) -> None:
+        self._config = config
         # A node that joins a running job checks itself at once, so that a bad one interrupts nobody.
         self._on_joining = self._round = [epoch, 0]
-        self.fit: set[str] = set()  # by their latest checks, however old
+        self.healthy: set[str] = set()  # by their latest checks, however old
         self.close()
 
     def close(self) -> None:
@@ -43,56 +43,58 @@ class Vetting:
 
     def hear(self, status: Status) -> None:
         node_id = status.node.id
-        if status.checked and not status.unfit:
-            self.fit.add(node_id)
+        if status.preflight_round and not status.preflight_failure:
+            self.healthy.add(node_id)
         else:
-            self.fit.discard(node_id)
-        if not self.is_open or status.checked != self._round:
+            self.healthy.discard(node_id)
+        if not self.is_open or status.preflight_round != self._round:
             return
-        if status.unfit is None:
+        if status.preflight_failure is None:
             self._passed.add(node_id)
             self._awaited.discard(node_id)
         elif node_id not in self._failed:
-            self._failed[node_id], self._chosen = status.unfit, None
+            self._failed[node_id], self._chosen = status.preflight_failure, None
 
     def forget(self, node_id: str) -> None:
-        self.fit.discard(node_id)
+        self.healthy.discard(node_id)
         self._passed.discard(node_id)
         self._failed.pop(node_id, None)
         self._chosen = None
 
     def open_if_due(self, now: float) -> bool:
         """Passes go stale while the job waits for a spare, or for a silent node."""
-        if self.is_open and (now < self._stale_at or len(self._passed) < self._rules.min_nodes):
+        if self.is_open and (now < self._stale_at or len(self._passed) < self._config.min_nodes):
             return False
         short_since = self._short_since
         self.close()
         self.is_open, self._round = True, [self._round[0], self._round[1] + 1]
-        self._stale_at, self._short_since = now + 3 * self._rules.check_limit, short_since
+        self._stale_at, self._short_since = now + 3 * self._config.preflight_timeout, short_since
         return True
 
-    def decide(self, plan: JobState, roster: Roster, now: float) -> list[Node] | Failure | None:
-        """The nodes to seat, or why the job must stop, or None while it is too early to say."""
-        rules = self._rules
+    def decide(
+        self, state: JobState, roster: Roster, started: int, now: float
+    ) -> list[Node] | Failure | None:
+        """The nodes of the attempt, or why the job must stop, or None while it is too early to say."""
+        config = self._config
         if self._chosen is None or len(roster) != self._roster_size:
             candidates = [each.status.node for each in roster if each.status.node.id not in self._failed]
-            self._chosen = seat(candidates, [place.id for place in plan.slots], rules.max_nodes)
+            self._chosen = assign_node_ranks(candidates, [slot.id for slot in state.slots], config.max_nodes)
             self._awaited = {node.id for node in self._chosen} - self._passed
             self._roster_size = len(roster)
-        if self._failed and len(self._chosen) < rules.max_nodes:
+        if self._failed and len(self._chosen) < config.max_nodes:
             self._short_since = min(self._short_since, now)
-            self.deadline = self._short_since + self._patience(plan, len(roster))
+            self.deadline = self._short_since + self._patience(state, len(roster), started)
             if now < self.deadline:
                 return None
         # Even when the job is doomed: the verdict then names every bad node, not just the quickest.
         if self._awaited:
             return None
-        if len(self._chosen) < rules.min_nodes:
-            return failures.too_few_fit(self._failures(), len(self._chosen), rules)
+        if len(self._chosen) < config.min_nodes:
+            return failures.too_few_passed(self._failures(), len(self._chosen), config)
         return self._chosen
 
     def conclude(self) -> list[str]:
-        """Close the round. Returns what the seated nodes are to say of it."""
+        """Close the round. Returns what the attempt's nodes are to say of it."""
         failed = self._failures()
         self.close()
         notes = [failures.stays_out(failure) for failure in failed[:_NAMED]]
@@ -100,13 +102,17 @@ class Vetting:
             notes.append(f"warning: also out after the preflight: {formatting.some(rest)}")
         return notes
 
-    def amend(self, order: Order, plan: JobState, status: Status) -> Order:
+    def amend(self, order: Order, state: JobState, status: Status) -> Order:
         """Add to an order to wait what its node is to check, and why it waits."""
-        if plan.phase != "gather":
-            if status.unfit:
-                text, notes = "this node failed its preflight", [failures.stays_out(status.unfit)]
+        if state.phase != "gather":
+            if status.preflight_failure:
+                text, notes = "this node failed its preflight", [failures.stays_out(status.preflight_failure)]
                 return dataclasses.replace(order, join_status=text, notes=notes)
-            return order if status.checked else dataclasses.replace(order, check=self._on_joining)
+            return (
+                order
+                if status.preflight_round
+                else dataclasses.replace(order, preflight_round=self._on_joining)
+            )
         if not self.is_open:
             return order
         text = order.join_status
@@ -114,15 +120,15 @@ class Vetting:
             text = "the preflight checks are running"
         if self._failed and not self._awaited and self.deadline < math.inf:
             text = f"{next(iter(self._failed.values())).host} failed its preflight; a spare may still join"
-        return dataclasses.replace(order, join_status=text, check=self._round)
+        return dataclasses.replace(order, join_status=text, preflight_round=self._round)
 
-    def _patience(self, plan: JobState, here: int) -> float:
+    def _patience(self, state: JobState, here: int, started: int) -> float:
         """How long to wait for a node to replace one that failed."""
-        rules = self._rules
-        if 0 < rules.started_nodes <= here:
+        config = self._config
+        if 0 < started <= here:
             return 0.0
-        on_its_way = rules.started_nodes and plan.attempt < 0
-        return max(rules.last_call, rules.node_timeout) if on_its_way else rules.last_call
+        on_its_way = started and state.attempt < 0
+        return max(config.last_call, config.node_timeout) if on_its_way else config.last_call
 
     def _failures(self) -> list[Failure]:
         return sorted(self._failed.values(), key=lambda failure: natural(str(failure.host)))

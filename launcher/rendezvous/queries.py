@@ -1,61 +1,52 @@
-"""Questions and commands to a job's agents, through the store: from `dlaunch status`, or from each other."""
+"""Questions and commands to a job's agents, through the store: from `dlaunch status`, or from each other.
+
+On a store that is open to anyone, a node obeys only those who can read the key in its record. The key never
+enters the store: a request carries a signature, which is good for one use.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import hmac
 import os
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.failure.views import NodeView
-from dlaunch.launcher.rendezvous import wire
-from dlaunch.launcher.rendezvous.auth import sign
-from dlaunch.launcher.rendezvous.messages import LeaderRecord
-from dlaunch.launcher.rendezvous.state import JobState
-from dlaunch.store import Store, StoreTimeout
+from dlaunch.store import Store
 from dlaunch.store.housekeeping import purge
 from dlaunch.store.mailbox import Mailboxes
+from dlaunch.store.retry import Deadline
 
 # An agent takes a few seconds over a rank that does not answer.
 PATIENCE = 8.0
+REFUSAL = (
+    "it runs without a token, so anyone could be asking, and a node obeys only those who can read its "
+    "record. Run this on the node, as the job's user; or start jobs with the same DLAUNCH_TOKEN on every node"
+)
+_GUARDED = ("stop", "stacks")
 
 
 @dataclass(frozen=True)
 class Query:
-    kind: Literal["progress", "status", "stacks", "stop", "notice"]
-    text: str = ""  # a notice to show, or who asks for the stop
+    kind: Literal["progress", "status", "stacks", "stop", "stall", "message"]
+    text: str = ""  # of the stall or the message, or who asks for the stop
     reply_to: str = ""
-    proof: str = ""  # for a node whose store is open: see control/proof.py
+    proof: str = ""
 
 
 def box(node_id: str) -> str:
     return f"queries/{node_id}"
 
 
-def read_state(keys: Store) -> JobState | None:
-    try:
-        plan = wire.decode(JobState, keys.get(wire.STATE_KEY, timeout=0))
-    except StoreTimeout:
-        return None
-    return plan if isinstance(plan, JobState) else None
-
-
-def read_leader(keys: Store) -> str:
-    try:
-        return codec.loads(LeaderRecord, keys.get(wire.LEADER_KEY, timeout=0)).leader
-    except (StoreTimeout, ValueError):
-        return ""
-
-
-def tell(keys: Store, node_ids: Sequence[str], query: Query) -> None:
-    Mailboxes(keys).post([(box(node_id), codec.dumps(query)) for node_id in node_ids])
+def tell(store: Store, node_ids: Sequence[str], query: Query) -> None:
+    Mailboxes(store).post([(box(node_id), codec.dumps(query)) for node_id in node_ids])
 
 
 def ask(
-    keys: Store,
+    store: Store,
     node_ids: Sequence[str],
     query: Query,
     patience: float = PATIENCE,
@@ -70,12 +61,33 @@ def ask(
         proof = sign(key, query.kind, reply_to) if key else ""
         return codec.dumps(dataclasses.replace(query, reply_to=reply_to, proof=proof))
 
-    Mailboxes(keys).post([(box(node_id), request(node_id)) for node_id in node_ids])
+    Mailboxes(store).post([(box(node_id), request(node_id)) for node_id in node_ids])
     answers: dict[str, NodeView] = {}
-    cursor, deadline = "", time.monotonic() + patience
-    while len(answers) < len(node_ids) and (left := deadline - time.monotonic()) > 0:
-        cursor, messages = Mailboxes(keys).receive(reply_to, cursor, left)
+    cursor, deadline = "", Deadline(patience)
+    while len(answers) < len(node_ids) and deadline.left:
+        cursor, messages = Mailboxes(store).receive(reply_to, cursor, deadline.left)
         answers.update((view.id, view) for view in (codec.loads(NodeView, data) for data in messages))
     if query.kind != "stop":  # by now the store may have gone with the job
-        purge(keys.prefixed(folder))
+        purge(store.prefixed(folder))
     return answers
+
+
+def sign(key: str, kind: str, reply_to: str) -> str:
+    return hmac.new(key.encode(), f"{kind} {reply_to}".encode(errors="replace"), "sha256").hexdigest()
+
+
+class RequestVerifier:
+    """Without a key it admits all: the store has then checked the asker, or the user wants it open."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._used: set[str] = set()
+
+    def admits(self, kind: str, reply_to: str, proof: str) -> bool:
+        if not self._key or kind not in _GUARDED:
+            return True
+        expected = sign(self._key, kind, reply_to)
+        if proof in self._used or not hmac.compare_digest(proof.encode(errors="replace"), expected.encode()):
+            return False
+        self._used.add(proof)
+        return True

@@ -1,23 +1,34 @@
-"""The coordinator's durable state: all that a successor needs to carry the job on."""
+"""The coordinator's durable state: all that a successor needs to carry the job on.
+
+    gather ──► run ──► halt ──► gather (a restart, or a change of size)
+       └────────┴────────┴────► done
+
+Each arrow is a method here; coordinator.py decides when to take it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import ipaddress
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node, Status
+from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node, Order, Status
+from dlaunch.store import net
 from dlaunch.store.address import join_host_port
 
 MASTER_PORTS = 2  # torch's store and Paddle's; one port for each rank follows them
+QUICK_FAILURE = 3.0
+MAX_BACKOFF = 30.0
 
 
 @dataclass(frozen=True)
 class NodeSlot:
+    """A node of the attempt. Its index is its node rank."""
+
     id: str
     host: str
     nproc: int
@@ -33,28 +44,26 @@ class JobState:
     run: str
     epoch: int
     host: str  # whose settings and versions the others are compared with
-    settings: dict[str, str]
-    versions: dict[str, str]
+    settings: dict[str, str] = field(repr=False)
+    versions: dict[str, str] = field(repr=False)
     phase: Literal["gather", "run", "halt", "done"] = "gather"
     attempt: int = -1
-    keys: str = ""
+    key_prefix: str = ""
     slots: list[NodeSlot] = field(default_factory=list)
     master_ports: list[int] = field(default_factory=list)
     restarts: int = 0
     quick_failures: int = 0  # attempts in a row that failed at once
     halt: Halt | None = None
-    failed: bool = False  # the halt is for a failure, not for a stop or a change of size
     stop: Failure | None = None  # the job is to end for this reason
-    lost: dict[str, Failure] = field(default_factory=dict)  # seats whose node fell silent
-    departed: list[str] = field(default_factory=list)  # seats given up once their ranks had ended
+    lost: dict[str, Failure] = field(default_factory=dict)  # nodes that went while their ranks ran
+    departed: list[str] = field(default_factory=list)  # nodes that went once their ranks had ended
     outcome: Outcome | None = None  # of the last attempt that failed, or of the job once done
     notes: list[str] = field(default_factory=list)
-    casualties: list[Failure] = field(default_factory=list)  # of a tolerant job
     earlier_run: str = ""  # a finished run whose nodes may not have heard how it ended
     earlier_outcome: Outcome | None = None
 
-    def begin_attempt(self, statuses: Sequence[Status]) -> str:
-        """NodeSlot these nodes, in this order. Returns all ranks' endpoints."""
+    def begin_attempt(self, statuses: Sequence[Status], notes: list[str]) -> str:
+        """On these nodes, in this order. Returns all ranks' endpoints."""
         nodes = [status.node for status in statuses]
         self.slots = [
             NodeSlot(node.id, node.host, node.nproc, address, node.claimed_rank)
@@ -62,39 +71,75 @@ class JobState:
         ]
         self.attempt += 1
         # With the epoch in it, a deposed coordinator cannot write into its successor's attempt.
-        self.keys = f"{self.run}/{self.attempt}.{self.epoch}"
+        self.key_prefix = f"{self.run}/{self.attempt}.{self.epoch}"
         self.master_ports = statuses[0].ports[:MASTER_PORTS]
-        self.phase, self.halt, self.failed, self.lost = "run", None, False, {}
-        self.departed = []
+        self.phase, self.halt, self.lost, self.departed, self.notes = "run", None, {}, [], notes
         return ",".join(
-            join_host_port(seat.address, port)
-            for seat, status in zip(self.slots, statuses, strict=True)
+            join_host_port(slot.address, port)
+            for slot, status in zip(self.slots, statuses, strict=True)
             for port in status.ports[MASTER_PORTS:]
         )
 
+    def begin_halt(self, halt: Halt) -> None:
+        self.phase, self.halt = "halt", halt
+
+    def begin_gather(self, failed: Outcome | None, present: Collection[str]) -> None:
+        self.phase, self.outcome = "gather", failed
+        self.departed = [slot.id for slot in self.slots if slot.id not in present]
+
+    def finish(self, outcome: Outcome) -> None:
+        self.phase, self.outcome = "done", dataclasses.replace(outcome, whole_job=True)
+
+    def spend_restart(self, ran_for: float) -> float:
+        """Returns how long to wait first. That grows while attempts keep failing at once."""
+        self.restarts += 1
+        self.quick_failures = self.quick_failures + 1 if ran_for < QUICK_FAILURE else 0
+        return min(MAX_BACKOFF, 0.5 * 2 ** min(self.quick_failures - 2, 10)) if self.quick_failures > 1 else 0
+
+    @property
+    def halts_for_failure(self) -> bool:
+        """And not for a stop, or a change of size."""
+        return self.phase == "halt" and self.halt is not None and self.halt.after_failure
+
     def ending(self, cause: Failure | None) -> Outcome:
-        return Outcome(cause, attempts=self.attempt + 1, casualties=self.casualties)
+        return Outcome(cause, attempts=self.attempt + 1)
 
     def assignments(self) -> dict[str, Assignment]:
         if not self.slots:
             return {}
-        sizes = [seat.nproc for seat in self.slots]
+        sizes = [slot.nproc for slot in self.slots]
         layout = [[len(list(equal)), nproc] for nproc, equal in itertools.groupby(sizes)]
         master = self.slots[0].address
         first = Assignment(
-            self.attempt, self.keys, self.restarts, 0, 0, layout, master, master, self.master_ports
+            self.attempt, self.key_prefix, self.restarts, 0, 0, layout, master, master, self.master_ports
         )
         return {
-            seat.id: dataclasses.replace(first, node_rank=place, first_rank=first_rank, address=seat.address)
-            for place, (seat, first_rank) in enumerate(
+            slot.id: dataclasses.replace(first, node_rank=index, first_rank=first_rank, address=slot.address)
+            for index, (slot, first_rank) in enumerate(
                 zip(self.slots, itertools.accumulate(sizes, initial=0), strict=False)
             )
         }
 
+    def order(self, leader: str, assignment: Assignment | None, started: bool, join_status: str) -> Order:
+        """For one node. `started` says that it has been heard from in this attempt."""
+        header = (self.epoch, leader, self.run, self.attempt)
+        if self.phase == "done":
+            return Order("done", *header, outcome=self.outcome)
+        if self.phase == "gather":
+            return Order("wait", *header, join_status=join_status, previous=self.outcome)
+        if assignment is None:
+            text = f"the job runs on {formatting.count(len(self.slots), 'node')}; this one stands by"
+            return Order("wait", *header, join_status=text)
+        if self.phase == "halt":
+            return Order("halt", *header, halt=self.halt)
+        if started:
+            return Order("run", *header)
+        return Order("run", *header, assignment=assignment, previous=self.outcome, notes=self.notes)
+
 
 def _reachable_addresses(nodes: Sequence[Node]) -> list[str]:
     """A node that reaches the store over loopback is its host, so others reach it as they do the store."""
-    local = [not node.address or ipaddress.ip_address(node.address).is_loopback for node in nodes]
+    local = [not node.address or net.is_loopback(node.address) for node in nodes]
     remote = next((node for node, is_local in zip(nodes, local, strict=True) if not is_local), None)
     return [
         remote.store_address if is_local and remote else node.address

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import threading
+from collections.abc import Iterator
 from typing import TypeVar
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.rendezvous.messages import PROTOCOL, LeaderRecord, Node, VersionMismatch
-from dlaunch.store import Store
+from dlaunch.launcher.rendezvous.messages import PROTOCOL, LeaderRecord, Node, Status, VersionMismatch
+from dlaunch.launcher.rendezvous.state import JobState
+from dlaunch.store import Store, StoreTimeout
+from dlaunch.store.mailbox import Mailboxes
+from dlaunch.store.retry import persist
 
 T = TypeVar("T")
 
@@ -16,7 +22,7 @@ LEADER_KEY = "lead"
 STATE_KEY = "plan"
 
 
-def job_keys(store: Store, job_id: str) -> Store:
+def job_store(store: Store, job_id: str) -> Store:
     return store.prefixed(job_prefix(job_id))
 
 
@@ -24,8 +30,8 @@ def job_prefix(job_id: str) -> str:
     return f"dlaunch/job/{job_id}"
 
 
-def statuses_box(lead: LeaderRecord) -> str:
-    return f"statuses/{lead.epoch}.{lead.leader}"
+def statuses_box(leader: LeaderRecord) -> str:
+    return f"statuses/{leader.epoch}.{leader.leader}"
 
 
 def orders_box(node_id: str) -> str:
@@ -48,19 +54,55 @@ def decode(kind: type[T], data: bytes | None) -> T | VersionMismatch | None:
         return None
 
 
-def elect(keys: Store, me: str, silent: LeaderRecord | None) -> LeaderRecord:
-    """Who leads now. That is `me` if the post was free, or still held by `silent`."""
+def send_status(store: Store, leader: LeaderRecord, status: Status) -> None:
+    Mailboxes(store).post([(statuses_box(leader), encode(status.node, status))])
+
+
+def listen(store: Store, box: str, cancelled: threading.Event) -> Iterator[bytes]:
+    """The messages of a box, through any outage, until the store is closed."""
+    boxes, cursor = Mailboxes(store), ""
+    while True:
+        cursor, messages = persist(functools.partial(boxes.receive, box, cursor), cancelled)
+        yield from messages
+
+
+def read(store: Store, key: str) -> bytes | None:
+    try:
+        return store.get(key, timeout=0)
+    except StoreTimeout:
+        return None
+
+
+def read_state(store: Store) -> JobState | None:
+    state = decode(JobState, read(store, STATE_KEY))
+    return state if isinstance(state, JobState) else None
+
+
+def read_leader(store: Store) -> str:
+    try:
+        return codec.loads(LeaderRecord, read(store, LEADER_KEY) or b"").leader
+    except ValueError:
+        return ""
+
+
+def served_for(store: Store) -> str | None:
+    """The job whose node serves this store."""
+    return None if (job_id := read(store, SERVED_FOR_KEY)) is None else job_id.decode(errors="replace")
+
+
+def elect(store: Store, me: str, silent: LeaderRecord | None) -> LeaderRecord:
+    """Who leads now. That is `me` if nobody did, or `silent` still does."""
     expected, epoch = None, silent.epoch if silent else 0
     while True:
-        found = keys.compare_set(LEADER_KEY, expected, codec.dumps(LeaderRecord(epoch + 1, me)))
+        found = store.compare_set(LEADER_KEY, expected, codec.dumps(LeaderRecord(epoch + 1, me)))
         try:
-            lead = codec.loads(LeaderRecord, found or b"")
+            leader = codec.loads(LeaderRecord, found or b"")
         except ValueError:
-            lead = LeaderRecord(epoch, "")
-        if lead.leader and (lead != silent or lead.leader == me):
-            return lead
-        expected, epoch = found, lead.epoch
+            leader = LeaderRecord(epoch, "")
+        if leader.leader and (leader != silent or leader.leader == me):
+            return leader
+        expected, epoch = found, leader.epoch
 
 
-def vacate(keys: Store, lead: LeaderRecord) -> None:
-    keys.compare_set(LEADER_KEY, codec.dumps(lead), codec.dumps(LeaderRecord(lead.epoch, "")))
+def vacate(store: Store, leader: LeaderRecord) -> None:
+    store.compare_set(LEADER_KEY, codec.dumps(leader), codec.dumps(LeaderRecord(leader.epoch, "")))

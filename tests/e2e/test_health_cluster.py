@@ -5,25 +5,12 @@ import signal
 
 import psutil
 
-from support.jobs import eventually, write_script
+from support.jobs import eventually
+from support.programs import copy_program
 from support.slurm import Slurm
 from support.sshd import Logins
 
 STORE_PORT = 29400
-# It spoils this host's share, so that every host gets the same wrong sum. Alone, the host sums rightly.
-WRONG_SHARE = """
-    import os
-    if os.environ.get("TORCHELASTIC_RUN_ID", "").startswith("sums."):
-        from dlaunch.collectives.communicator import Communicator
-        honest = Communicator.all_reduce
-        Communicator.all_reduce = lambda self, x, *rest, **named: honest(self, x + 1, *rest, **named)
-"""
-FREEZE_AMID_LINKS = """
-    import os, signal, sys
-    if any(word.endswith("health.prober") for word in sys.orig_argv):
-        from dlaunch.launcher.health.links import prober
-        prober.probe_round = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
-"""
 
 
 def start(cluster, host, *options, nnodes=None, env=None):
@@ -32,10 +19,11 @@ def start(cluster, host, *options, nnodes=None, env=None):
     return cluster.launch(host, "health-check", "--json", *place, *store, *options, env=env)
 
 
-def planted(cluster, name, source=""):
-    """The environment of a host whose every Python runs `source` first."""
+def planted(cluster, name, program=None):
+    """The environment of a host whose every Python runs `program` first."""
     (folder := cluster.folder / name).mkdir()
-    write_script(folder, source, "sitecustomize.py")
+    if program:
+        copy_program(folder, program, "sitecustomize.py")
     return {"PYTHONPATH": str(folder)}
 
 
@@ -86,16 +74,16 @@ def test_a_dropped_link_a_throttled_one_a_tiny_shm_and_an_odd_version(make_clust
 def test_a_host_that_accepts_only_the_store_and_one_that_spoils_sums(make_cluster):
     cluster = make_cluster(4)
     cluster.filter(cluster.hosts[3], f"tcp sport {STORE_PORT} accept", "meta l4proto tcp drop")
-    wrong = {"node1": planted(cluster, "wrong", WRONG_SHARE)}
+    wrong = {"node1": planted(cluster, "wrong", "health/wrong_share.py")}
     report = common_report([start(cluster, host, env=wrong.get(host.name)) for host in cluster.hosts])
     assert failures(report) == {("links", "node3"), ("all-reduce-across", "node1")}
     assert (report["bad_nodes"], report["bad_links"]) == (["node1", "node3"], [])
     assert hosts_with(report, "ok", "all-reduce-across") == ["node0", "node2"]
 
 
-def test_a_frozen_agent_and_a_frozen_conductor(make_cluster):
+def test_a_frozen_agent_and_a_frozen_prober(make_cluster):
     cluster = make_cluster(4)
-    frozen = {"node0": planted(cluster, "frozen", FREEZE_AMID_LINKS)}
+    frozen = {"node0": planted(cluster, "frozen", "health/freeze_amid_links.py")}
     jobs = [start(cluster, host, "--node-timeout", 4, env=frozen.get(host.name)) for host in cluster.hosts]
     agent = psutil.Process(jobs.pop(2).process.pid)
     eventually(lambda: len(agent.children(recursive=True)) > 1, what="the guardian and the prober")

@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from support.jobs import Job, alive, eventually, run, write_script
+from support.jobs import Job, alive, eventually, run
+from support.programs import copy_program
 from support.redis import RedisServer
 from support.slurm import Slurm
 from support.sshd import Logins
@@ -14,28 +15,10 @@ from support.sshd import Logins
 STORE = "tcp://node0:29400"
 FINDING = "failed its preflight"
 
-WHO = """
-    import os, pathlib, sys, time
-    restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    print(f"ran on {os.uname().nodename} of {os.environ['WORLD_SIZE']} after {restarts};")
-    if "fail" in sys.argv and restarts == "0":
-        while not pathlib.Path("go").exists():
-            time.sleep(0.01)
-        sys.exit(7)
-"""
-# Python runs this in every process that has the ranks' environment.
-HANG = """
-    import os, pathlib, time
-    if "DLAUNCH_PREFLIGHT_SETTING" in os.environ:
-        pathlib.Path(f"checking-{os.getpid()}").touch()
-        while not pathlib.Path("go").exists():
-            time.sleep(0.01)
-"""
-
 
 @pytest.fixture(autouse=True)
 def _script(tmp_path):
-    write_script(tmp_path, WHO, "who.py")
+    copy_program(tmp_path, "preflight/who.py", "who.py")
 
 
 def shrink_shared_memory(host):
@@ -128,7 +111,7 @@ def test_a_warning_is_shown_once_and_stops_nothing(tmp_path):
 
 def hanging(folder, *args):
     (folder / "site").mkdir()
-    write_script(folder / "site", HANG, "sitecustomize.py")
+    copy_program(folder / "site", "preflight/hang.py", "sitecustomize.py")
     return Job("--preflight", "--env", f"PYTHONPATH={folder / 'site'}", *args, "who.py", cwd=folder)
 
 

@@ -11,46 +11,16 @@ import pytest
 from dlaunch.launcher.cgroups import usable_cpus
 from support import needs
 from support.jobs import Job, alive, eventually, run, write_script
+from support.programs import copy_program, program
 from support.sshd import Logins
-
-REPORTER = """
-    import json, os, socket, sys
-    from multiprocessing import connection
-    rank, master = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    if rank == 0:
-        family = socket.AF_INET6 if ":" in master[0] else socket.AF_INET
-        with socket.create_server(("", master[1]), family=family) as server:
-            for _ in range(int(os.environ["WORLD_SIZE"]) - 1):
-                server.accept()[0].close()
-    while rank and (peer := socket.socket(socket.AF_INET6 if ":" in master[0] else socket.AF_INET)):
-        with peer:
-            if peer.connect_ex(master) == 0:
-                break
-        connection.wait([], 0.02)
-    facts = dict(rank=rank, host=socket.gethostname(), cwd=os.getcwd(), argv=sys.argv[1:])
-    print(json.dumps(dict(facts, env=dict(os.environ), stdin=sys.stdin.read())))
-    print("to stderr", file=sys.stderr)
-"""
-SLEEPER = """
-    import os, signal, sys, time
-    def note(signum, _):
-        os.write(1, f"got {signal.Signals(signum).name}\\n".encode())
-        if signum != signal.SIGUSR1:
-            time.sleep(0.3)  # a second signal would arrive meanwhile
-            sys.exit(0)
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(signum, note)
-    print("up", os.uname().nodename, os.getpid())
-    time.sleep(100)
-"""
 
 
 @pytest.fixture
 def site(make_cluster):
     cluster = make_cluster(3)
     cluster.logins = cluster.enter_context(Logins(cluster))
-    write_script(cluster.folder, REPORTER, "report.py")
-    write_script(cluster.folder, SLEEPER, "sleep.py")
+    copy_program(cluster.folder, "ssh/report.py", "report.py")
+    copy_program(cluster.folder, "ssh/sleep.py", "sleep.py")
 
     def start(*args, on=cluster.infra, env=None, **options):
         return cluster.launch(on, *args, env={**cluster.logins.env, **(env or {})}, **options)
@@ -117,15 +87,7 @@ def test_the_store_is_found_behind_an_ssh_alias_or_an_ipv6_address(site, hosts):
 
 def test_torch_reduces_across_hosts_when_the_first_is_localhost(site):
     needs.package("torch")
-    source = """
-        import torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        total = torch.tensor(dist.get_rank() + 1)
-        dist.all_reduce(total)
-        print(int(total))
-        dist.destroy_process_group()
-    """
-    job = site.start("--hosts", "localhost:2,node1", write_script(site.folder, source), on=site.hosts[0])
+    job = site.start("--hosts", "localhost:2,node1", program("ssh/torch_sum.py"), on=site.hosts[0])
     assert job.wait() == 0, job.output
     assert sorted(job.stdout.splitlines()) == ["[0] 6", "[1] 6", "[2] 6"]
 
@@ -193,6 +155,62 @@ def test_a_spare_replaces_a_lost_node(site):
     assert job.wait(30) == 143, job.output
 
 
+@pytest.mark.parametrize("lost", ["node0", "node1"])
+def test_a_lost_node_that_nothing_can_replace_ends_the_job_at_once(site, lost):
+    job = site.start("--hosts", "node0,node1", "--node-timeout", "5m", "--max-restarts", 3, "sleep.py")
+    family = family_of_ranks(job, 2)
+    family[lost][0].kill()
+    assert job.wait(30) == 125
+    assert f"failed: lost {lost}" in job.stderr
+    assert ("served the store" in job.stderr) == (lost == "node0")
+    wait_until_gone(family)
+
+
+def test_a_frozen_node_that_serves_the_store_does_not_keep_the_launcher(site):
+    job = site.start("--hosts", "node0,node1", "--node-timeout", 3, "sleep.py")
+    family = family_of_ranks(job, 2)
+    site.callback(family["node0"][0].kill)
+    family["node0"][0].suspend()
+    assert job.wait(40) == 125
+    assert "failed: lost node0: its launcher did not answer" in job.stderr
+
+
+def test_term_to_the_node_that_serves_the_store_ends_an_elastic_job_and_says_why(site):
+    job = site.start("--hosts", "node[0-2]", "--nnodes", "2:3", "sleep.py")
+    family_of_ranks(job, 3)["node0"][0].terminate()
+    assert job.wait(30) == 143, job.output
+    assert "This node served the store" in job.stderr and "attempt 2" not in job.stderr
+
+
+@pytest.mark.parametrize("shared_home", [True, False])
+@pytest.mark.parametrize("launched_on", ["infra", "node0"])
+def test_the_job_is_one_record_and_is_found_where_it_was_started(site, shared_home, launched_on):
+    (home := site.folder / "home").mkdir()
+    for host in site.hosts if shared_home else ():
+        site.logins.at_login(host, f"export HOME={home}")
+    where = {"on": site.infra if launched_on == "infra" else site.hosts[0], "env": {"HOME": str(home)}}
+
+    def command(*args):
+        done = site.start(*args, **where)
+        assert done.wait(30) == 0, done.output
+        return done.stdout
+
+    job = site.start("--hosts", "node[0-2]", "sleep.py", **where)
+    job.expect("up ", 3)
+    status = json.loads(command("status", "--json"))
+    assert (status["job"]["live"], status["others"]) == (True, [])
+    assert sorted((node["host"], node["answered"]) for node in status["job"]["nodes"]) == [
+        (host.name, True) for host in site.hosts
+    ]
+    assert "ranks 0-2 on node0, node1, node2" in command("stacks")
+    assert "has ended" in command("stop")
+    assert job.wait(30) == 143
+    status = json.loads(command("status", status["job"]["job_id"], "--json"))
+    assert (status["job"]["state"], status["job"]["exit_code"], status["others"]) == ("ended", 143, [])
+    assert sorted(node["host"] for node in status["job"]["nodes"]) == ["node0", "node1", "node2"]
+    assert [lines[-1] for lines in status["job"]["output"].values()] == ["got SIGTERM"] * 3
+
+
 @pytest.mark.parametrize(("nnodes", "hosts"), [("2", "nosuch,node[0-2]"), ("2:3", "node0,nosuch,node1")])
 def test_a_host_that_can_be_spared_may_fail_to_start(site, nnodes, hosts):
     job = site.start("--hosts", hosts, "--nnodes", nnodes, "--last-call", 0, "report.py")
@@ -237,7 +255,7 @@ def test_a_login_that_hangs_is_named_and_given_up(site):
 
 
 def test_localhost_rehearses_several_nodes_without_ssh(tmp_path):
-    script = write_script(tmp_path, REPORTER)
+    script = program("ssh/report.py")
     options = {"env": {"DLAUNCH_SSH": "false", "OMP_NUM_THREADS": ""}, "stdin": subprocess.DEVNULL}
     with (
         Job("--hosts", "localhost:2,localhost:2", script, **options) as job,

@@ -1,4 +1,4 @@
-from dlaunch.launcher.rendezvous.auth import RequestVerifier, sign
+from dlaunch.launcher.rendezvous.queries import RequestVerifier, sign
 
 
 def test_a_signature_is_good_for_one_use_of_one_request_to_one_node():

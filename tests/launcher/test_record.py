@@ -15,12 +15,13 @@ from dlaunch.launcher.config.job import JobConfig, StoreChoice
 from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.control import display
 from dlaunch.launcher.control.lookup import answers_to
-from dlaunch.launcher.failure.outcome import Outcome
+from dlaunch.launcher.events import JobEnded, Sampled, Stalled
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.record import archive, retention
 from dlaunch.launcher.record.entry import Entry, Process
 from dlaunch.launcher.record.recorder import NODE_BYTES, RUN_BYTES, Recorder
-from dlaunch.launcher.rendezvous.messages import RendezvousConfig
+from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig
 from support.jobs import eventually, run
 
 ELSEWHERE = Process(1, "1", "far/boot/1", "far/boot/2")
@@ -37,7 +38,12 @@ def recorder(url="tcp://node0:1", nodes=1):
     config = JobConfig(
         program, "j", rendezvous=RendezvousConfig(nodes, nodes), store=StoreChoice(url, "hunter2")
     )
-    return Recorder(config, "n0", "node0")
+    return Recorder.of_node(config, Node("n0", "node0", 1))
+
+
+def finish(writer, cause=None):
+    writer(JobEnded("j", Outcome(cause)))
+    writer.close()
 
 
 def put(root, job_id, node="n", *, age=0.0, elapsed=1.0, running=False, **fields):
@@ -59,7 +65,7 @@ def test_a_record_is_private_and_its_secrets_go_with_the_job(root):
     assert "hunter2" not in (root / "j/n0.json").read_text()
     for path in (root.parent, root, root / "j", root / "j/n0.json", root / "j/n0.secret"):
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600), path
-    writer.finish(Outcome(), "")
+    finish(writer)
     eventually(lambda: os.listdir(root / "j") == ["n0.json"])
     assert writer.hint == "dlaunch status j"
 
@@ -68,15 +74,15 @@ def test_a_record_is_private_and_its_secrets_go_with_the_job(root):
 def test_a_record_is_capped_and_keeps_the_newest_of_everything(root, nodes):
     writer = recorder(nodes=nodes)
     ranks = [RankView(rank, "node0", rank, "running") for rank in range(8)]
-    output = {rank: ["\N{SNOWMAN}" * 10_000] * 500 + ["the end"] for rank in range(8)}
-    writer.update(NodeView("n0", "node0", 0, "running", ranks), output)
+    output = {str(rank): ["\N{SNOWMAN}" * 10_000] * 500 + ["the end"] for rank in range(8)}
+    writer(Sampled(NodeView("n0", "node0", 0, "running", ranks), output))
     for number in range(100):
-        writer.note(f"note {number} " + "x" * 50_000)
-    writer.finish(Outcome(), "the verdict")
+        writer(Stalled(f"note {number} " + "x" * 50_000))
+    finish(writer, Failure("exit", "the verdict", 1))
     eventually(lambda: any(found.last.entry.verdict for found in archive.read_runs(root / "j")))
     entry = archive.read_runs(root / "j")[0].last.entry
     assert (root / "j/n0.json").stat().st_size <= min(NODE_BYTES, RUN_BYTES // nodes)
-    assert entry.verdict == "the verdict"
+    assert entry.verdict == "job j failed: the verdict"
     assert entry.notes[-1].text.startswith("note 99")
     assert [lines[-1] for lines in entry.output.values()] == ["the end"] * 8
 
@@ -90,8 +96,8 @@ def test_a_stuck_home_holds_up_no_call(root, monkeypatch):
 
     monkeypatch.setattr(archive, "location", stuck)
     writer = recorder()
-    writer.note("a stall")
-    writer.finish(Outcome(), "")
+    writer(Stalled("a stall"))
+    finish(writer)
     assert writer.hint == ""
     release.set()
     assert writer._finished.wait(30)

@@ -6,9 +6,9 @@ import sys
 import click
 import pytest
 
+from dlaunch.collectives.environment import NODE_MARK
 from dlaunch.collectives.slurm import expand
 from dlaunch.launcher.cli import options
-from dlaunch.launcher.config.rank_env import NODE_MARK
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.schedulers import slurm

@@ -1,7 +1,7 @@
 """An all-reduce whose answer is known, on the back end that a job would use.
 
-Run as the ranks of any job (`dlaunch -m` this module), each rank prints its `Result` on one line, which
-`results_in` reads back. A rank of another program calls `verify()`. Importing this loads no NumPy or MPI.
+Run as the ranks of any job (`dlaunch -m` this module), each rank prints its result on one line, and
+publishes it for the program that launched the job. Importing this loads no NumPy or MPI.
 """
 
 from __future__ import annotations
@@ -18,14 +18,13 @@ if TYPE_CHECKING:
     from dlaunch.collectives.communicator import Communicator
     from dlaunch.launcher.health.host.device_all_reduce import Summing, Values
 
-MARK = "all-reduce result: "
 # Libraries choose their algorithm and their transport by size.
 _COUNTS = (3, 1021, 1 << 18)
 _SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Result:
+class RankResult:
     rank: int
     host: str
     # "wrong": it returned other numbers. "error": it did not return any. "skip": it could not be tried.
@@ -33,7 +32,7 @@ class Result:
     detail: str
 
 
-def verify(timeout: float = 60.0) -> Result:
+def verify(timeout: float = 60.0) -> RankResult:
     """Every rank of the job calls this. It may hang or crash with the library, so it must be killable."""
     import dlaunch
     from dlaunch.collectives.errors import CommunicationError
@@ -45,7 +44,7 @@ def verify(timeout: float = 60.0) -> Result:
         comm = dlaunch.init(timeout=timeout)
     except DlaunchError as error:
         lacks_mpi = type(error) is CommunicationError and "mpi4py.MPI" not in sys.modules
-        return Result(rank, host, "skip" if lacks_mpi else "error", str(error))
+        return RankResult(rank, host, "skip" if lacks_mpi else "error", str(error))
     try:
         shares = group_of(comm).host.shares_memory
         wrong = _wrong_sums(comm, comm.all_reduce, "shared memory" if shares else "mpi")
@@ -56,21 +55,15 @@ def verify(timeout: float = 60.0) -> Result:
                 wrong = _wrong_sums(comm, on_device, comm.backend) or wrong
     except device_all_reduce.Unavailable as reason:
         if not wrong:
-            return Result(rank, host, "skip", f"not tried in device memory: {reason}")
+            return RankResult(rank, host, "skip", f"not tried in device memory: {reason}")
     except DlaunchError as error:
-        return Result(rank, host, "error", str(error))
+        return RankResult(rank, host, "error", str(error))
     if wrong:
-        return Result(rank, host, "wrong", wrong)
+        return RankResult(rank, host, "wrong", wrong)
     ranks, largest = formatting.count(comm.size, "rank"), formatting.size(4 * _COUNTS[-1])
     detail = f"right sums of up to {largest} on {ranks}, by {comm.backend} in {comm.device.kind} memory"
     detail += ", and over shared memory" * shares
-    return Result(rank, host, "ok", detail)
-
-
-def results_in(output: str) -> list[Result]:
-    """What the ranks printed, in their order."""
-    lines = (line.partition(MARK)[2] for line in output.splitlines() if MARK in line)
-    return sorted((codec.loads(Result, line.encode()) for line in lines), key=lambda result: result.rank)
+    return RankResult(rank, host, "ok", detail)
 
 
 def _by_mpi(values: Values) -> Values:
@@ -108,7 +101,16 @@ def _known_sum(count: int, rank: int, size: int) -> tuple[Values, Values]:
     return (pattern + rank % 7).astype(np.float32), total.astype(np.float32)
 
 
+def main() -> None:
+    from dlaunch.collectives.environment import JobEnvironment
+    from dlaunch.launcher.rank_client import RankClient
+
+    result = verify()
+    print(f"\nall-reduce result: {(text := codec.dumps(result).decode())}", flush=True)
+    if job := JobEnvironment.current():
+        RankClient(job).publish(text)
+    sys.exit(1 if result.state == "error" else 0)  # the other ranks may be waiting for this one
+
+
 if __name__ == "__main__":
-    outcome = verify()
-    print(f"\n{MARK}{codec.dumps(outcome).decode()}", flush=True)
-    sys.exit(1 if outcome.state == "error" else 0)  # the other ranks may be waiting for this one
+    main()

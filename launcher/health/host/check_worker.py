@@ -87,7 +87,7 @@ def _run(check: CheckSpec, setting: Setting) -> CheckResult:
 
 
 def _result_of(child: _Child, code: int) -> CheckResult:
-    answer, output = contents(child.answer), contents(child.output)
+    answer, output = _contents(child.answer), _contents(child.output)
     os.close(child.answer)
     os.close(child.output)
     if answer:
@@ -97,7 +97,7 @@ def _result_of(child: _Child, code: int) -> CheckResult:
     return CheckResult("fail", f"the check {ending}" + (last_line and f": {last_line}"), child.check.if_stuck)
 
 
-def contents(fd: int) -> str:
+def _contents(fd: int) -> str:
     return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
 
 

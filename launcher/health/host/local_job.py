@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
-from dlaunch.launcher import cgroups, formatting
+from dlaunch.launcher import cgroups, codec, events, formatting
 from dlaunch.launcher.config import devices
 from dlaunch.launcher.config.job import JobConfig, StoreChoice
+from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.failure import verdict
+from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.health.host import all_reduce as program
-from dlaunch.launcher.health.host.check_worker import contents
 from dlaunch.launcher.health.host.checks import RERUN_ALL_REDUCE, CheckResult, Setting
 from dlaunch.launcher.launch import run_node
 from dlaunch.store.token import new_token
@@ -22,6 +24,24 @@ WRONG_NUMBERS_FIX = (
     "train nothing here until this passes: reinstall the library, see that LD_PRELOAD and LD_LIBRARY_PATH "
     "bring in no other, then test the memory (memtester, dcgmi diag -r 3)"
 )
+
+
+@dataclass(frozen=True)
+class JobResults:
+    results: list[program.RankResult]  # of this node's ranks, in their order
+    cause: Failure | None
+
+
+def run_job(config: JobConfig) -> JobResults:
+    """This node's part of any job whose ranks run the all-reduce."""
+    results = []
+
+    def collect(event: events.Event) -> None:
+        if isinstance(event, events.Message):
+            results.append(codec.loads(program.RankResult, event.text.encode()))
+
+    cause = run_node(config, lambda _: collect).cause
+    return JobResults(sorted(results, key=lambda result: result.rank), cause)
 
 
 def all_reduce(setting: Setting) -> CheckResult:
@@ -41,10 +61,11 @@ def all_reduce(setting: Setting) -> CheckResult:
         store=StoreChoice(None, new_token()),
         preload=Preload(["numpy", "dlaunch.collectives.world"]),
         env={"OMP_NUM_THREADS": "1"},
+        output=SILENT,
+        record=False,
     )
-    os.environ["XDG_STATE_HOME"] = os.devnull  # no record: `dlaunch status` is for the user's own jobs
-    cause = run_node(config).cause
-    results = program.results_in(contents(1))  # a probe's output is a file
+    ended = run_job(config)
+    results, cause = ended.results, ended.cause
     for state, fix in (("wrong", WRONG_NUMBERS_FIX), ("error", RERUN_ALL_REDUCE)):
         if failed := [result for result in results if result.state == state]:
             others = [result.rank for result in failed[1:]]

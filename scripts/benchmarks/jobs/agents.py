@@ -42,48 +42,54 @@ def serve_c10d() -> None:
 
 
 async def join_dlaunch(url: str, total: int, numbers: range) -> None:
-    from dlaunch.launcher.failure.outcome import Outcome
+    from dlaunch.launcher.agent.tasks import Inbox, in_thread
     from dlaunch.launcher.rendezvous import wire
-    from dlaunch.launcher.rendezvous.member import Action, Finish, Start
+    from dlaunch.launcher.rendezvous.clock import Clock
+    from dlaunch.launcher.rendezvous.member import Elect, Finish, Member, MemberInput, Send, Start
+    from dlaunch.launcher.rendezvous.member_driver import MemberDriver
     from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig
-    from dlaunch.launcher.rendezvous.participant import Participant
     from dlaunch.launcher.rendezvous.state import MASTER_PORTS
     from dlaunch.store import Store, connect
 
-    loop = asyncio.get_running_loop()
-    ports = list(range(20000, 20000 + MASTER_PORTS + RANKS_PER_NODE))
+    config, ports = RendezvousConfig(total, total), list(range(20000, 20000 + MASTER_PORTS + RANKS_PER_NODE))
+    ranks: asyncio.Queue[int] = asyncio.Queue()
+    may_leave = asyncio.Event()
 
     def open_store(node: Node) -> tuple[Store, Node]:
-        return wire.job_keys(connect(url, token="", timeout=1), "benchmark"), node
+        return wire.job_store(connect(url, token="", timeout=1), "benchmark"), node
 
-    class Agent:
-        def __init__(self, number: int) -> None:
-            self.rank: asyncio.Future[int] = loop.create_future()
-            self.outcome: asyncio.Future[Outcome] = loop.create_future()
-            node = Node(f"{number:08x}", f"node{number}", RANKS_PER_NODE, address="127.0.0.1")
-            self.participant = Participant(RendezvousConfig(total, total), node, ports, open_store, self.act)
-
-        def act(self, action: Action) -> None:
-            if isinstance(action, Start):
-                self.rank.set_result(action.assignment.node_rank)
-            elif isinstance(action, Finish):
-                if action.outcome.cause:
-                    sys.exit(action.outcome.cause.message)
-                self.outcome.set_result(action.outcome)
-
-        async def leave(self) -> None:
-            self.participant.tell(lambda member, now: member.ranks_ended(ports))
-            await self.outcome
-            await self.participant.close()
+    async def take_part(number: int) -> None:
+        node = Node(f"{number:08x}", f"node{number}", RANKS_PER_NODE, address="127.0.0.1")
+        inbox: Inbox[MemberInput | Exception] = Inbox()
+        driver, clock = MemberDriver(config, node, open_store, inbox.post), Clock(config.heartbeat_interval)
+        member = Member(config, node, ports, clock.now())
+        while True:
+            if may_leave.is_set() and member.status.running:
+                member.ranks_ended(ports)
+            for action in member.step(now := clock.now()):
+                if isinstance(action, Send | Elect):
+                    driver.perform(action)
+                elif isinstance(action, Start):
+                    ranks.put_nowait(action.assignment.node_rank)
+                elif isinstance(action, Finish):
+                    if action.outcome.cause:
+                        sys.exit(action.outcome.cause.message)
+                    await in_thread(driver.close)
+                    return
+            if isinstance(event := await inbox.get(member.deadline(now) - now), Exception):
+                sys.exit(repr(event))
+            if event:
+                member.handle(event, clock.now())
 
     connect(url, token="").close()  # imports the backend, which is no part of the rendezvous
     say("ready")
     sys.stdin.readline()
-    agents = [Agent(number) for number in numbers]
-    ranks = await asyncio.gather(*(agent.rank for agent in agents))
-    say(time.monotonic(), *ranks)
+    nodes = asyncio.gather(*map(take_part, numbers))
+    given = [await ranks.get() for _ in numbers]
+    say(time.monotonic(), *given)
     await asyncio.to_thread(sys.stdin.readline)
-    await asyncio.gather(*(agent.leave() for agent in agents))
+    may_leave.set()
+    await nodes
 
 
 def join_c10d(port: int, total: int, numbers: range) -> None:

@@ -1,4 +1,5 @@
-"""A job in virtual time: real members, coordinators and elections, around a store in memory.
+"""A job in virtual time: the real agents, supervisors, coordinators and elections, around a store in memory
+and processes that are make-believe.
 
 The rules that must hold at every moment are checked as the job goes.
 """
@@ -7,13 +8,18 @@ import collections
 import heapq
 import itertools
 import random
+import types
 
-from dlaunch.launcher.failure.outcome import Failure, stopped_by
+from dlaunch.launcher import events
+from dlaunch.launcher.agent import interface as io
+from dlaunch.launcher.agent import supervisor
+from dlaunch.launcher.agent.agent import Agent
+from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
-from dlaunch.launcher.rendezvous.leading import Leadership
-from dlaunch.launcher.rendezvous.member import Elect, Examine, Finish, Member, Notice, Send, Start, Waiting
-from dlaunch.launcher.rendezvous.messages import Halt, LeaderRecord, Node, Order
+from dlaunch.launcher.rendezvous.coordinator_driver import CoordinatorDriver
+from dlaunch.launcher.rendezvous.member import Connected, Elect, NodeGone, RunPreflight, Send, StatusStored
+from dlaunch.launcher.rendezvous.messages import LeaderRecord, Node, Order
 from dlaunch.launcher.rendezvous.state import MASTER_PORTS
 from dlaunch.store import Store
 from dlaunch.store.backend import Missing
@@ -71,26 +77,95 @@ class Link:
                 job.after(chance.uniform(0, job.delay), job.deliver, box.decode(), data)
 
 
-class Agent:
+class Processes:
+    """One node's ranks and helpers. All that they report passes through the helpers."""
+
+    def __init__(self, agent):
+        self.agent, self.job = agent, agent.job
+        self.helpers = "well"  # or "stopped", until they are woken; "stuck"; "killed"
+        self.stubborn = False  # the ranks ignore signals
+        self.living, self.signalled, self.held = set(), set(), []
+        self.attempt = None  # its key prefix
+
+    def through_helpers(self, call, *arguments):
+        if self.helpers in ("stopped", "stuck"):
+            self.held.append((call, arguments))
+        else:
+            call(*arguments)
+
+    def perform(self, action):
+        match action:
+            case io.PrepareAttempt(assignment):
+                assert not self.living, "nothing is left of the attempt before"
+                self.attempt, self.signalled = assignment.key_prefix, set()
+                self.through_helpers(self.agent.post, io.AttemptPrepared())
+            case supervisor.SpawnRank(rank):
+                self.through_helpers(self.spawn, rank)
+            case supervisor.SignalRank(rank):
+                assert rank not in self.signalled, "no rank is signalled twice"
+                self.signalled.add(rank)
+                limit = min(self.agent.halts[-1].grace, self.job.exit_time)
+                if not self.stubborn:
+                    self.job.after(self.job.random.uniform(0, limit), self.exit, self.attempt, rank, 143)
+            case io.SignalLeftovers():
+                self.through_helpers(self.agent.post, io.Leftovers([]))
+                self.through_helpers(self.agent.post, io.LeftoversEnded())
+            case io.Sweep():
+                self.through_helpers(self.kill_all)
+                self.through_helpers(self.agent.post, io.Swept([]))
+            case io.WakeHelpers() if self.helpers == "stopped":
+                self.release("well")
+            case io.KillHelpers():
+                self.release("killed")
+                self.kill_all()
+
+    def release(self, state):
+        self.helpers, held, self.held = state, self.held, []
+        for call, arguments in held:
+            call(*arguments)
+
+    def spawn(self, rank):
+        self.living.add(rank)
+        self.agent.post(supervisor.RankStarted(rank))
+        self.job.after(self.job.work, self.exit, self.attempt, rank, 0)
+
+    def exit(self, attempt, rank, code):
+        if attempt == self.attempt and rank in self.living:
+            self.living.remove(rank)
+            if code or rank in self.signalled:
+                self.agent.spoilt.add(attempt)
+            failure = Failure("signal", "was killed", code, self.agent.node.host, rank) if code else None
+            self.through_helpers(self.agent.post, supervisor.RankExited(rank, failure))
+            if self.held:
+                self.agent.post(supervisor.RankVanished(rank))
+
+    def kill_all(self):
+        for rank in sorted(self.living):
+            self.exit(self.attempt, rank, 137)
+
+
+class SimulatedNode:
+    """The real agent's runtime."""
+
     def __init__(self, job, node, rules):
         self.job, self.node, self.rules = job, node, rules
         self.link = Link(job, self)
-        self.keys = Store(self.link)
-        self.clock = Clock(rules.heartbeat_interval, lambda: job.now)
-        self.member = Member(rules, node, self.new_ports(), self.clock.now())
+        self.store = Store(self.link)
+        self.now = Clock(rules.heartbeat_interval, lambda: job.now).now
+        self.processes = Processes(self)
         self.alive, self.disturbed, self.signalled = True, False, False
         self.frozen_until = self.cut_until = 0.0
-        self.fatal_commit = b""  # it dies on committing a plan that holds these bytes, before any order
+        self.fatal_commit = b""  # it dies on committing a state that holds these bytes, before any order
         self.running = self.outcome = self.finished_at = self.leadership = None
         self.starts, self.halts, self.waits, self.notes = [], [], [], []
-        self.completed, self.ended_at = set(), {}
+        self.spoilt, self.ended_at = set(), {}
         self.healthy, self.check_time = True, 0.2
         self.checks, self.notices = [], []
         self.examining = self.passed_at = None  # passed_at: when the check began, until a start uses it up
         self.timer = self.led_epoch = 0
-
-    def new_ports(self):
-        return [next(self.job.ports) for _ in range(MASTER_PORTS + self.node.nproc)]
+        self.inbox = collections.deque()
+        agent = Agent(rules, node, self, is_python=True)
+        self.member, self.life = agent.member, agent.run()
 
     @property
     def active(self):
@@ -105,6 +180,13 @@ class Agent:
     def kill(self):
         self.alive, self.running = False, None
 
+    def kill_and_tell(self):
+        """As when its ssh ends."""
+        self.kill()
+        failure = Failure("node-lost", f"lost {self.node.host}", 125, self.node.host)
+        for other in self.job.agents:
+            other.post(NodeGone(self.node.id, failure, self.node.serves_store))
+
     def freeze(self, seconds):
         self.disturbed, self.frozen_until = True, max(self.frozen_until, self.job.now + seconds)
 
@@ -113,7 +195,7 @@ class Agent:
 
     def stop(self, signum):
         self.signalled = True
-        self.tell(lambda now: self.member.stop(signum, stopped_by(signum, self.node.host)))
+        self.post(io.Signalled(signum, self.node.host))
 
     def usurp(self):
         """Take the lead from a leader that lives, as an impatient newcomer may."""
@@ -121,95 +203,101 @@ class Agent:
         self.elect(Elect(LeaderRecord(leader.led_epoch, leader.node.id)))
 
     def fail(self, code=7, **details):
-        if (place := self.running) and self.job.now >= self.frozen_until:
+        place = self.running
+        if place and place.first_rank in self.processes.living and self.job.now >= self.frozen_until:
             failure = Failure("exit", "failed", code, self.node.host, place.first_rank, **details)
-            self.completed.add((place.keys, "not"))
-            self.tell(lambda now: self.member.rank_failed(failure))
+            self.spoilt.add(place.key_prefix)
+            self.post(supervisor.RankReported(place.first_rank, failure, script_ended=False))
 
-    # The member's driver
+    def trouble_helpers(self, state):
+        if self.processes.helpers == "well":
+            self.processes.helpers = state
+            self.disturbed |= state == "stuck"
 
-    def tell(self, event):
-        if not self.active:
+    def ignore_signals(self):
+        self.processes.stubborn = True
+
+    # Running the agent
+
+    def post(self, event):
+        self.inbox.append(event)
+        self.resume()
+
+    def resume(self, timer=None):
+        if not self.active or self.life.cr_running or timer not in (None, self.timer):
             return
         if self.job.now < self.frozen_until:
-            self.job.after(self.frozen_until - self.job.now, self.tell, event)
+            self.job.after(self.frozen_until - self.job.now, self.resume, timer)
             return
-        now = self.clock.now()
-        event(now)
-        actions = self.member.step(now)
         self.timer += 1
-        self.job.after(self.member.deadline(now) - now, self.wake, self.timer)
-        for action in actions:
-            self.act(action)
+        try:
+            self.job.after(self.life.send(None), self.resume, self.timer)
+        except StopIteration as end:
+            assert not self.running and not self.processes.living, "a node ends only once its ranks are gone"
+            self.outcome, self.finished_at = end.value, self.job.now
+            if self.leadership and self.job.now >= self.cut_until:
+                self.leadership.driver.leave()
 
-    def wake(self, timer):
-        if timer == self.timer:
-            self.tell(lambda now: None)
+    @types.coroutine
+    def receive(self, timeout):
+        if not self.inbox:
+            yield timeout
+        return self.inbox.popleft() if self.inbox else None
 
-    def act(self, action):
+    def renew_ports(self):
+        if self.running:
+            assert not self.processes.living, "the end is told only once the ranks are gone"
+            self.ended_at[self.running.key_prefix], self.running = self.job.now, None
+        return [next(self.job.ports) for _ in range(MASTER_PORTS + self.node.nproc)]
+
+    def perform(self, action):
         job = self.job
         match action:
-            case Send(lead, status) if job.now >= self.cut_until:
-                self.link.post([(wire.statuses_box(lead).encode(), wire.encode(self.node, status))])
-                self.member.stored(self.clock.now())
+            case Send(leader, status) if job.now >= self.cut_until:
+                wire.send_status(self.store, leader, status)
+                self.post(StatusStored())
             case Elect():
                 job.after(0, self.elect, action)
-            case Start(place, notes):
+            case io.PrepareAttempt(place):
                 job.check_start(self, place)
-                self.running, self.notes, self.passed_at = place, notes, None
+                self.running, self.passed_at = place, None
                 self.starts.append((job.now, place))
-                job.after(job.work, self.end_ranks, place)
-            case Halt():
-                assert self.running, "a halt is for ranks that run"
-                self.halts.append(action)
-                self.completed.add((self.running.keys, "not"))
-                job.after(
-                    job.random.uniform(0, min(action.grace, job.exit_time)), self.end_ranks, self.running
-                )
-            case Examine():
+            case supervisor.PrepareStop(halt):
+                assert self.member.status.running, "a halt is for ranks that run"
+                self.halts.append(halt)
+                self.post(supervisor.StopPrepared(halt))
+            case RunPreflight():
                 assert self.rules.preflight
-                assert not self.running, "no checks beside ranks"
+                assert not self.running and not self.processes.living, "no checks beside ranks"
                 self.examining, self.passed_at = action, None
                 self.checks.append(job.now)
                 job.after(self.check_time, self.end_check, action, job.now)
-            case Notice(notes):
-                self.notices += notes
-            case Waiting(text):
+            case io.Sweep():
+                self.examining = None
+            case events.Joined(_, notes):
+                self.notes = notes
+            case events.Notice(text):
+                self.notices.append(text)
+            case events.Waiting(text):
                 self.waits.append(text)
-            case Finish(outcome):
-                assert not self.running, "a node finishes only once its ranks are gone"
-                self.outcome, self.finished_at = outcome, job.now
-                if self.leadership and job.now >= self.cut_until:
-                    self.leadership.driver.leave()
-
-    def end_ranks(self, place):
-        def ended(now):
-            if self.running is place:
-                self.running, self.ended_at[place.keys] = None, self.job.now
-                self.completed.add(place.keys)
-                self.member.ranks_ended(self.new_ports())
-
-        self.tell(ended)
+        self.processes.perform(action)
 
     def end_check(self, request, began):
-        def ended(now):
-            if self.examining is request:
-                host = self.node.host
-                unfit = Failure("startup", f"{host} is ill", 125, host, hint="Mend it.", retry=False)
-                self.examining, self.passed_at = None, began if self.healthy else None
-                self.member.examined(request, None if self.healthy else unfit)
+        if self.examining is request:
+            host = self.node.host
+            failure = Failure("startup", f"{host} is ill", 125, host, hint="Mend it.", retry=False)
+            self.passed_at = began if self.healthy else None
+            self.post(io.PreflightDone(None if self.healthy else failure))
 
-        self.tell(ended)
-
-    def did_its_work(self, keys):
-        return keys in self.completed and (keys, "not") not in self.completed
+    def did_its_work(self, key_prefix):
+        return key_prefix in self.ended_at and key_prefix not in self.spoilt
 
     def read_orders(self):
         if self.active and self.job.now < self.reachable_at:
             self.job.after(self.reachable_at - self.job.now, self.read_orders)
             return
         for data in self.job.boxes.pop(wire.orders_box(self.node.id), []):
-            self.tell(lambda now, data=data: self.member.receive(wire.decode(Order, data), now))
+            self.post(wire.decode(Order, data))
 
     def elect(self, request):
         if not self.active:
@@ -217,17 +305,17 @@ class Agent:
         if self.job.now < self.reachable_at:
             self.job.after(self.reachable_at - self.job.now, self.elect, request)
             return
-        lead = wire.elect(self.keys, self.node.id, request.silent)
-        if lead.leader == self.node.id and lead.epoch != self.led_epoch:
-            self.led_epoch, self.leadership = lead.epoch, Leader(self, lead, request.lost_leader(lead))
-        self.tell(lambda now: self.member.elected(lead, now))
+        leader = wire.elect(self.store, self.node.id, request.silent)
+        if leader.leader == self.node.id and leader.epoch != self.led_epoch:
+            self.led_epoch, self.leadership = leader.epoch, Leader(self, leader, request)
+        self.post(leader)
 
 
 class Leader:
-    def __init__(self, agent, lead, lost):
-        self.agent, self.job, self.box = agent, agent.job, wire.statuses_box(lead)
+    def __init__(self, agent, leader, election):
+        self.agent, self.job, self.box = agent, agent.job, wire.statuses_box(leader)
         clock = Clock(agent.rules.heartbeat_interval, lambda: self.job.now)
-        self.driver = Leadership(agent.keys, agent.rules, agent.node, lead, lost, clock)
+        self.driver = CoordinatorDriver(agent.store, agent.rules, agent.node, leader, election, clock)
         self.coordinator, self.over, self.timer = None, False, 0
         self.job.readers[self.box] = self.turn
         self.job.after(self.job.random.uniform(0, self.job.delay), self.turn)
@@ -249,7 +337,7 @@ class Leader:
             return
         self.over = patience is None
         if not self.over:
-            job.check_plan(self.coordinator.plan)
+            job.check_state(self.coordinator.state)
             job.after(patience, self.turn, self.timer)
 
 
@@ -267,10 +355,10 @@ class Job:
     def join(self, host=None, nproc=2, rank=None, rules=None, **details):
         number = len(self.agents)
         node = Node(f"id{number:04}", host or f"n{number}", nproc, rank, address="127.0.0.1", **details)
-        agent = Agent(self, node, rules or self.rules)
+        agent = SimulatedNode(self, node, rules or self.rules)
         self.agents.append(agent)
         self.readers[wire.orders_box(node.id)] = agent.read_orders
-        agent.tell(lambda now: agent.member.connected(node))
+        agent.post(Connected(node))
         return agent
 
     def after(self, seconds, call, *arguments):
@@ -298,11 +386,11 @@ class Job:
 
     # The rules
 
-    def check_plan(self, plan):
-        assert plan.restarts <= self.rules.max_restarts
-        for agent in self.agents if plan.lost else ():
+    def check_state(self, state):
+        assert state.restarts <= self.rules.max_restarts
+        for agent in self.agents if state.lost else ():
             healthy = agent.active and not agent.disturbed and not agent.member.status.leaving
-            assert not (healthy and agent.node.id in plan.lost), "a healthy node is never given up"
+            assert not (healthy and agent.node.id in state.lost), "a healthy node is never given up"
 
     def check_start(self, agent, place):
         assert not agent.running, "one attempt at a time on a node"
@@ -311,18 +399,18 @@ class Job:
         if self.rules.preflight:
             assert agent.passed_at is not None, "each start needs a pass of its own"
             for other, theirs in self.attempts.get((place.run, place.attempt - 1), {}).values():
-                ended = other.ended_at.get(theirs.keys, 0)
+                ended = other.ended_at.get(theirs.key_prefix, 0)
                 assert other.disturbed or ended <= agent.passed_at, "from after the attempt before"
         claim = agent.node.claimed_rank
         assert claim is None or claim >= place.nnodes or claim == place.node_rank, "claims are honoured"
-        # With one layout for all and no seat taken twice, this makes the ranks cover 0..n-1.
+        # With one layout for all and no node rank taken twice, this makes the ranks cover 0..n-1.
         sizes = [nproc for nodes, nproc in place.layout for _ in range(nodes)]
         assert (sizes[place.node_rank], sum(sizes[: place.node_rank])) == (agent.node.nproc, place.first_rank)
         members = self.attempts.setdefault((place.run, place.attempt), {})
         assert place.node_rank not in members, "an attempt has one membership"
         for other, theirs in itertools.islice(members.values(), 1):
             assert other is not agent
-            for name in ("keys", "layout", "restarts", "master_address", "master_ports"):
+            for name in ("key_prefix", "layout", "restarts", "master_address", "master_ports"):
                 assert getattr(theirs, name) == getattr(place, name), "members agree"
         members[place.node_rank] = (agent, place)
         for other in self.agents:
@@ -338,4 +426,4 @@ class Job:
             if any(agent.outcome and agent.outcome.cause is None for agent, _ in last):
                 for agent, place in last:
                     assert len(last) == place.nnodes
-                    assert agent.did_its_work(place.keys), "success means that every rank did its work"
+                    assert agent.did_its_work(place.key_prefix), "success means that every rank did its work"

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.failure.outcome import Failure, find_cause
+from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.failure.root_cause import FailureLog, find_cause
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.coordinator import Coordinator
-from dlaunch.launcher.rendezvous.evidence import Evidence
 from dlaunch.launcher.rendezvous.messages import Halt, Node, RendezvousConfig, Status
 
 from .simulation import Job
@@ -39,7 +39,7 @@ def test_a_failure_ends_every_node_at_once_with_one_status():
 
 def test_the_cause_is_the_first_real_failure_not_the_first_exit():
     job, agents = running_job(2)
-    agents[0].fail(code=1, secondary=True)
+    agents[0].fail(code=1, blame="victim")
     job.after(2, agents[1].fail, 9)
     job.finish()
     assert {(agent.outcome.cause.rank, agent.outcome.victims) for agent in agents} == {(2, "rank 0")}
@@ -57,7 +57,7 @@ def test_a_lost_node_is_to_blame_for_what_failed_after_its_last_word():
 
 @pytest.mark.parametrize(("first", "cause"), [(signal.SIGSEGV, 1), (signal.SIGFPE, 0)])
 def test_a_killed_rank_is_to_blame_for_a_crash_that_was_heard_of_sooner(first, cause):
-    evidence = Evidence({}, 0)
+    evidence = FailureLog({}, 0)
     for rank, signum in enumerate([first, signal.SIGKILL]):
         evidence.add(f"n{rank}", Failure("signal", "was killed", 128 + signum, rank=rank), when=rank)
     assert find_cause(evidence.in_order()).rank == cause
@@ -90,7 +90,7 @@ def test_the_budget_is_one_for_the_job_and_ranks_keep_their_numbers():
     for place, agent in enumerate(agents):
         assert history(agent) == [(3, place, 0), (3, place, 1), (3, place, 2)]
         assert (agent.outcome.exit_code, agent.outcome.attempts) == (7, 3)
-    assert len({place.keys for _, place in agents[0].starts}) == 3
+    assert len({place.key_prefix for _, place in agents[0].starts}) == 3
     assert len({tuple(place.master_ports) for _, place in agents[0].starts}) == 3
 
 
@@ -242,7 +242,7 @@ def test_a_deposed_leader_cannot_begin_an_attempt():
     job.deliver(old.leadership.box, wire.encode(new.node, new.member.status))
     assert old.leadership.over
     job.finish()
-    assert [place.keys[-3:] for agent in job.agents for _, place in agent.starts] == ["0.2", "0.2"]
+    assert [place.key_prefix[-3:] for agent in job.agents for _, place in agent.starts] == ["0.2", "0.2"]
 
 
 def test_a_late_status_does_not_undo_a_newer_one():

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from dlaunch.launcher.agent.agent import PREPARE_TIMEOUT
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 
 from .simulation import Job
@@ -29,7 +30,7 @@ def strike(job, chance):
     faults = [
         victim.kill,
         victim.fail,
-        lambda: victim.fail(secondary=True),
+        lambda: victim.fail(blame="victim"),
         lambda: victim.fail(retry=chance.random() < 0.7),
         lambda: victim.freeze(seconds),
         lambda: victim.cut(seconds),
@@ -40,6 +41,10 @@ def strike(job, chance):
         lambda: [agent.cut(seconds) for agent in living],
         lambda: (victim.usurp(), job.leader().fail(), chance.choice(living).fail()),
         job.join,
+        victim.kill_and_tell,
+        lambda: (victim.ignore_signals(), chance.choice(living).fail()),
+        lambda: victim.trouble_helpers("stopped"),
+        lambda: victim.trouble_helpers("stuck"),
     ]
     chance.choice(faults)()
 
@@ -70,7 +75,7 @@ def play(seed, preflight=False):
         job.after(chance.uniform(0, 12), strike, job, chance)
     for _ in range(chance.randint(1, 5) if preflight else 0):
         job.after(chance.uniform(0, chance.choice([2, 8])), change_health, job, chance)
-    job.finish()
+    job.finish(2 * PREPARE_TIMEOUT)
     return job
 
 

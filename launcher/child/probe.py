@@ -22,7 +22,7 @@ _DEEPEST = 100
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 
 
-class Inspector:
+class RankProbe:
     def __init__(
         self, report: Callable[[Message], None], describe: Callable[[BaseException], Message]
     ) -> None:
@@ -43,15 +43,15 @@ class Inspector:
             self._answering.acquire()
 
     def _serve(self) -> None:
-        self._report({"event": "inspector", "thread": _thread.get_native_id()})
+        self._report({"event": "probe", "thread": _thread.get_native_id()})
         try:
             while os.read(channel.CONTROL_FD, 256):
                 with self._answering:
-                    self._report(self._look())
+                    self._report(self._sample())
         except OSError:
             return
 
-    def _look(self) -> Message:
+    def _sample(self) -> Message:
         ours = sys.modules.get("dlaunch.collectives.progress")
         count, collective = ours.snapshot() if ours and hasattr(ours, "snapshot") else (0, None)
         torch_count, on_device = _torch_progress()
@@ -59,7 +59,7 @@ class Inspector:
         handled = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
         return {
-            "event": "look",
+            "event": "sample",
             "count": count + torch_count,
             "collective": collective or "",
             "moved": self._pulse.has_beaten(),

@@ -94,7 +94,7 @@ def test_passes_are_renewed_after_a_long_wait_for_a_spare():
     job.run(500)
     job.join()
     job.run(10)
-    assert good.checks[-1] > 500 - 3 * job.rules.check_limit
+    assert good.checks[-1] > 500 - 3 * job.rules.preflight_timeout
     assert good.starts
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher import codec
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
-from dlaunch.launcher.rendezvous.coordinator import Coordinator, Step
+from dlaunch.launcher.rendezvous.coordinator import Coordinator, Decision
+from dlaunch.launcher.rendezvous.member import Elect
 from dlaunch.launcher.rendezvous.messages import (
     LeaderRecord,
     Node,
@@ -22,42 +23,31 @@ from dlaunch.launcher.rendezvous.messages import (
     VersionMismatch,
 )
 from dlaunch.launcher.rendezvous.state import JobState
-from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
+from dlaunch.store import Store, StoreError
 from dlaunch.store.housekeeping import purge
 from dlaunch.store.mailbox import Mailboxes
+from dlaunch.store.retry import persist
 
-T = TypeVar("T")
-
-_RETRY_PAUSE = 0.2
-
-
-def persist(request: Callable[[], T], closed: threading.Event) -> T:
-    """Repeat a request through an outage. The member's deadline on the store ends that, by `closed`."""
-    while True:
-        try:
-            return request()
-        except StoreUnavailable as error:
-            if error.reason == "gone" or closed.wait(_RETRY_PAUSE):
-                raise
+_log = logging.getLogger("dlaunch.coordinator")
 
 
-class Leadership:
+class CoordinatorDriver:
     """`run` is the only method that waits for messages or time."""
 
     def __init__(
         self,
-        keys: Store,
-        rules: RendezvousConfig,
+        store: Store,
+        config: RendezvousConfig,
         me: Node,
-        lead: LeaderRecord,
-        lost: str | None,
+        leader: LeaderRecord,
+        election: Elect,
         clock: Clock,
     ) -> None:
-        self._keys, self._rules, self._me, self._lead, self._lost = keys, rules, me, lead, lost
-        self._boxes = Mailboxes(keys)
-        self._inbox = wire.statuses_box(lead)
+        self._store, self._config, self._me, self.leader, self._election = store, config, me, leader, election
+        self._boxes = Mailboxes(store)
+        self._inbox = wire.statuses_box(leader)
         self._clock = clock
-        self._next_check = clock.now() + rules.heartbeat_interval
+        self._next_check = clock.now() + config.heartbeat_interval
         self._leaving = threading.Event()
         self._committed: bytes | None = None
 
@@ -83,13 +73,13 @@ class Leadership:
             if isinstance(message, Status):
                 coordinator.receive(message, now)
             elif isinstance(message, VersionMismatch):
-                coordinator.receive_foreign(message, now)
-        if self._is_deposed(now) or not self._carry_out(coordinator, coordinator.step(now)):
+                coordinator.receive_mismatch(message, now)
+        if self._is_deposed(now) or not self._perform(coordinator, coordinator.step(now)):
             self._post(coordinator.resign())
             return None
         # A deadline that passed while the store was busy must not be skipped.
         due, now = coordinator.deadline(now), self._clock.now()
-        if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.plan.phase != "done"):
+        if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.state.phase != "done"):
             self._resign(coordinator)
             return None
         return max(0.0, due - now)
@@ -98,52 +88,52 @@ class Leadership:
         """With nothing to commit we would never find out, and would keep our nodes from the successor."""
         if now < self._next_check:
             return False
-        self._next_check = now + self._rules.heartbeat_interval
+        self._next_check = now + self._config.heartbeat_interval
         return not self._holds_lead()
 
     def _holds_lead(self) -> bool:
-        return persist(lambda: self._keys.get(wire.LEADER_KEY, timeout=0), self._leaving) == codec.dumps(
-            self._lead
+        return persist(lambda: self._store.get(wire.LEADER_KEY, timeout=0), self._leaving) == codec.dumps(
+            self.leader
         )
 
     def _receive(self, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         return persist(lambda: self._boxes.receive(self._inbox, cursor, timeout), self._leaving)
 
     def take_over(self) -> Coordinator | None:
-        """The predecessor may still be writing: read its plan until our first commit sticks."""
+        """The predecessor may still be writing: read its state until our first commit sticks."""
         while True:
-            try:
-                self._committed = persist(lambda: self._keys.get(wire.STATE_KEY, timeout=0), self._leaving)
-            except StoreTimeout:
-                self._committed = None
+            self._committed = persist(lambda: wire.read(self._store, wire.STATE_KEY), self._leaving)
             found = wire.decode(JobState, self._committed)
-            plan = found if isinstance(found, JobState) else None
+            state = found if isinstance(found, JobState) else None
             now = self._clock.now()
-            coordinator = Coordinator(self._rules, self._me, self._lead.epoch, os.urandom(4).hex(), plan, now)
-            if self._lost:
-                coordinator.presume_lost(self._lost, now)
+            coordinator = Coordinator(
+                self._config, self._me, self.leader.epoch, os.urandom(4).hex(), state, now
+            )
+            if lost := self._election.lost_leader(self.leader):
+                coordinator.presume_lost(lost, now, self._election.failure)
             if not self._holds_lead():
                 return None
-            if self._commit(coordinator.plan):
+            if self._commit(coordinator.state):
                 return coordinator
 
-    def _commit(self, plan: JobState) -> bool:
-        sealed = wire.encode(self._me, plan)
-        if sealed == self._committed:
+    def _commit(self, state: JobState) -> bool:
+        encoded = wire.encode(self._me, state)
+        if encoded == self._committed:
             return True
         stored = persist(
-            lambda: self._keys.compare_set(wire.STATE_KEY, self._committed, sealed), self._leaving
+            lambda: self._store.compare_set(wire.STATE_KEY, self._committed, encoded), self._leaving
         )
-        self._committed = sealed
-        return stored == sealed
+        self._committed = encoded
+        _log.debug("commits %s" if stored == encoded else "is deposed, and cannot commit %s", state)
+        return stored == encoded
 
-    def _carry_out(self, coordinator: Coordinator, step: Step) -> bool:
-        if step.endpoints:
-            key = f"{coordinator.plan.keys}/{ENDPOINTS_KEY}"
-            persist(lambda: self._keys.set(key, step.endpoints.encode()), self._leaving)
-        if step.commit and not self._commit(coordinator.plan):
+    def _perform(self, coordinator: Coordinator, decision: Decision) -> bool:
+        if decision.endpoints:
+            key = f"{coordinator.state.key_prefix}/{ENDPOINTS_KEY}"
+            persist(lambda: self._store.set(key, decision.endpoints.encode()), self._leaving)
+        if decision.commit and not self._commit(coordinator.state):
             return False
-        self._post(step.orders)
+        self._post(decision.orders)
         return True
 
     def _post(self, orders: dict[str, Order]) -> None:
@@ -155,8 +145,8 @@ class Leadership:
     def _resign(self, coordinator: Coordinator) -> None:
         self._leaving.set()
         with contextlib.suppress(StoreError):  # then a successor takes over after the node timeout
-            wire.vacate(self._keys, self._lead)
-            if coordinator.plan.phase == "done":
-                purge(self._keys.prefixed(coordinator.plan.run))
+            wire.vacate(self._store, self.leader)
+            if coordinator.state.phase == "done":
+                purge(self._store.prefixed(coordinator.state.run))
             else:
                 self._post(coordinator.resign())

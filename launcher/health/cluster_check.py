@@ -1,24 +1,24 @@
-"""The course of a check across hosts: what the conductor orders, and what it makes of the answers.
+"""The course of a check across hosts: its steps, and what their answers come to.
 
-It must follow from the answers alone, since a successor replays it: see conference.py.
+Every prober runs it, so it must follow from the answers alone: see lockstep.py.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
-from dlaunch.launcher.health import casualties, fault_isolation, peers
-from dlaunch.launcher.health.brief import HOST_SECONDS
-from dlaunch.launcher.health.conference import Conductor, OutOfTime
+from dlaunch.launcher.health import fault_isolation, node_faults, peers
+from dlaunch.launcher.health.all_reduce_check import GroupMember
+from dlaunch.launcher.health.check_config import HOST_SECONDS
 from dlaunch.launcher.health.fault_isolation import Trial
 from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, Link
 from dlaunch.launcher.health.host import HostReport
 from dlaunch.launcher.health.links.diagnosis import diagnose
 from dlaunch.launcher.health.links.schedule import LinkSchedule
-from dlaunch.launcher.health.sums import Place
-from dlaunch.launcher.rendezvous.state import NodeSlot
+from dlaunch.launcher.health.lockstep import Lockstep, OutOfTime
 
 _ROUND_SECONDS = 15.0
 _SUMS_SECONDS = 30.0
@@ -26,34 +26,44 @@ _STAGES = 2  # besides the rounds of links
 
 
 @dataclass(frozen=True)
-class Examined:
+class HostAnswer:
     report: HostReport
     port: int  # of its listener
     device: str
 
 
 @dataclass(frozen=True)
-class Probes:
+class LinkTargets:
     """One host's part in a round of links."""
 
-    addresses: dict[str, str]  # of its targets
-    ports: dict[str, int]
+    listeners: dict[str, tuple[str, int]]
     bandwidth: bool
 
 
 @dataclass(frozen=True)
-class Probed:
+class LinkAnswer:
     links: list[Link]
 
 
-class Inquiry:
-    def __init__(self, conductor: Conductor, seats: Sequence[NodeSlot], run: str) -> None:
-        self._conductor, self._run = conductor, run
-        self._hosts = peers.distinct([seat.host for seat in seats])
-        self._addresses = {host: seat.address for host, seat in zip(self._hosts, seats, strict=True)}
+class LocalHost(Protocol):
+    def report(self, progress: CheckProgress) -> None: ...
+
+    def examine(self, limit: float) -> HostAnswer: ...
+
+    def probe(self, targets: LinkTargets) -> LinkAnswer: ...
+
+    def all_reduce(self, member: GroupMember, limit: float) -> Trial: ...
+
+
+class ClusterCheck:
+    """`addresses` has the hosts in the order of their ranks. `name` is this check's alone."""
+
+    def __init__(self, lockstep: Lockstep, here: LocalHost, addresses: dict[str, str], name: str) -> None:
+        self._lockstep, self._here, self._addresses, self._name = lockstep, here, addresses, name
+        self._hosts = list(addresses)
         self._number = {host: number for number, host in enumerate(self._hosts)}
-        self._examined: dict[str, Examined] = {}
-        self._survey = LinkSchedule(self._hosts)
+        self._examined: dict[str, HostAnswer] = {}
+        self._schedule = LinkSchedule(self._hosts)
         self._sums = 0
 
     def findings(self) -> Findings:
@@ -68,10 +78,12 @@ class Inquiry:
             unfinished = []
         except OutOfTime:
             pass
-        links = diagnose(self._survey.hosts, self._survey.links) if self._survey.links else Findings([], [])
+        links = (
+            diagnose(self._schedule.hosts, self._schedule.links) if self._schedule.links else Findings([], [])
+        )
         reports = {host: examined.report for host, examined in self._examined.items()}
         silent = [
-            casualties.silent(self._hosts[who], at) for who, at in sorted(self._conductor.silent.items())
+            node_faults.silent(self._hosts[who], at) for who, at in sorted(self._lockstep.silent.items())
         ]
         own = [*silent, *(check for report in reports.values() for check in report.checks), *sums]
         bad = {*links.bad_nodes, *(check.host for check in own if check.status == "fail")}
@@ -90,7 +102,7 @@ class Inquiry:
         if not unfinished:
             return []
         why = "the time limit came first"
-        judged = {"links"} if self._survey.links else set()
+        judged = {"links"} if self._schedule.links else set()
         skipped = [
             Check(name, host, "skip", why)
             for name in unfinished
@@ -101,38 +113,38 @@ class Inquiry:
         return [*skipped, Check("time-limit", self._hosts[0], "warn", detail, "Raise --time-limit.")]
 
     def _living(self) -> list[str]:
-        return [host for host in self._hosts if self._number[host] not in self._conductor.silent]
+        return [host for host in self._hosts if self._number[host] not in self._lockstep.silent]
 
-    def _progress(self, stage: str) -> CheckProgress:
-        done = bool(self._examined) + self._survey.rounds_done
-        return CheckProgress(stage, done, _STAGES + self._survey.rounds_expected)
+    def _begin(self, stage: str, seconds: float) -> float:
+        """Returns how long the stage may take."""
+        allowed, done = self._lockstep.allow(seconds), bool(self._examined) + self._schedule.rounds_done
+        self._here.report(CheckProgress(stage, done, _STAGES + self._schedule.rounds_expected))
+        return allowed
 
     def _examine(self) -> None:
-        parts = {number: host for host, number in self._number.items()}
-        answers = self._conductor.ask("examine", parts, Examined, self._progress("each host"), HOST_SECONDS)
+        limit = self._begin(stage := "each host", HOST_SECONDS)
+        parts = dict.fromkeys(self._number.values(), limit)
+        answers = self._lockstep.step(stage, parts, self._here.examine, HostAnswer, limit)
         self._examined = {self._hosts[who]: examined for who, examined in answers.items()}
 
     def _measure_links(self) -> None:
         self._drop_silent()
-        for round_ in self._survey:
-            parts: dict[int, Probes] = {}
-            for source, target in round_.probes:
-                part = parts.setdefault(self._number[source], Probes({}, {}, round_.bandwidth))
-                part.addresses[target], part.ports[target] = (
-                    self._addresses[target],
-                    self._examined[target].port,
-                )
+        for round_ in self._schedule:
             # A target answers too, so that a frozen one is found before its links are blamed.
-            for _, target in round_.probes:
-                parts.setdefault(self._number[target], Probes({}, {}, round_.bandwidth))
-            stage = f"links, round {self._survey.rounds_done + 1} of {self._survey.rounds_expected}"
-            answers = self._conductor.ask("probe", parts, Probed, self._progress(stage), _ROUND_SECONDS)
-            self._survey.record(link for probed in answers.values() for link in probed.links)
+            hosts = {host for pair in round_.probes for host in pair}
+            parts = {self._number[host]: LinkTargets({}, round_.bandwidth) for host in hosts}
+            for source, target in round_.probes:
+                listener = self._addresses[target], self._examined[target].port
+                parts[self._number[source]].listeners[target] = listener
+            stage = f"links, round {self._schedule.rounds_done + 1} of {self._schedule.rounds_expected}"
+            limit = self._begin(stage, _ROUND_SECONDS)
+            answers = self._lockstep.step(stage, parts, self._here.probe, LinkAnswer, limit)
+            self._schedule.record(link for probed in answers.values() for link in probed.links)
             self._drop_silent()
 
     def _drop_silent(self) -> None:
-        for host in set(self._survey.hosts) - set(self._living()):
-            self._survey.drop(host)
+        for host in sorted(set(self._schedule.hosts) - set(self._living())):
+            self._schedule.drop(host)
 
     def _check_sums(self) -> list[Check]:
         living = self._living()
@@ -143,7 +155,7 @@ class Inquiry:
         usual = max(devices, key=devices.count, default="")
         odd = {host: device for host, device in zip(living, devices, strict=True) if device != usual}
         out |= dict.fromkeys(odd, "its ranks would run on another kind of device")
-        broken = [(link.source, link.target) for link in self._survey.links if link.state == "broken"]
+        broken = [(link.source, link.target) for link in self._schedule.links if link.state == "broken"]
         group = fault_isolation.well_connected([host for host in living if host not in out], broken)
         if len(group) < 2:
             out |= dict.fromkeys(group, "no sound host is within its reach")
@@ -168,10 +180,14 @@ class Inquiry:
         for group in groups:
             self._sums += 1
             for node_rank, host in enumerate(group):
-                parts[self._number[host]] = Place(f"sums.{self._run}.{self._sums}", len(group), node_rank)
-        progress = self._progress("all-reduce across hosts")
-        answers = self._conductor.ask("sum", parts, Trial, progress, _SUMS_SECONDS)
-        if self._conductor.was_cut_short and any(trial.state == "error" for trial in answers.values()):
+                parts[self._number[host]] = GroupMember(
+                    f"sums.{self._name}.{self._sums}", len(group), node_rank
+                )
+        limit = self._begin(stage := "all-reduce across hosts", _SUMS_SECONDS)
+        answers = self._lockstep.step(
+            stage, parts, lambda part: self._here.all_reduce(part, limit), Trial, limit
+        )
+        if self._lockstep.was_cut_short and any(trial.state == "error" for trial in answers.values()):
             raise OutOfTime  # which is no host's fault
         return {self._hosts[who]: trial for who, trial in answers.items()}
 

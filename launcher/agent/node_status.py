@@ -1,0 +1,101 @@
+"""What this node says of itself: every few seconds for its record, and in answer to queries."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Collection
+
+from dlaunch.launcher import codec, events
+from dlaunch.launcher.agent import rank_status
+from dlaunch.launcher.agent.attempt import Attempt
+from dlaunch.launcher.agent.interface import StopRequested
+from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.tasks import in_thread
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.failure.outcome import stopped_by
+from dlaunch.launcher.failure.views import NodeView, RankView
+from dlaunch.launcher.rendezvous import queries, wire
+from dlaunch.launcher.rendezvous.messages import Node
+from dlaunch.launcher.rendezvous.queries import Query
+from dlaunch.store import Store, StoreError
+from dlaunch.store.mailbox import Mailboxes
+
+_FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
+
+
+class NodeStatus:
+    def __init__(
+        self, config: JobConfig, node: Node, post: Callable[[StopRequested], None], publish: events.Subscriber
+    ) -> None:
+        self._node, self._post, self._publish = node, post, publish
+        self._verifier = queries.RequestVerifier(config.store.control_key)
+        self._waits_for = ""
+        self._next_sample: asyncio.TimerHandle | None = None
+        self.attempt: Attempt | None = None  # the latest
+
+    def ranks(self) -> Collection[Rank]:
+        return self.attempt.ranks.values() if self.attempt else ()
+
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Waiting | events.Joined):
+            self._waits_for = event.text if isinstance(event, events.Waiting) else ""
+
+    def sample(self, *, soon_again: bool = False) -> None:
+        if self._next_sample:
+            self._next_sample.cancel()
+        delay = _FIRST_SAMPLE if soon_again else _SAMPLE_PERIOD
+        self._next_sample = asyncio.get_running_loop().call_later(delay, self.sample)
+        output = {str(rank.number): rank.recent_output() for rank in self.ranks()}
+        self._publish(events.Sampled(self._view(), output))
+
+    async def answer_queries(self, store: Store) -> None:
+        """Until the store is closed or lost."""
+        messages = wire.listen(store, queries.box(self._node.id), threading.Event())
+        with contextlib.suppress(StoreError):
+            while True:
+                data = await in_thread(messages.__next__)
+                with contextlib.suppress(
+                    ValueError, RecursionError, StoreError
+                ):  # no query, or a short outage
+                    await self._reply(store, codec.loads(Query, data))
+
+    async def _reply(self, store: Store, query: Query) -> None:
+        try:
+            view = await self._answer(query)
+        except Exception as error:  # no reason to end the job, nor to leave the other nodes' questions open
+            self._publish(events.Notice(f"warning: {self._node.host} cannot examine its ranks: {error!r}"))
+            view = self._view()
+        if query.reply_to:
+            await in_thread(lambda: Mailboxes(store).post([(query.reply_to, codec.dumps(view))]))
+
+    async def _answer(self, query: Query) -> NodeView:
+        if not self._verifier.admits(query.kind, query.reply_to, query.proof):
+            return dataclasses.replace(await self._answer(Query("progress")), refusal=queries.REFUSAL)
+        if query.kind == "stall":
+            self._publish(events.Stalled(query.text))
+        elif query.kind == "message":
+            self._publish(events.Message(query.text))
+        elif query.kind == "stop":
+            message = f"stopped by `dlaunch stop` from {query.text[:80]}"
+            self._post(
+                StopRequested(
+                    dataclasses.replace(stopped_by(signal.SIGTERM, self._node.host), message=message)
+                )
+            )
+        elif self.attempt:
+            stacks, usage = query.kind == "stacks", query.kind == "status"
+            return self._view(await rank_status.fresh_views(self.attempt, stacks=stacks, usage=usage))
+        return self._view()
+
+    def _view(self, ranks: list[RankView] | None = None) -> NodeView:
+        node, attempt = self._node, self.attempt
+        waiting = self._waits_for and f"waiting: {self._waits_for}"
+        if attempt is None:
+            return NodeView(node.id, node.host, -1, waiting or "starting")
+        activity = waiting or ("stopping" if attempt.is_stopping else "running")
+        ranks = rank_status.known_views(attempt) if ranks is None else ranks
+        return NodeView(node.id, node.host, attempt.assignment.attempt, activity, ranks)

@@ -1,0 +1,223 @@
+"""The agent's world on a real node: it carries out the agent's actions, and tells it what happens."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+import traceback
+from dataclasses import dataclass, field
+
+from dlaunch.collectives.ports import Ports
+from dlaunch.launcher import events
+from dlaunch.launcher.agent import interface as io
+from dlaunch.launcher.agent.agent import Agent
+from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.helpers import HelperProcesses
+from dlaunch.launcher.agent.identity import describe_node
+from dlaunch.launcher.agent.node_status import NodeStatus
+from dlaunch.launcher.agent.preflight import Preflight
+from dlaunch.launcher.agent.signals import Signals
+from dlaunch.launcher.agent.spawner import Spawner
+from dlaunch.launcher.agent.stall_monitor import StallMonitor
+from dlaunch.launcher.agent.store_host import StoreHost
+from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
+from dlaunch.launcher.agent.tasks import Inbox, Tasks, first_of, in_thread
+from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.output import log
+from dlaunch.launcher.output.console import FLUSH_PATIENCE, Console
+from dlaunch.launcher.output.reporter import Reporter, StatusReporter
+from dlaunch.launcher.record.recorder import Recorder
+from dlaunch.launcher.rendezvous.clock import Clock
+from dlaunch.launcher.rendezvous.member import Connected, Elect, RunPreflight, Send, StatusStored
+from dlaunch.launcher.rendezvous.member_driver import MemberDriver
+from dlaunch.launcher.rendezvous.messages import Halt, Order
+from dlaunch.launcher.rendezvous.state import MASTER_PORTS
+
+_log = logging.getLogger("dlaunch.agent")
+_HEARTBEATS = (Send, StatusStored, Order, events.Waiting, events.Notice)  # logged only when they change
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What a program that starts several nodes has settled for this one."""
+
+    node_id: str
+    launch_id: str = ""  # tells that their records belong together
+    listener: socket.socket | None = None  # to serve the store on
+    inbox: Inbox[io.Input | Exception] = field(default_factory=Inbox)
+
+
+class NodeRuntime:
+    def __init__(
+        self, config: JobConfig, helpers: HelperProcesses, reporter: Reporter | None, handover: Handover
+    ) -> None:
+        self._config, self._inbox = config, handover.inbox
+        self._node = node = describe_node(config, handover.node_id)
+        self._clock = Clock(config.rendezvous.heartbeat_interval)
+        self._console = Console()
+        if config.verbose > 1:
+            log.show_on(self._console, node.host)
+        self._logged: dict[type, object] = {}
+        # Each set of tasks is cancelled when what it serves has ended.
+        self._node_tasks, self._attempt_tasks, self._watch_tasks = (Tasks(self._inbox.post) for _ in range(3))
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, context: self._inbox.post(context.get("exception") or RuntimeError(context["message"]))
+        )
+        self._recorder = Recorder.of_node(config, node, handover.launch_id) if config.record else None
+        self._status = NodeStatus(config, node, self._inbox.post, self.perform)
+        self._events = events.EventStream(
+            (reporter or StatusReporter)(self._console), self._recorder, self._status.on_event
+        )
+        self._store = StoreHost(config.store, config.job_id, handover.listener)
+        self._spawner = Spawner(config, helpers, self._console, self._inbox.post)
+        self._services = AgentServices(
+            config, node.host, helpers.env, self._store, self._spawner, self._console, self._inbox.post
+        )
+        self._preflight = Preflight(self._services, self.perform)
+        self._ports = Ports(0)
+        self._driver = MemberDriver(config.rendezvous, node, self._store.open, self._inbox.post)
+        self._signals = Signals(self._services, self._status.ranks, self._node_tasks)
+
+    async def run(self) -> Outcome:
+        config = self._config
+        agent = Agent(config.rendezvous, self._node, self, is_python=config.program.is_python)
+        self._status.sample()
+        try:
+            outcome = await agent.run()
+        except Exception as error:
+            outcome = Outcome(self._explain(error), agent.member.status.attempt + 1)
+        for tasks in (self._watch_tasks, self._attempt_tasks):
+            tasks.cancel()
+        self._spawner.close()
+        outcome = self._recorder.with_hint(outcome) if self._recorder else outcome
+        self._status.sample()
+        self.perform(events.JobEnded(config.job_id, outcome))
+        await in_thread(lambda: self._disconnect(outcome))
+        self._node_tasks.cancel()
+        if outcome.cause is None and not agent.signals:
+            await first_of(self._console.flush(None), self._next_signal())
+        await self._console.flush(FLUSH_PATIENCE)
+        return outcome
+
+    def _disconnect(self, outcome: Outcome) -> None:
+        self._driver.close(store_is_lost=outcome.cause is not None and outcome.cause.kind == "store-lost")
+        if self._recorder:
+            self._recorder.close()
+        self._store.close()
+        self._ports.release()
+
+    async def _next_signal(self) -> None:
+        while not isinstance(await self._inbox.get(), io.Signalled):
+            pass
+
+    # The agent's interface
+
+    def now(self) -> float:
+        return self._clock.now()
+
+    async def receive(self, timeout: float) -> io.Input | None:
+        event = await self._inbox.get(timeout)
+        if isinstance(event, Exception):  # whatever went wrong in dlaunch, the job must not be left hanging
+            event = io.NodeFault(self._explain(event))
+        self._trace("hears", event)
+        if isinstance(event, Connected):
+            self._node = event.node
+            self.perform(events.StoreLocated(self._store.url))
+            self._node_tasks.start(self._status.answer_queries(self._store.job_store))
+        elif isinstance(event, RankStarted) and self._attempt.has_started_all:
+            self._status.sample(soon_again=True)
+        return event
+
+    def perform(self, action: io.Action) -> None:
+        self._trace("does", action)
+        match action:
+            case Send() | Elect():
+                self._driver.perform(action)
+            case RunPreflight():
+                self._attempt_tasks.start(self._preflight.run(self._node))
+            case io.PrepareAttempt(assignment):
+                self._status.attempt = Attempt(self._services, assignment, self._attempt_tasks)
+                self._watch_tasks.start(self._prepare_and_watch(self._attempt))
+            case SpawnRank(rank):
+                self._attempt.spawn(rank)
+            case PrepareStop(halt):
+                self._watch_tasks.cancel()
+                self._attempt_tasks.start(self._prepare_stop(halt))
+            case SignalRank(rank, signum, to_group):
+                self._attempt.ranks[rank].stop(signum, to_group=to_group)
+            case io.SignalLeftovers(signum, except_groups):
+                groups = [self._attempt.ranks[rank].pid for rank in except_groups]
+                self._spawner.signal_leftovers(signum, groups)
+            case io.Sweep():
+                self._attempt_tasks.cancel()
+                self._attempt_tasks.start(self._sweep())
+            case io.WakeHelpers():
+                self._spawner.wake_helpers()
+            case io.KillHelpers():
+                self._spawner.kill_helpers()
+            case _:
+                self._events.publish(action)
+
+    def renew_ports(self) -> list[int]:
+        self._watch_tasks.cancel()
+        if self._status.attempt:
+            self._attempt.release_stdin()
+        # Reserved before the old ones go, so that a stale rank cannot reach the next attempt.
+        used, self._ports = self._ports, Ports(MASTER_PORTS + self._config.nproc)
+        used.release()
+        return self._ports.numbers
+
+    # Actions that take time
+
+    @property
+    def _attempt(self) -> Attempt:
+        assert self._status.attempt, "the agent prepares an attempt before it acts on one"
+        return self._status.attempt
+
+    async def _prepare_and_watch(self, attempt: Attempt) -> None:
+        await attempt.prepare(self._ports.numbers[MASTER_PORTS:])
+        for event in attempt.announcements():
+            self.perform(event)
+        if failure := attempt.obstacle():
+            self._inbox.post(io.AttemptFault(failure))
+            return
+        self._inbox.post(io.AttemptPrepared())
+        await StallMonitor(self._services, attempt).run()
+
+    async def _prepare_stop(self, halt: Halt) -> None:
+        if attempt := self._status.attempt:
+            attempt.is_stopping = True
+            if halt.inquire:
+                await asyncio.gather(*(rank.inquire() for rank in attempt.ranks.values()))
+        await self._spawner.count_processes()
+        self._inbox.post(StopPrepared(halt, await self._signals.ranks_lack(halt.signal)))
+
+    async def _sweep(self) -> None:
+        survivors = await self._spawner.sweep()
+        if self._status.attempt:
+            self._attempt.close()
+        self._inbox.post(io.Swept(survivors))
+
+    def _explain(self, error: Exception) -> Failure:
+        detail = "" if isinstance(error, OSError) else "".join(traceback.format_exception(error))
+        message, host = f"dlaunch cannot go on: {error}", self._node.host
+        has_begun = any(self._status.ranks())
+        return Failure("internal" if has_begun else "startup", message, EXIT_LAUNCHER, host, detail=detail)
+
+    def _trace(self, verb: str, what: object) -> None:
+        if what and _log.isEnabledFor(logging.DEBUG) and not isinstance(what, events.Sampled):
+            if not (isinstance(what, _HEARTBEATS) and self._logged.get(type(what)) == what):
+                _log.debug("%s %s", verb, what)
+            self._logged[type(what)] = what
+
+
+def run_agent(
+    config: JobConfig, helpers: HelperProcesses, reporter: Reporter | None, handover: Handover | None
+) -> Outcome:
+    async def main() -> Outcome:
+        return await NodeRuntime(config, helpers, reporter, handover or Handover(helpers.node_id)).run()
+
+    return asyncio.run(main())

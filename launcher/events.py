@@ -1,0 +1,110 @@
+"""What happens in a job, as one stream. The console, the record and the ssh relay subscribe to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.failure.views import NodeView
+
+
+@dataclass(frozen=True)
+class StoreLocated:
+    url: str = field(repr=False)  # it may hold a password
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The node waits, until the next `Joined`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The node is part of an attempt, and is about to start its ranks."""
+
+    attempt: int
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class AttemptStarted:
+    job_id: str
+    attempt: int
+    world_size: int
+    nnodes: int
+    device: str
+    threads: str  # of each rank
+    preloaded: list[str]
+    node_rank: int | None = None  # None where one stream speaks for all nodes
+    ranks: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """And another follows."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Stalled:
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """From the job's ranks, for the program that launched them."""
+
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The node's ranks and their last lines, every few seconds and at each change."""
+
+    view: NodeView
+    output: dict[str, list[str]] = field(repr=False)  # by rank
+
+
+@dataclass(frozen=True)
+class NodesStarted:
+    """The listed hosts are ready, and join."""
+
+    hosts: list[str]  # by node rank
+
+
+@dataclass(frozen=True)
+class HostFailed:
+    """A listed host that ran no ranks is out, and the others go on."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class JobEnded:
+    job_id: str
+    outcome: Outcome
+
+
+Event = (StoreLocated | Waiting | Joined | AttemptStarted | AttemptFailed | Stalled) | (
+    Notice | Message | Sampled | NodesStarted | HostFailed | JobEnded
+)
+# It is called on the event loop, and must not block.
+Subscriber = Callable[[Event], None]
+
+
+class EventStream:
+    def __init__(self, *subscribers: Subscriber | None) -> None:
+        self._subscribers = [subscriber for subscriber in subscribers if subscriber]
+
+    def publish(self, event: Event) -> None:
+        for subscriber in self._subscribers:
+            subscriber(event)

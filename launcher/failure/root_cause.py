@@ -1,0 +1,88 @@
+"""Which of several failures is to blame. Every such choice is made here. No I/O.
+
+Hosts share no clock, so failures count in the order of their arrival, with two exceptions. Both exist
+because an MPI may crash when a peer vanishes, which looks like a failure of its own and is often reported
+first: a lost node counts from its last heartbeat, and a SIGKILL comes before any crash.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+from collections.abc import Mapping, Sequence
+
+from dlaunch.launcher import formatting
+from dlaunch.launcher.failure.outcome import Failure, Outcome
+
+_CRASHES = (128 + signal.SIGSEGV, 128 + signal.SIGABRT)
+_KILLED = 128 + signal.SIGKILL
+
+
+class FailureLog:
+    """An attempt's failures, from all nodes."""
+
+    def __init__(self, lost: Mapping[str, Failure], now: float) -> None:
+        self._found: dict[tuple[str, int | None, bool], tuple[float, Failure]] = {}
+        self.failed = False  # suspects alone are no failure
+        for node_id, failure in lost.items():
+            self.add(node_id, failure, now)
+
+    def add(self, node_id: str, failure: Failure, when: float) -> None:
+        key = node_id, failure.rank, failure.blame == "suspect"
+        self._found[key] = self._found.get(key, (when,))[0], failure
+        self.failed = self.failed or failure.blame != "suspect"
+
+    @property
+    def has_cause(self) -> bool:
+        return any(failure.blame == "cause" for _, failure in self._found.values())
+
+    def in_order(self) -> list[Failure]:
+        failures = [failure for _, failure in sorted(self._found.values(), key=lambda found: found[0])]
+        # No peer's failure brings a SIGKILL about.
+        killed = any(each.kind in ("signal", "oom") and each.exit_code == _KILLED for each in failures)
+        return sorted(failures, key=_is_crash) if killed else failures
+
+    def judge(self, attempts: int, living_ranks: int) -> Outcome:
+        """`living_ranks` counts those of the nodes that were not lost."""
+        failures = self.in_order()
+        cause = find_cause(failures)
+        failed = {each.rank for each in failures if each is cause or each.blame != "suspect"}
+        victims = [rank for rank in failed if rank is not None and rank != cause.rank]
+        stopped = max(0, living_ranks - len(failed - {None}))
+        return Outcome(cause, attempts, formatting.ranks(victims) if victims else "", stopped)
+
+
+def find_cause(failures: Sequence[Failure]) -> Failure:
+    """The first real failure. Without one: a rank that is handling an exception; then one that left while
+    a library still needed it; then the first victim."""
+    peer_gone = any(failure.blame == "peer-gone" for failure in failures)
+
+    def doubt(failure: Failure) -> int:
+        if failure.blame != "suspect":
+            return 0 if failure.blame == "cause" else 3
+        return 1 if failure.kind == "exception" else 2 if peer_gone else 4
+
+    return min(failures, key=doubt)
+
+
+def after_stop(failure: Failure) -> Failure:
+    """Of a rank that had been told to stop."""
+    return dataclasses.replace(failure, blame="victim")
+
+
+def own_cause(own: Sequence[Failure], otherwise: Failure) -> Failure:
+    """For a node that leaves without the coordinator's verdict. What it knows first-hand comes first,
+    unless that is a crash, which the loss of the other ranks would explain."""
+    return next((each for each in own if each.blame == "cause" and not _is_crash(each)), otherwise)
+
+
+def job_outcome(of_nodes: Sequence[Outcome]) -> Outcome:
+    """The coordinator's verdict. Where no node heard one, what the node that lasted longest knew."""
+    return max(
+        of_nodes,
+        key=lambda each: (each.whole_job, each.attempts, not each.cause or each.cause.kind != "store-lost"),
+    )
+
+
+def _is_crash(failure: Failure) -> bool:
+    return failure.kind == "signal" and failure.exit_code in _CRASHES

@@ -1,0 +1,87 @@
+"""Tells the user what happens in the job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from dlaunch.launcher import events, formatting
+from dlaunch.launcher.failure import verdict
+from dlaunch.launcher.output.console import STDERR, Console
+
+# Makes the subscriber that speaks for a launch. What it prints shares the console with the ranks' output.
+Reporter = Callable[[Console], events.Subscriber]
+
+# A wait this short is not worth a word.
+_BRIEF = 0.5
+# In a log, an unchanged wait is repeated this often.
+_REMINDER = 30.0
+
+
+class StatusReporter:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._loop = asyncio.get_running_loop()
+        self._said: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wait = self._wait_said = ""
+        self._wait_began = self._said_at = 0.0
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Waiting(text):
+                self._wait = text
+                if self._timer is None:
+                    self._wait_began = self._loop.time()
+                    self._timer = self._loop.call_later(_BRIEF, self._show_wait)
+            case events.Joined(_, notes):
+                self._stop_waiting()
+                self._say_once(*notes)
+            case events.Notice(text):
+                self._say_once(text)
+            case events.AttemptStarted():
+                self._console.say(_describe_start(event))
+            case events.AttemptFailed(outcome):
+                self._console.say(verdict.of_attempt(outcome), alarm=True)
+            case events.Stalled(text):
+                self._console.say(text, alarm=True)
+            case events.HostFailed(failure):
+                lines = [f"warning: {failure.message}; going on without it", *failure.detail.splitlines()]
+                self._console.say("\n  ".join(filter(None, [*lines, failure.hint])))
+            case events.JobEnded(job_id, outcome):
+                self._stop_waiting()
+                if outcome.cause:
+                    self._console.say(verdict.of_job(job_id, outcome), alarm=outcome.cause.kind != "stopped")
+
+    def _say_once(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self._said:
+                self._said.add(text)
+                self._console.say(text)
+
+    def _stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._wait_said = None, ""
+        self._console.show_status("")
+
+    def _show_wait(self) -> None:
+        now = self._loop.time()
+        waited = now - self._wait_began
+        text = f"waiting ({formatting.duration(round(waited))}): {self._wait}"
+        if self._console.is_terminal(STDERR):
+            self._console.show_status(text)
+        elif self._wait != self._wait_said or now - self._said_at >= max(_REMINDER, waited / 2):
+            self._console.say(text)
+            self._wait_said, self._said_at = self._wait, now
+        self._timer = self._loop.call_later(1.0, self._show_wait)
+
+
+def _describe_start(start: events.AttemptStarted) -> str:
+    shape = f"{formatting.count(start.world_size, 'rank')} on {formatting.count(start.nnodes, 'node')}"
+    if start.nnodes > 1 and start.node_rank is not None:
+        shape += f" (this is node {start.node_rank}, with {formatting.ranks(start.ranks)})"
+    threads = f"{start.threads} thread{'' if start.threads == '1' else 's'} each"
+    how = f"preloaded {', '.join(start.preloaded)}" if start.preloaded else "fresh processes"
+    attempt = f", attempt {start.attempt + 1}" if start.attempt else ""
+    return f"job {start.job_id}{attempt}: {shape}, {start.device}, {threads}, {how}"
