@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PMI_FD = 200
 CONTROL_FD = 201
 STACK_FD = 202
+STATE_FD = 203
 
 # People and schedulers aim these at the job. Its helpers must outlast them.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

@@ -58,6 +58,19 @@ def memory_limit() -> tuple[int | None, str]:
     return min(((limit, folder) for limit, folder in limits if 0 < limit < _UNLIMITED), default=(None, ""))
 
 
+def room() -> int:
+    """The bytes that may still be used, on this machine and within our control group's limit."""
+    import psutil
+
+    free, (limit, folder) = psutil.virtual_memory().available, memory_limit()
+    if limit is None:
+        return free
+    # The group's count includes cached files, which the kernel drops when it must.
+    cached = re.findall(r"^(?:total_)?(?:in)?active_file (\d+)", cgroups.read(folder, "memory.stat"), re.M)
+    used = _number(folder, "memory.current", "memory.usage_in_bytes") - sum(map(int, cached[-2:]))
+    return max(0, min(free, limit - used))
+
+
 def _number(folder: str, *names: str) -> int:
     return next((int(text) for name in names if (text := cgroups.read(folder, name)).isdigit()), 0)
 
