@@ -36,7 +36,7 @@ class _Finding:
     name: str
     status: str
     detail: str
-    fix: str = ""
+    fix: str | None = None
 
 
 @dataclass(frozen=True)
