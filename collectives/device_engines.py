@@ -15,8 +15,7 @@ from dlaunch.collectives.arrays.staging import ArraySpec
 from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
-from dlaunch.collectives.engines.engine import Engine
-from dlaunch.collectives.engines.solo import SoloEngine
+from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.progress import progress
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
@@ -103,8 +102,7 @@ class DeviceEngines:
         return self._engines[label]
 
     def _connect(self, label: str, ranks: Ranks) -> CclEngine:
-        from dlaunch.collectives.engines.ccl.comm import CclComm
-        from dlaunch.collectives.engines.ccl.engine import CclEngine
+        from dlaunch.collectives.engines.ccl.engine import CclComm, CclEngine
         from dlaunch.collectives.engines.ccl.library import load_ccl
 
         device, context = self.device, self._context

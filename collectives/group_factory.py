@@ -9,8 +9,7 @@ from collections import Counter
 from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device_engines import DeviceEngines
-from dlaunch.collectives.engines.engine import Engine
-from dlaunch.collectives.engines.solo import SoloEngine
+from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.topology import Topology
 

@@ -6,20 +6,16 @@ import importlib
 
 from dlaunch.collectives.arrays.buffer import DType
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, Shape
-from dlaunch.collectives.arrays.numpy_arrays import fold_rows, translate
 from dlaunch.collectives.errors import UsageError
 
 cupy = importlib.import_module("cupy")  # by name, so that type checking needs no CuPy
 
 
 class CuPyArrays(ArrayLibrary):
-    name = "cupy"
+    name, module = "cupy", cupy
 
     def plain(self, array: Array) -> Array:
         return array
-
-    def dtype(self, array: Array) -> DType:
-        return translate(array.dtype)
 
     def device(self, array: Array) -> str:
         return f"gpu:{array.device.id}"
@@ -29,10 +25,6 @@ class CuPyArrays(ArrayLibrary):
 
     def is_packed(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)
-
-    def is_writable(self, array: Array) -> bool:
-        strides = zip(array.shape, array.strides, strict=True)
-        return not array.size or all(stride or length == 1 for length, stride in strides)
 
     def packed(self, array: Array) -> Array:
         return array if self.is_packed(array) else array.copy(order="C")
@@ -47,23 +39,8 @@ class CuPyArrays(ArrayLibrary):
             except TypeError:
                 raise UsageError(f"CuPy has no {dtype.name}; receive into a torch or Paddle tensor") from None
 
-    def move_axis(self, array: Array, source: int, destination: int) -> Array:
-        return cupy.moveaxis(array, source, destination)
-
-    def reshape(self, array: Array, shape: Shape) -> Array:
-        return array.reshape(shape)
-
-    def copy(self, source: Array, destination: Array) -> None:
-        cupy.copyto(destination, source)
-
     def stream(self, array: Array) -> int:
         return int(cupy.cuda.get_current_stream(array.device.id).ptr)
-
-    def fold(self, rows: Array, op: str) -> Array:
-        return fold_rows(rows, op)
-
-    def borrowed(self, array: Array) -> Array:
-        return cupy.from_dlpack(array)
 
 
 LIBRARY = CuPyArrays()

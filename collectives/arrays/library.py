@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dlaunch.collectives.arrays.buffer import DType
+from dlaunch.collectives.arrays.buffer import DType, dtype_named
 from dlaunch.collectives.errors import UsageError
 
 Array = Any
@@ -28,16 +28,20 @@ _NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 class ArrayLibrary(ABC):
-    """Every method works in the library's own terms and leaves the data on its device."""
+    """Every method works in the library's own terms and leaves the data on its device.
+
+    The defaults are the way that most libraries share.
+    """
 
     name: str
+    module: Any
 
     @abstractmethod
     def plain(self, array: Array) -> Array:
         """The same memory, outside autograd and any subclass. The other methods take only such arrays."""
 
-    @abstractmethod
-    def dtype(self, array: Array) -> DType: ...
+    def dtype(self, array: Array) -> DType:
+        return _translate(array.dtype)
 
     @abstractmethod
     def device(self, array: Array) -> str:
@@ -50,8 +54,8 @@ class ArrayLibrary(ABC):
     def is_packed(self, array: Array) -> bool:
         """Whether the memory at `address` is just the values: in row-major order, aligned and native."""
 
-    @abstractmethod
-    def is_writable(self, array: Array) -> bool: ...
+    def is_writable(self, array: Array) -> bool:
+        return not is_broadcast(array.shape, array.strides)
 
     @abstractmethod
     def packed(self, array: Array) -> Array:
@@ -60,15 +64,15 @@ class ArrayLibrary(ABC):
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array: ...
 
-    @abstractmethod
-    def move_axis(self, array: Array, source: int, destination: int) -> Array: ...
+    def move_axis(self, array: Array, source: int, destination: int) -> Array:
+        return self.module.moveaxis(array, source, destination)
 
-    @abstractmethod
     def reshape(self, array: Array, shape: Shape) -> Array:
         """A view of a packed array."""
+        return array.reshape(shape)
 
-    @abstractmethod
-    def copy(self, source: Array, destination: Array) -> None: ...
+    def copy(self, source: Array, destination: Array) -> None:
+        self.module.copyto(destination, source)
 
     def copy_into(self, source: Array, destination: Array, index: tuple[slice, ...]) -> None:
         self.copy(source, destination[index])
@@ -91,15 +95,28 @@ class ArrayLibrary(ABC):
 
     def fold(self, rows: Array, op: str) -> Array:
         """A new, packed array of the same dtype: the reduction along axis 0. A NaN wins min and max."""
-        raise NotImplementedError
+        if op in ("min", "max"):
+            return getattr(rows, op)(axis=0)
+        wide = rows.astype("float32") if rows.dtype == "float16" else rows
+        total = wide.prod(axis=0) if op == "prod" else wide.sum(axis=0)
+        return (total / len(rows) if op == "avg" else total).astype(rows.dtype)
 
     def borrowed(self, array: Array) -> Array:
         """Another library's array as one of this library's, on the same memory."""
-        raise NotImplementedError
+        return self.module.from_dlpack(array)
 
     def describe_fast(self, array: Array) -> FastSpec | None:
-        """All that a short cut needs of an unchecked array, if it is plain, packed and on a device."""
+        """All that a fast path needs of an unchecked array, if it is plain, packed and on a device."""
         return None
+
+
+@functools.lru_cache(maxsize=64, typed=True)  # NumPy takes microseconds to work out a name
+def _translate(dtype: Any) -> DType:
+    return dtype_named(dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2])
+
+
+def is_broadcast(shape: Shape, strides: Shape) -> bool:
+    return 0 not in shape and any(n > 1 and not stride for n, stride in zip(shape, strides, strict=True))
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from dlaunch.collectives.arrays.buffer import HOST, DType, dtype_named
+from dlaunch.collectives.arrays.buffer import HOST, DType
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, Shape
 from dlaunch.collectives.errors import UsageError
 
@@ -12,15 +12,12 @@ paddle = importlib.import_module("paddle")  # by name, so that type checking nee
 
 
 class PaddleTensors(ArrayLibrary):
-    name = "paddle"
+    name, module = "paddle", paddle
 
     def plain(self, array: Array) -> Array:
         if not array.is_dense() or array.is_dist():
             raise UsageError("only dense, local tensors can be sent; call to_dense() first")
         return array.detach()
-
-    def dtype(self, array: Array) -> DType:
-        return dtype_named(str(array.dtype).removeprefix("paddle."))
 
     def device(self, array: Array) -> str:
         return HOST if array.place.is_cpu_place() else str(array.place).removeprefix("Place(").rstrip(")")
@@ -30,10 +27,6 @@ class PaddleTensors(ArrayLibrary):
 
     def is_packed(self, array: Array) -> bool:
         return 0 in array.shape or bool(array.is_contiguous())
-
-    def is_writable(self, array: Array) -> bool:
-        strides = zip(array.shape, array.strides, strict=True)
-        return 0 in array.shape or all(stride or length == 1 for length, stride in strides)
 
     def packed(self, array: Array) -> Array:
         # contiguous() alone would cut the caller's view off from its base, even after detach().
@@ -79,9 +72,6 @@ class PaddleTensors(ArrayLibrary):
                 combined = paddle.where(paddle.isnan(total) | paddle.isnan(row), total + row, combined)
             total = combined
         return (total / rows.shape[0] if op == "avg" else total).astype(dtype.name)
-
-    def borrowed(self, array: Array) -> Array:
-        return paddle.from_dlpack(array)
 
 
 LIBRARY = PaddleTensors()

@@ -115,11 +115,9 @@ class Output:
                         return
                     if in_place and self.buffer.address == source.buffer.address:
                         return
-        shape = (
-            (spec.length, *spec.shape[: spec.axis], *spec.shape[spec.axis + 1 :])
-            if self._moved
-            else spec.shape
-        )
+        shape = spec.shape
+        if self._moved:
+            shape = (spec.length, *shape[: spec.axis], *shape[spec.axis + 1 :])
         self._array = self._library.empty(shape, spec.dtype, spec.device)
         self.buffer = _buffer(self._library, self._array, spec)
 

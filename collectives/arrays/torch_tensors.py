@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 
-from dlaunch.collectives.arrays.buffer import DTYPES, HOST, DType, dtype_named
-from dlaunch.collectives.arrays.library import Array, ArrayLibrary, FastSpec, Shape
+from dlaunch.collectives.arrays.buffer import DTYPES, HOST, DType
+from dlaunch.collectives.arrays.library import Array, ArrayLibrary, FastSpec, Shape, is_broadcast
 from dlaunch.collectives.errors import UsageError
 
 torch = importlib.import_module("torch")  # by name, so that type checking needs no torch
@@ -23,7 +23,7 @@ _gpu_name = functools.cache("gpu:{}".format)
 
 
 class TorchTensors(ArrayLibrary):
-    name = "torch"
+    name, module = "torch", torch
 
     def plain(self, array: Array) -> Array:
         if array.layout != torch.strided or array.is_nested:
@@ -31,9 +31,6 @@ class TorchTensors(ArrayLibrary):
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UsageError(f"a {type(array).__name__} has no memory of its own; pass the tensor inside it")
         return array.detach()
-
-    def dtype(self, array: Array) -> DType:
-        return dtype_named(str(array.dtype).removeprefix("torch."))
 
     def device(self, array: Array) -> str:
         return HOST if array.is_cpu else str(array.device).replace("cuda", "gpu")
@@ -45,17 +42,13 @@ class TorchTensors(ArrayLibrary):
         return array.is_contiguous() and not array.is_conj() and not array.is_neg()
 
     def is_writable(self, array: Array) -> bool:
-        strides = zip(array.shape, array.stride(), strict=True)
-        return not array.numel() or all(stride or length == 1 for length, stride in strides)
+        return not is_broadcast(array.shape, array.stride())
 
     def packed(self, array: Array) -> Array:
         return array.resolve_conj().resolve_neg().contiguous()
 
     def empty(self, shape: Shape, dtype: DType, device: str) -> Array:
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device.replace("gpu", "cuda"))
-
-    def move_axis(self, array: Array, source: int, destination: int) -> Array:
-        return array.movedim(source, destination)
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array.view(shape)
@@ -89,9 +82,6 @@ class TorchTensors(ArrayLibrary):
         wide = rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
         total = wide.prod(0) if op == "prod" else wide.sum(0)
         return (total / len(rows) if op == "avg" else total).to(rows.dtype)
-
-    def borrowed(self, array: Array) -> Array:
-        return torch.from_dlpack(array)
 
     def describe_fast(self, array: Array) -> FastSpec | None:
         if type(array) not in _PLAIN_TYPES or not array.is_cuda or array.layout is not torch.strided:

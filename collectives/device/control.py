@@ -10,7 +10,7 @@ from typing import Any
 
 from dlaunch.collectives.device import frameworks, selection
 from dlaunch.collectives.device.inventory import cpu_is_forced
-from dlaunch.collectives.device.names import CPU, Device
+from dlaunch.collectives.device.vendor import CPU, Device
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
 

@@ -6,17 +6,19 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-from dlaunch.collectives.device.names import Device
 from dlaunch.collectives.device.nvidia import NVIDIA
-from dlaunch.collectives.device.vendor import Vendor
+from dlaunch.collectives.device.vendor import Device, Vendor
 from dlaunch.collectives.device.xpu import INTEL, KUNLUNXIN
 
 
 class Framework(ABC):
     """One framework's view of one device."""
 
+    types: tuple[tuple[Vendor, str], ...] = ()  # its name for each vendor's devices
+
     def __init__(self, module: Any, vendor: Vendor, device: Device) -> None:
         self._module, self._vendor, self._device = module, vendor, device
+        self._type = dict(self.types).get(vendor, "")
 
     @abstractmethod
     def supported(self) -> bool:
@@ -36,9 +38,7 @@ class Framework(ABC):
 
 
 class Torch(Framework):
-    @property
-    def _type(self) -> str:
-        return {NVIDIA.name: "cuda", INTEL.name: "xpu"}.get(self._vendor.name, "")
+    types = (NVIDIA, "cuda"), (INTEL, "xpu")
 
     @property
     def _api(self) -> Any:
@@ -61,9 +61,7 @@ class Torch(Framework):
 
 
 class Paddle(Framework):
-    @property
-    def _type(self) -> str:
-        return {NVIDIA.name: "cuda", KUNLUNXIN.name: "xpu"}.get(self._vendor.name, "")
+    types = (NVIDIA, "cuda"), (KUNLUNXIN, "xpu")
 
     def supported(self) -> bool:
         return bool(self._type and getattr(self._module, f"is_compiled_with_{self._type}")())

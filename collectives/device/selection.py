@@ -7,8 +7,7 @@ import os
 
 from dlaunch.collectives.device import frameworks
 from dlaunch.collectives.device.inventory import VENDORS, Inventory, cpu_is_forced, take_inventory
-from dlaunch.collectives.device.names import CPU, Device
-from dlaunch.collectives.device.vendor import Vendor
+from dlaunch.collectives.device.vendor import CPU, Device, Vendor
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.launcher_env import PADDLE, SRUN, LauncherEnv, find_launcher, number_in

@@ -1,4 +1,4 @@
-"""What dlaunch needs to know of one make of accelerator."""
+"""A device's name, and what dlaunch needs to know of one make of accelerator."""
 
 from __future__ import annotations
 
@@ -11,9 +11,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlaunch.collectives.errors import UsageError
 from dlaunch.store.errors import DlaunchError
 
 LISTING_SECONDS = 60
+
+
+class Device(str):
+    """`cpu`, `gpu:1` or `xpu:0`. It is that string, so it goes wherever a framework takes one."""
+
+    kind: str
+    index: int  # type: ignore[assignment]  # among the visible devices; 0 for the CPU
+
+    def __new__(cls, name: str, index: int | None = None) -> Device:
+        """`Device("gpu:1")` or `Device("gpu", 1)`. torch's `cuda:1` is `gpu:1`."""
+        text = str(name) if index is None or name == "cpu" else f"{name}:{index}"
+        match = re.fullmatch(r"cpu|(gpu|cuda|xpu):([0-9]{1,9})", text)
+        if not match:
+            raise UsageError(f"expected a device such as 'cpu', 'gpu:1' or 'xpu:0', not {text!r}")
+        kind, number = (match[1] or "cpu").replace("cuda", "gpu"), int(match[2] or 0)
+        device = super().__new__(cls, kind if kind == "cpu" else f"{kind}:{number}")
+        device.kind, device.index = kind, number
+        return device
+
+
+CPU = Device("cpu")
 
 
 class DeviceError(DlaunchError, RuntimeError):
@@ -39,12 +61,10 @@ class Vendor(ABC):
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
         """What a process with this environment can use. Creates no context, and is safe before a fork."""
 
-    @abstractmethod
-    def select(self, index: int) -> None:
+    def select(self, index: int) -> None:  # noqa: B027 (optional)
         """Make the device this thread's, for the vendor's own libraries."""
 
-    @abstractmethod
-    def synchronize(self, index: int) -> None:
+    def synchronize(self, index: int) -> None:  # noqa: B027 (optional)
         """Wait for the device's work, as far as the vendor's runtime knows of it."""
 
     def mask(self, env: Mapping[str, str]) -> tuple[str, str] | None:

@@ -60,18 +60,14 @@ KUNLUNXIN = Kunlunxin()
 
 
 class Intel(Vendor):
+    """Level Zero has no current device, and all work is in the framework's queues."""
+
     name, kind, library, masks = "Intel", "xpu", "oneccl", ("ZE_AFFINITY_MASK",)
 
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
         # The driver applies the mask: what an entry means depends on how it is told to show tiles.
         loader = find("libze_loader.so.1", env)
         return _list_in_subprocess(list_devices.level_zero, loader, env) if loader else []
-
-    def select(self, index: int) -> None:
-        """Level Zero has no current device; the framework's queue names one."""
-
-    def synchronize(self, index: int) -> None:
-        """All work is in the framework's queues."""
 
 
 INTEL = Intel()

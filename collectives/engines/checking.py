@@ -16,7 +16,7 @@ import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -99,11 +99,7 @@ def _array(spec: staging.ArraySpec, *, any_length: bool) -> str:
 def _gather(host: Engine, own: bytes, lengths: Sequence[int]) -> list[bytes]:
     everything = bytearray(sum(lengths))
     host.all_gather(Buffer.over(own), Buffer.over(everything), lengths)
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(bytes(everything[start : start + length]))
-        start += length
-    return pieces
+    return [bytes(everything[start:stop]) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
 def _site() -> str:

@@ -10,9 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
-from dlaunch.collectives.engines.engine import OPS_BY_KIND, Engine
+from dlaunch.collectives.engines.engine import OPS_BY_KIND, Engine, copy_on_host
 from dlaunch.collectives.engines.mpi_reduction import MPIReduction, Values, reduction
-from dlaunch.collectives.engines.solo import copy_on_host
 from dlaunch.collectives.errors import CommunicationError
 
 # Before MPI 4 a count is an int, and later libraries still trip over 2 GiB. More goes in several calls.
@@ -21,21 +20,13 @@ MAX_CALL_BYTES = 1 << 30
 _POINT_TO_POINT_TAG, _EXCHANGE_TAG, _FIRST_GROUP_TAG = range(3)
 _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 
-_FAST_PATHS = {
-    (np.dtype(dtype.name), op): (how.datatype, how.op)
+_REDUCTIONS = {
+    (np.dtype(dtype.name), op): reduction(dtype, op)
     for dtype in DTYPES.values()
     for op in OPS_BY_KIND[dtype.kind]
-    if (how := reduction(dtype, op)).direct
+    if dtype.name != "bfloat16"  # which NumPy lacks
 }
-# The rest of what NumPy has a dtype for.
-_RECODED = {
-    (np.dtype(dtype.name), op): how
-    for dtype in DTYPES.values()
-    for op in OPS_BY_KIND[dtype.kind]
-    if dtype.name != "bfloat16" and not (how := reduction(dtype, op)).direct
-}
-
-
+_DIRECT = {key: (how.datatype, how.op) for key, how in _REDUCTIONS.items() if how.direct}
 # Asynchronous all-reduces that nobody waits for yet. MPI forbids two threads to use one request.
 _pending: dict[int, list[MPI.Request]] = {}
 _pending_lock = threading.RLock()  # a signal handler may wait while its thread holds this
@@ -70,7 +61,7 @@ class MPIEngine(Engine):
 
     def try_all_reduce(self, x: Values, out: Values, op: str) -> bool:
         dtype = x.dtype
-        fast_path = _FAST_PATHS.get((dtype, op))
+        fast_path = _DIRECT.get((dtype, op))
         if fast_path is None:
             return self._try_recoded(x, out, op)
         if not 0 < x.nbytes <= MAX_CALL_BYTES or not out.flags.carray:
@@ -91,7 +82,7 @@ class MPIEngine(Engine):
 
     def _try_recoded(self, x: Values, out: Values, op: str) -> bool:
         """MPI sees only copies here, so `x` may have any layout, and may overlap `out`."""
-        how = _RECODED.get((x.dtype, op))
+        how = _REDUCTIONS.get((x.dtype, op))
         if how is None or not 0 < x.size * how.wire.itemsize <= MAX_CALL_BYTES:
             return False
         if not out.flags.carray or out.dtype != x.dtype or out.shape != x.shape:

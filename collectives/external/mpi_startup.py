@@ -45,7 +45,7 @@ def start_launchers_mpi(env: LauncherEnv, timeout: float) -> MPIEngine:
     advice = f"It does not go with {env.launcher.name}; {advice}"
     if env.has_pmix and not env.has_pmi and not _is_started():
         _finalize_at_exit(True)
-        if load_unstarted() == "MPICH":  # its usual builds lack PMIx, and abort in words that name no remedy
+        if load_unstarted() == "MPICH":  # its usual builds lack PMIx, and abort without naming a remedy
             raise CommunicationError(f"mpi4py has loaded MPICH. {advice}")
     with _watchdog(env, timeout):
         _start_if_loaded()

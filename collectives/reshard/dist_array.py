@@ -24,8 +24,8 @@ from dlaunch.collectives.reshard.layout import (
     checked_mesh,
     lines,
 )
+from dlaunch.collectives.reshard.planner import ReshardPlan, ranks_of
 from dlaunch.collectives.reshard.runner import Runner
-from dlaunch.collectives.reshard.steps import ReshardPlan, ranks_of
 from dlaunch.collectives.world import init
 
 

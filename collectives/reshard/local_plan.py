@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dlaunch.collectives.reshard.boxes import Box, index_in, lie_in_order, offset_in, shape_of, volume
 from dlaunch.collectives.reshard.layout import Ranks
-from dlaunch.collectives.reshard.steps import Move, Reduce
+from dlaunch.collectives.reshard.planner import Move, Reduce
 
 
 class Block(NamedTuple):

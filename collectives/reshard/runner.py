@@ -18,7 +18,7 @@ from dlaunch.collectives.reshard import local_plan
 from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.collectives.reshard.layout import Ranks
 from dlaunch.collectives.reshard.local_plan import Block, LocalMove, LocalReduce
-from dlaunch.collectives.reshard.steps import Move, Reduce, ReshardPlan
+from dlaunch.collectives.reshard.planner import Move, Reduce, ReshardPlan
 
 # Engines make several working copies for some reductions, so a large one of those goes a window at a time.
 _WINDOWS = 32

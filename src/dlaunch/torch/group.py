@@ -21,8 +21,7 @@ from dlaunch.collectives.group_factory import form_group
 from dlaunch.collectives.progress import inside
 from dlaunch.torch import collectives
 from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
-from dlaunch.torch.work import Finished, seconds
-from dlaunch.torch.work_queue import Step, WorkQueue
+from dlaunch.torch.work_queue import Finished, Step, WorkQueue, seconds
 
 NAME = "dlaunch"
 _NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)

@@ -15,7 +15,7 @@ from mpi4py import MPI
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.progress import inside
 from dlaunch.torch.tensors import deliver, source, unsupported
-from dlaunch.torch.work import Finished, seconds
+from dlaunch.torch.work_queue import Finished, seconds
 
 _FIRST_TAG = 2  # the engine has those below
 _MOST_BYTES = 2**31 - 1

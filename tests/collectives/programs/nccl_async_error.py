@@ -7,11 +7,11 @@ from pathlib import Path
 import pretend
 
 import dlaunch
-from dlaunch.collectives.engines.ccl import comm
+from dlaunch.collectives.engines.ccl import engine
 
 kind = pretend.install("gpu", "nccl")
 x = kind.make([1], "float32")
-comm.GRACE_SECONDS = 0.1
+engine.GRACE_SECONDS = 0.1
 dlaunch.init().all_reduce(x)
 Path(os.environ["STANDIN_BROKEN"]).touch()
 time.sleep(100)

@@ -11,7 +11,7 @@ import numpy as np
 from kinds import COMMON, KINDS, WIDE_UNSIGNED
 
 from dlaunch.collectives.arrays import library
-from dlaunch.collectives.arrays.numpy_arrays import NumPyArrays, fold_rows
+from dlaunch.collectives.arrays.numpy_arrays import NumPyArrays
 from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.device.nvidia import NVIDIA
 
@@ -77,7 +77,7 @@ class Arrays(library.ArrayLibrary):
 
     def fold(self, rows, op):
         with np.errstate(all="ignore"):
-            return Array(fold_rows(rows.values, op))
+            return Array(self.host.fold(rows.values, op))
 
     def describe_fast(self, array):
         if not self.is_packed(array):

@@ -8,8 +8,7 @@ import pytest
 from dlaunch import DlaunchError, Mesh, Partial, Replicate, Shard
 from dlaunch.collectives.reshard.boxes import index_in, shape_of, volume
 from dlaunch.collectives.reshard.layout import checked_layout
-from dlaunch.collectives.reshard.planner import plan
-from dlaunch.collectives.reshard.steps import Reduce
+from dlaunch.collectives.reshard.planner import Reduce, plan
 from support.jobs import ROOT
 
 LINE, GRID = Mesh([0, 1, 2, 3]), Mesh([[0, 1], [2, 3]])
