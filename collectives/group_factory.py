@@ -48,7 +48,7 @@ def form_group(
         topology = context.topology.subgroup(ranks)
         # Every member decides alike. Nodes may share a machine, so only a probe can rule that out.
         if topology.on_one_node or not _same_machine or _same_machine.issuperset(ranks):
-            from dlaunch.collectives.engines.shared.joining import try_shared_memory  # it needs MPI running
+            from dlaunch.collectives.engines.shm.attach import try_shared_memory  # it needs MPI running
 
             shm, seen = try_shared_memory(mpi, context.shm_prefix + group_id.hex(), context.rank)
             host = shm or mpi

@@ -17,7 +17,7 @@ import numpy as np
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array, library_named
 from dlaunch.collectives.arrays.staging import ArraySpec
-from dlaunch.collectives.engines.shared import room
+from dlaunch.collectives.engines.shm import capacity
 from dlaunch.collectives.operations import Operations
 
 Average = Callable[[Operations, Sequence[Array]], None]
@@ -26,7 +26,7 @@ Average = Callable[[Operations, Sequence[Array]], None]
 def bucket_for(specs: Sequence[ArraySpec]) -> Average:
     """It takes only gradients that have passed the fast check, or that are plain and packed."""
     if specs[0].library == "numpy":
-        return (NumPyBucket if room.lack_of_extension() else NativeBucket)(specs).average
+        return (NumPyBucket if capacity.extension_problem() else NativeBucket)(specs).average
     if specs[0].library == "torch":
         return TorchBucket(specs).average
     if specs[0].library == "paddle" and specs[0].device == HOST:
@@ -86,7 +86,7 @@ class NativeBucket:
     """For NumPy. Beside an all-reduce over shared memory, even one Python call for each gradient shows."""
 
     def __init__(self, specs: Sequence[ArraySpec]) -> None:
-        from dlaunch.collectives.engines.shared.native import transfer
+        from dlaunch.collectives.engines.shm.native import transfer
 
         self._transfer = transfer
         self._flat = np.empty(sum(spec.elements for spec in specs), specs[0].dtype.name)

@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from dlaunch.collectives.arrays.library import Array
 from dlaunch.collectives.arrays.staging import ArraySpec
-from dlaunch.collectives.engines.shared import room
+from dlaunch.collectives.engines.shm import capacity
 
 FastCheck = Callable[[Sequence[Array]], Sequence[int]]  # gives the indices of those that need the inspection
 
@@ -34,10 +34,10 @@ def _numpy_check(models: Sequence[Array]) -> FastCheck:
     indices = range(len(models))
     shapes = [model.shape for model in models]
     dtypes = [model.dtype if model.dtype.isnative else model.dtype.newbyteorder() for model in models]
-    if not room.lack_of_extension():
-        from dlaunch.collectives.engines.shared.native import doubts
+    if not capacity.extension_problem():
+        from dlaunch.collectives.engines.shm.native import find_mismatches
 
-        return partial(doubts, ndarray, shapes, dtypes)
+        return partial(find_mismatches, ndarray, shapes, dtypes)
     return lambda arrays: [
         index
         for index, array, shape, dtype in zip(indices, arrays, shapes, dtypes, strict=True)

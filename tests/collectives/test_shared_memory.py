@@ -8,7 +8,7 @@ from pathlib import Path
 from support import needs
 from support.jobs import ROOT, run
 
-SOURCES = ROOT / "collectives/engines/shared"
+SOURCES = ROOT / "collectives/engines/shm"
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -30,7 +30,7 @@ def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers
 
 
 def test_the_memory_ordering_leaves_no_race(tmp_path):
-    sources = [PROGRAMS / "threads.c", SOURCES / "steps.c", SOURCES / "meeting.c"]
+    sources = [PROGRAMS / "threads.c", SOURCES / "collectives.c", SOURCES / "barrier.c"]
     program = compile_c(tmp_path / "threads", "-fsanitize=thread", "-pthread", *sources)
     # The sanitizer cannot cope with the wide address randomisation of newer kernels.
     done = subprocess.run([needs.program("setarch"), "-R", program], capture_output=True, text=True)

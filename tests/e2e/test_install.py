@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(600)  # pip downloads the dependencies
 
 # Read on import, before the tests get a home of their own: pip needs the user's settings and cache.
 USER_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-EXTENSION = "dlaunch/collectives/engines/shared/native" + sysconfig.get_config_var("EXT_SUFFIX")
+EXTENSION = "dlaunch/collectives/engines/shm/native" + sysconfig.get_config_var("EXT_SUFFIX")
 PACKAGES = {"src/dlaunch": "", "launcher": "launcher/", "collectives": "collectives/", "store": "store/"}
 
 

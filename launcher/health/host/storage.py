@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import tempfile
 
-from dlaunch.collectives.engines.shared import room
+from dlaunch.collectives.engines.shm import capacity
 from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
 _MIB = 1 << 20
-_SHM = room.FOLDER
+_SHM = capacity.FOLDER
 # What the libraries map before any data loader does: for the node, then for each rank.
 _SHM_BASE, _SHM_CPU_RANK, _SHM_DEVICE_RANK = 32 * _MIB, 8 * _MIB, 32 * _MIB
 _MODEST_SHM = 256 * _MIB
@@ -44,12 +44,12 @@ def shared_memory(setting: Setting) -> CheckResult:
 
 def fast_collectives(setting: Setting) -> CheckResult:
     ranks, slower = max(setting.nproc, 2), "so collectives on this host fall back to MPI, which is slower"
-    if lack := room.lack_of_extension():
+    if lack := capacity.extension_problem():
         fix = "install a C compiler and Python's headers (gcc, python3-dev), then reinstall dlaunch"
         return CheckResult("warn", f"{lack}, {slower}", fix)
-    if not room.has_room(ranks):
+    if not capacity.has_space(ranks):
         return CheckResult(
-            "warn", f"{_SHM} has under {formatting.size(room.needed(ranks))} free, {slower}", _ENLARGE
+            "warn", f"{_SHM} has under {formatting.size(capacity.needed(ranks))} free, {slower}", _ENLARGE
         )
     return CheckResult("ok", "the C extension loads, and has room in /dev/shm")
 

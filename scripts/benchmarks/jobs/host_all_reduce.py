@@ -48,7 +48,7 @@ def dlaunch() -> Contender:
 
 
 def dlaunch_on_mpi() -> Contender:
-    sys.modules["dlaunch.collectives.engines.shared.native"] = None  # type: ignore[assignment]
+    sys.modules["dlaunch.collectives.engines.shm.native"] = None  # type: ignore[assignment]
     return dlaunch()
 
 

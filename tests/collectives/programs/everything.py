@@ -15,7 +15,7 @@ import dlaunch
 
 folder, *kinds = sys.argv[1:]
 if on_mpi := "WITHOUT_EXTENSION" in os.environ:
-    sys.modules["dlaunch.collectives.engines.shared.native"] = None  # as after an install without a compiler
+    sys.modules["dlaunch.collectives.engines.shm.native"] = None  # as after an install without a compiler
 comm = dlaunch.init()
 assert ("shared memory" in repr(comm)) == (comm.size > 1 and not on_mpi)
 for name in kinds:

@@ -7,7 +7,7 @@ import numpy as np
 import dlaunch
 
 if sys.argv[1] == "mpi":
-    sys.modules["dlaunch.collectives.engines.shared.native"] = None
+    sys.modules["dlaunch.collectives.engines.shm.native"] = None
 comm = dlaunch.init()
 x = np.zeros(2**31 + 5, np.uint8)
 marks = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 4]

@@ -9,7 +9,7 @@ from unittest.mock import Mock, patch
 import numpy as np
 from harness import refused
 
-from dlaunch.collectives.engines.shared.room import TRAY_BYTES
+from dlaunch.collectives.engines.shm.capacity import BUFFER_BYTES
 from dlaunch.collectives.group import group_of
 
 
@@ -35,9 +35,9 @@ def check_segments_have_no_name_and_go_with_their_group(comm):
 
 
 def check_every_size_is_summed_in_rank_order_to_the_last_bit(comm):
-    tray = TRAY_BYTES // 4
-    edges = (1, 24, 64, (16 << 10) // comm.size, tray // comm.size, tray, 2 * tray)
-    for count in sorted({edge + step for edge in edges for step in (-1, 0, 1)} | {5 * tray + 77}):
+    per_buffer = BUFFER_BYTES // 4
+    edges = (1, 24, 64, (16 << 10) // comm.size, per_buffer // comm.size, per_buffer, 2 * per_buffer)
+    for count in sorted({edge + step for edge in edges for step in (-1, 0, 1)} | {5 * per_buffer + 77}):
         parts = [drawn(rank, count) for rank in range(comm.size)]
         total, own = sum(parts[1:], parts[0]), parts[comm.rank]
         assert comm.all_reduce(own).tobytes() == total.tobytes()
@@ -62,7 +62,7 @@ def check_every_float16_is_widened_and_rounded_as_numpy_does(comm):
 
 
 def check_a_disagreement_is_caught_on_every_rank_and_harms_nothing(comm):
-    x, large = np.ones(4, np.float32), np.ones(TRAY_BYTES, np.float32)
+    x, large = np.ones(4, np.float32), np.ones(BUFFER_BYTES, np.float32)
     for words, usual, odd in [
         (["4 of float32", "4 of int32"], (comm.all_reduce, x), (comm.all_reduce, x.view(np.int32))),
         (["op='sum'", "op='max'"], (comm.all_reduce, x), (comm.all_reduce, x, "max")),

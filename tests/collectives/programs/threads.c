@@ -1,4 +1,4 @@
-/* The collectives of steps.c on threads, for ThreadSanitizer. It judges by C11's rules, not by what this
+/* collectives.c on threads, for ThreadSanitizer. It judges by C11's rules, not by what this
  * processor happens to order, so a clean run holds for Arm too. */
 #include <assert.h>
 #include <pthread.h>
@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "steps.h"
+#include "collectives.h"
 
-enum { RANKS = 3, TRAY = 1024, MOST = 700, ROUNDS = 400 };
+enum { RANKS = 3, BUFFER = 1024, MOST = 700, ROUNDS = 400 };
 static void *segment;
 
 static void add(void *out, const void *const *sources, int n, size_t bytes) {
@@ -21,12 +21,13 @@ static void add(void *out, const void *const *sources, int n, size_t bytes) {
 }
 const Reduction REDUCTIONS[] = {{"int32", "sum", add}};
 
-static Advice keep_sleeping(void *context, bool long_wait) { return KEEP_SLEEPING; }
+static WaitAction keep_sleeping(void *context, bool long_wait) { return KEEP_SLEEPING; }
 
 static void *play(void *argument) {
     int rank = (int)(size_t)argument, x[MOST], y[MOST];
-    Group group = {.meetings = {.rank = rank, .size = RANKS, .crowded = rank % 2, .between_naps = keep_sleeping}};
-    group_attach(&group, segment, TRAY);
+    Group group = {
+        .barrier = {.rank = rank, .size = RANKS, .oversubscribed = rank % 2, .on_wakeup = keep_sleeping}};
+    group_attach(&group, segment, BUFFER);
     for (int round = 0; round < ROUNDS; round++) {
         int count = round * round % MOST, root = round % RANKS;
         size_t bounds[RANKS + 1];
@@ -49,7 +50,7 @@ static void *play(void *argument) {
 }
 
 int main(void) {
-    segment = memset(aligned_alloc(LINE, segment_offset(RANKS, TRAY)), 0, segment_offset(RANKS, TRAY));
+    segment = memset(aligned_alloc(LINE, segment_offset(RANKS, BUFFER)), 0, segment_offset(RANKS, BUFFER));
     pthread_t threads[RANKS];
     for (size_t rank = 0; rank < RANKS; rank++) pthread_create(&threads[rank], NULL, play, (void *)rank);
     for (size_t rank = 0; rank < RANKS; rank++) pthread_join(threads[rank], NULL);

@@ -26,7 +26,7 @@ static bool has_shape(const Array *array, PyObject *shape) {
     return true;
 }
 
-PyObject *doubts(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *find_mismatches(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *ndarray, *shapes, *dtypes, *arrays;
     if (!PyArg_ParseTuple(args, "O!O!O!O!", &PyType_Type, &ndarray, &PyList_Type, &shapes, &PyList_Type,
                           &dtypes, &PyList_Type, &arrays))
@@ -34,17 +34,17 @@ PyObject *doubts(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t count = PyList_GET_SIZE(arrays);
     if (PyList_GET_SIZE(shapes) != count || PyList_GET_SIZE(dtypes) != count)
         return PyErr_Format(PyExc_ValueError, "the lists differ in length");
-    PyObject *doubted = PyList_New(0);
-    for (Py_ssize_t i = 0; doubted && i < count; i++) {
+    PyObject *indices = PyList_New(0);
+    for (Py_ssize_t i = 0; indices && i < count; i++) {
         const Array *array = usable(PyList_GET_ITEM(arrays, i), (PyTypeObject *)ndarray);
         if (array && array->dtype == PyList_GET_ITEM(dtypes, i) &&
             has_shape(array, PyList_GET_ITEM(shapes, i)))
             continue;
         PyObject *index = PyLong_FromSsize_t(i);
-        if (!index || PyList_Append(doubted, index)) Py_CLEAR(doubted);
+        if (!index || PyList_Append(indices, index)) Py_CLEAR(indices);
         Py_XDECREF(index);
     }
-    return doubted;
+    return indices;
 }
 
 PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -12,8 +12,8 @@ from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
 from dlaunch.collectives.engines import checking
 from dlaunch.collectives.engines.engine import OPS, Engine
 from dlaunch.collectives.engines.mpi import MPIEngine, make_progress
-from dlaunch.collectives.engines.shared import native
-from dlaunch.collectives.engines.shared.room import TRAY_BYTES
+from dlaunch.collectives.engines.shm import native
+from dlaunch.collectives.engines.shm.capacity import BUFFER_BYTES
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.progress import progress
 
@@ -30,13 +30,13 @@ _FAST_PATHS = {
 class ShmEngine(Engine):
     shares_memory = True
 
-    def __init__(self, mpi: MPIEngine, fd: int, start: int, job_rank: int, *, crowded: bool) -> None:
+    def __init__(self, mpi: MPIEngine, fd: int, start: int, job_rank: int, *, oversubscribed: bool) -> None:
         self._mpi = mpi
         self.name, self.errors, self.rank, self.size = mpi.name, mpi.errors, mpi.rank, mpi.size
         # Neither refers to this engine: the collector cannot see a cycle through the segment.
-        idle, complain = partial(make_progress, mpi.comm), partial(_complain, mpi, job_rank)
+        idle, raise_error = partial(make_progress, mpi.comm), partial(_raise_error, mpi, job_rank)
         self._segment = native.Segment(
-            fd, start, self.rank, self.size, TRAY_BYTES, crowded, _FAST_PATHS, idle, complain
+            fd, start, self.rank, self.size, BUFFER_BYTES, oversubscribed, _FAST_PATHS, idle, raise_error
         )
         self.try_all_reduce = self._segment.try_all_reduce  # type: ignore[method-assign]
 
@@ -82,18 +82,25 @@ class ShmEngine(Engine):
         self._mpi.close()
 
 
-def _complain(
-    mpi: MPIEngine, job_rank: int, outcome: int, deserter: int, kind: int, number: int, root: int, nbytes: int
+def _raise_error(
+    mpi: MPIEngine,
+    job_rank: int,
+    outcome: int,
+    aborted_by: int,
+    kind: int,
+    number: int,
+    root: int,
+    nbytes: int,
 ) -> NoReturn:
     if outcome == native.BUSY:
         raise UsageError(
             "this communicator is already in a call, on another thread or under this signal handler; "
             "give each thread a group of its own, and have a handler only set a flag"
         )
-    if outcome == native.DESERTED:
+    if outcome == native.ABORTED:
         raise CommunicationError(
-            f"rank {deserter} was interrupted in a collective, so this communicator's ranks are out of step; "
-            "close it and make another"
+            f"rank {aborted_by} was interrupted in a collective, so this communicator's ranks are out of "
+            "step; close it and make another"
         )
     terms = [f"root={root}"] if kind in (native.BROADCAST, native.REDUCE) else []
     if kind in (native.ALL_REDUCE, native.REDUCE_SCATTER, native.REDUCE):

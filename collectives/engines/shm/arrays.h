@@ -4,5 +4,5 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-PyObject *doubts(PyObject *module, PyObject *args);
+PyObject *find_mismatches(PyObject *module, PyObject *args);
 PyObject *transfer(PyObject *module, PyObject *args);

@@ -1,47 +1,47 @@
-/* The Python face of steps.h. native.pyi describes it. */
+/* The Python binding of collectives.h. native.pyi describes it. */
 #include "arrays.h"
-#include "steps.h"
+#include "collectives.h"
 
 #include <sys/mman.h>
 
-/* Beside the outcomes of meeting.h. */
-enum { BUSY = DESERTED + 1 };
+/* Beside the outcomes of barrier.h. */
+enum { BUSY = ABORTED + 1 };
 
 typedef struct {
     PyObject_HEAD
     Group group;
-    PyObject *short_cuts, *idle, *complain;
+    PyObject *fast_paths, *idle, *raise_error;
     PyThreadState *released; /* set while a collective runs */
 } Segment;
 
 static PyObject *dtype_name;
 
-static Advice between_naps(void *context, bool long_wait) {
+static WaitAction on_wakeup(void *context, bool long_wait) {
     Segment *self = context;
     PyEval_RestoreThread(self->released);
-    /* A handler that raises ruins the group, so a collective that is under way gets time to end first. */
-    bool signals_due = long_wait || atomic_load(&self->group.meetings.hall->deserter);
+    /* A handler that raises aborts the group, so a collective that is under way gets time to end first. */
+    bool signals_due = long_wait || atomic_load(&self->group.barrier.header->aborted_by);
     PyObject *answer = signals_due && PyErr_CheckSignals() ? NULL : PyObject_CallNoArgs(self->idle);
-    Advice advice = !answer ? GIVE_UP : answer == Py_True ? LOOK_OFTEN : KEEP_SLEEPING;
+    WaitAction action = !answer ? ABORT : answer == Py_True ? POLL_OFTEN : KEEP_SLEEPING;
     Py_XDECREF(answer);
     PyEval_SaveThread();
-    return advice;
+    return action;
 }
 
-static PyObject *conclude(Segment *self, int outcome) {
+static PyObject *to_result(Segment *self, int outcome) {
     if (outcome == DONE) Py_RETURN_TRUE;
-    if (outcome == GAVE_UP) return NULL;
+    if (outcome == INTERRUPTED) return NULL;
     const Call *call = &self->group.call;
-    int deserter = (int)atomic_load(&self->group.meetings.hall->deserter) - 1;
-    return PyObject_CallFunction(self->complain, "iiiiin", outcome, deserter, (int)call->kind,
+    int aborted_by = (int)atomic_load(&self->group.barrier.header->aborted_by) - 1;
+    return PyObject_CallFunction(self->raise_error, "iiiiin", outcome, aborted_by, (int)call->kind,
                                  (int)call->reduction, (int)call->root, (Py_ssize_t)call->bytes);
 }
 
-/* A deserter must not touch its trays again: a slow peer may still be reading either. */
+/* A rank that has aborted must not touch its buffers again: a slow peer may still be reading either. */
 #define WITHOUT_GIL(self, outcome, collective) \
-    int outcome = (self)->released                                      ? BUSY \
-                  : atomic_load(&(self)->group.meetings.hall->deserter) ? DESERTED \
-                                                                        : DONE; \
+    int outcome = (self)->released                                         ? BUSY \
+                  : atomic_load(&(self)->group.barrier.header->aborted_by) ? ABORTED \
+                                                                           : DONE; \
     if (outcome == DONE) { \
         (self)->released = PyThreadState_Get(); \
         PyEval_SaveThread(); \
@@ -62,7 +62,7 @@ static bool is_reduction(int reduction) {
 
 static bool to_bounds(const Segment *self, PyObject *counts, Py_ssize_t itemsize, size_t *bounds) {
     bounds[0] = 0;
-    for (int rank = 0; rank < self->group.meetings.size; rank++) {
+    for (int rank = 0; rank < self->group.barrier.size; rank++) {
         PyObject *count = PySequence_GetItem(counts, rank);
         Py_ssize_t elements = count ? PyNumber_AsSsize_t(count, PyExc_OverflowError) : -1;
         Py_XDECREF(count);
@@ -78,7 +78,7 @@ static PyObject *segment_agree(Segment *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i|iin", &kind, &reduction, &root, &bytes)) return NULL;
     Call call = {(uint16_t)kind, (uint16_t)reduction, (uint32_t)root, (uint64_t)bytes, 0};
     WITHOUT_GIL(self, outcome, agree(&self->group, call))
-    return conclude(self, outcome);
+    return to_result(self, outcome);
 }
 
 static PyObject *segment_all_reduce(Segment *self, PyObject *args) {
@@ -89,7 +89,7 @@ static PyObject *segment_all_reduce(Segment *self, PyObject *args) {
         return NULL;
     if (!is_reduction(reduction)) return NULL;
     WITHOUT_GIL(self, outcome, all_reduce(&self->group, send, recv, (size_t)bytes, reduction))
-    return conclude(self, outcome);
+    return to_result(self, outcome);
 }
 
 static PyObject *segment_reduce_scatter(Segment *self, PyObject *args) {
@@ -97,25 +97,25 @@ static PyObject *segment_reduce_scatter(Segment *self, PyObject *args) {
     PyObject *counts;
     Py_ssize_t itemsize;
     int reduction;
-    size_t bounds[MOST_RANKS + 1];
+    size_t bounds[MAX_RANKS + 1];
     if (!PyArg_ParseTuple(args, "O&O&Oni", to_address, &send, to_address, &recv, &counts, &itemsize,
                           &reduction))
         return NULL;
     if (!is_reduction(reduction) || !to_bounds(self, counts, itemsize, bounds)) return NULL;
     WITHOUT_GIL(self, outcome, reduce_scatter(&self->group, send, recv, bounds, reduction))
-    return conclude(self, outcome);
+    return to_result(self, outcome);
 }
 
 static PyObject *segment_all_gather(Segment *self, PyObject *args) {
     void *send, *recv;
     PyObject *counts;
     Py_ssize_t itemsize;
-    size_t bounds[MOST_RANKS + 1];
+    size_t bounds[MAX_RANKS + 1];
     if (!PyArg_ParseTuple(args, "O&O&On", to_address, &send, to_address, &recv, &counts, &itemsize))
         return NULL;
     if (!to_bounds(self, counts, itemsize, bounds)) return NULL;
     WITHOUT_GIL(self, outcome, all_gather(&self->group, send, recv, bounds))
-    return conclude(self, outcome);
+    return to_result(self, outcome);
 }
 
 static PyObject *segment_broadcast(Segment *self, PyObject *args) {
@@ -124,12 +124,12 @@ static PyObject *segment_broadcast(Segment *self, PyObject *args) {
     int root;
     if (!PyArg_ParseTuple(args, "O&O&ni", to_address, &send, to_address, &recv, &bytes, &root)) return NULL;
     WITHOUT_GIL(self, outcome, broadcast(&self->group, send, recv, (size_t)bytes, root))
-    return conclude(self, outcome);
+    return to_result(self, outcome);
 }
 
 /* -1 unless both arrays have a dtype that has this op. */
-static int short_cut(const Segment *self, PyObject *x, PyObject *out, PyObject *op) {
-    PyObject *by_dtype = PyDict_GetItem(self->short_cuts, op), *found[2] = {NULL, NULL},
+static int find_reduction(const Segment *self, PyObject *x, PyObject *out, PyObject *op) {
+    PyObject *by_dtype = PyDict_GetItem(self->fast_paths, op), *found[2] = {NULL, NULL},
              *arrays[2] = {x, out};
     for (int i = 0; by_dtype && i < 2; i++) {
         PyObject *dtype = PyObject_GetAttr(arrays[i], dtype_name);
@@ -151,12 +151,12 @@ static PyObject *segment_try_all_reduce(Segment *self, PyObject *const *args, Py
     if (count != 3) return PyErr_Format(PyExc_TypeError, "try_all_reduce takes x, out and op");
     Py_buffer x = {0}, out = {0};
     PyObject *result;
-    int reduction = short_cut(self, args[0], args[1], args[2]);
+    int reduction = find_reduction(self, args[0], args[1], args[2]);
     /* PyBUF_ND asks for C order. */
     if (reduction >= 0 && !PyObject_GetBuffer(args[0], &x, PyBUF_ND) &&
         !PyObject_GetBuffer(args[1], &out, PyBUF_CONTIG) && fit_together(&x, &out)) {
         WITHOUT_GIL(self, outcome, all_reduce(&self->group, x.buf, out.buf, (size_t)x.len, reduction))
-        result = conclude(self, outcome);
+        result = to_result(self, outcome);
     } else {
         PyErr_Clear();
         result = Py_NewRef(Py_False);
@@ -167,16 +167,16 @@ static PyObject *segment_try_all_reduce(Segment *self, PyObject *const *args, Py
 }
 
 static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    int fd, rank, size, crowded;
-    Py_ssize_t start, tray;
-    PyObject *short_cuts, *idle, *complain;
-    if (!PyArg_ParseTuple(args, "iniinpO!OO", &fd, &start, &rank, &size, &tray, &crowded, &PyDict_Type,
-                          &short_cuts, &idle, &complain))
+    int fd, rank, size, oversubscribed;
+    Py_ssize_t start, buffer;
+    PyObject *fast_paths, *idle, *raise_error;
+    if (!PyArg_ParseTuple(args, "iniinpO!OO", &fd, &start, &rank, &size, &buffer, &oversubscribed,
+                          &PyDict_Type, &fast_paths, &idle, &raise_error))
         return NULL;
-    if (rank < 0 || rank >= size || size > MOST_RANKS || tray < size * LINE || tray % LINE)
+    if (rank < 0 || rank >= size || size > MAX_RANKS || buffer < size * LINE || buffer % LINE)
         return PyErr_Format(PyExc_ValueError, "no segment has this shape");
     /* Not Python's mmap, which would keep a descriptor open for each group. */
-    size_t length = segment_offset(size, (size_t)tray);
+    size_t length = segment_offset(size, (size_t)buffer);
     void *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start);
     if (memory == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError);
     Segment *self = (Segment *)type->tp_alloc(type, 0);
@@ -184,20 +184,20 @@ static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
         munmap(memory, length);
         return NULL;
     }
-    self->short_cuts = Py_NewRef(short_cuts);
+    self->fast_paths = Py_NewRef(fast_paths);
     self->idle = Py_NewRef(idle);
-    self->complain = Py_NewRef(complain);
-    self->group.meetings = (Meetings){
-        .rank = rank, .size = size, .crowded = crowded, .between_naps = between_naps, .context = self};
-    group_attach(&self->group, memory, (size_t)tray);
+    self->raise_error = Py_NewRef(raise_error);
+    self->group.barrier = (Barrier){.rank = rank, .size = size, .oversubscribed = oversubscribed,
+                                    .on_wakeup = on_wakeup, .context = self};
+    group_attach(&self->group, memory, (size_t)buffer);
     return (PyObject *)self;
 }
 
 static void segment_dealloc(Segment *self) {
-    munmap(self->group.meetings.hall, segment_offset(self->group.meetings.size, self->group.tray_bytes));
-    Py_DECREF(self->short_cuts);
+    munmap(self->group.barrier.header, segment_offset(self->group.barrier.size, self->group.buffer_bytes));
+    Py_DECREF(self->fast_paths);
     Py_DECREF(self->idle);
-    Py_DECREF(self->complain);
+    Py_DECREF(self->raise_error);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -214,7 +214,7 @@ static PyMethodDef segment_methods[] = {
 
 static PyTypeObject segment_type = {
     .ob_base = PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "dlaunch.collectives.engines.shared.native.Segment",
+    .tp_name = "dlaunch.collectives.engines.shm.native.Segment",
     .tp_basicsize = sizeof(Segment),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = segment_new,
@@ -224,9 +224,9 @@ static PyTypeObject segment_type = {
 
 static PyObject *offset(PyObject *Py_UNUSED(module), PyObject *args) {
     int rank;
-    Py_ssize_t tray;
-    return PyArg_ParseTuple(args, "in", &rank, &tray) ? PyLong_FromSize_t(segment_offset(rank, (size_t)tray))
-                                                      : NULL;
+    Py_ssize_t buffer;
+    if (!PyArg_ParseTuple(args, "in", &rank, &buffer)) return NULL;
+    return PyLong_FromSize_t(segment_offset(rank, (size_t)buffer));
 }
 
 static PyObject *reductions(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -242,7 +242,7 @@ static PyObject *reductions(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 }
 
 static PyMethodDef functions[] = {
-    {"doubts", doubts, METH_VARARGS, NULL},
+    {"find_mismatches", find_mismatches, METH_VARARGS, NULL},
     {"transfer", transfer, METH_VARARGS, NULL},
     {"offset", offset, METH_VARARGS, NULL},
     {"reductions", reductions, METH_NOARGS, NULL},
@@ -254,7 +254,7 @@ static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "nat
 PyMODINIT_FUNC PyInit_native(void) {
     dtype_name = PyUnicode_InternFromString("dtype");
     PyObject *module = dtype_name ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddType(module, &segment_type) || ADD(MOST_RANKS) || ADD(DESERTED) || ADD(BUSY) ||
+    if (module && (PyModule_AddType(module, &segment_type) || ADD(MAX_RANKS) || ADD(ABORTED) || ADD(BUSY) ||
                    ADD(BARRIER) || ADD(ALL_REDUCE) || ADD(REDUCE_SCATTER) || ADD(BROADCAST) || ADD(REDUCE) ||
                    ADD(EXCHANGE)))
         Py_CLEAR(module);

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.engines.mpi import MPIEngine
-from dlaunch.collectives.engines.shared import room
+from dlaunch.collectives.engines.shm import capacity
 
-_MOST_CORES = 4096
+_MAX_CORES = 4096
 
 
 def try_shared_memory(mpi: MPIEngine, name: str, job_rank: int) -> tuple[Engine | None, list[int]]:
@@ -23,7 +23,7 @@ def try_shared_memory(mpi: MPIEngine, name: str, job_rank: int) -> tuple[Engine 
 
     `name` is a file's, new and not to be guessed.
     """
-    path, possible = os.path.join(room.FOLDER, name), _is_possible(mpi.size)
+    path, possible = os.path.join(capacity.FOLDER, name), _is_possible(mpi.size)
     marked, engine, seen = False, None, []
     with ExitStack() as undo:
         # Ranks share a machine if they see one another's marks. Host names and boot ids can mislead.
@@ -43,17 +43,17 @@ def try_shared_memory(mpi: MPIEngine, name: str, job_rank: int) -> tuple[Engine 
 
 
 def _is_possible(size: int) -> bool:
-    if room.lack_of_extension():
+    if capacity.extension_problem():
         return False
-    from dlaunch.collectives.engines.shared import native
+    from dlaunch.collectives.engines.shm import native
 
-    return size <= native.MOST_RANKS and room.has_room(size)
+    return size <= native.MAX_RANKS and capacity.has_space(size)
 
 
 def _count_cores(engine: MPIEngine) -> int:
     """Those that any member may run on."""
-    usable = np.zeros(_MOST_CORES, np.uint8)
-    usable[[core for core in getattr(os, "sched_getaffinity", lambda _: ())(0) if core < _MOST_CORES]] = 1
+    usable = np.zeros(_MAX_CORES, np.uint8)
+    usable[[core for core in getattr(os, "sched_getaffinity", lambda _: ())(0) if core < _MAX_CORES]] = 1
     return int(np.unpackbits(_reduced(engine, np.packbits(usable), MPI.BOR)).sum())
 
 
@@ -63,16 +63,16 @@ def _reduced(engine: MPIEngine, values: NDArray[np.uint8], op: MPI.Op) -> NDArra
 
 
 def _attach(engine: MPIEngine, fd: int, job_rank: int, cores: int) -> Engine:
-    from dlaunch.collectives.engines.shared.engine import ShmEngine
-    from dlaunch.collectives.engines.shared.native import offset
+    from dlaunch.collectives.engines.shm.engine import ShmEngine
+    from dlaunch.collectives.engines.shm.native import offset
 
     marks, rank, size = mmap.PAGESIZE, engine.rank, engine.size
-    start, stop, end = (marks + offset(place, room.TRAY_BYTES) for place in (rank, rank + 1, size))
+    start, stop, end = (marks + offset(place, capacity.BUFFER_BYTES) for place in (rank, rank + 1, size))
     if sys.platform == "linux":  # always, since the extension builds nowhere else
         # A page that is missing later would be a SIGBUS. Taking its own also puts them near the rank.
         os.posix_fallocate(fd, start, stop - start)
     os.ftruncate(fd, end)
-    return ShmEngine(engine, fd, marks, job_rank, crowded=size > cores)
+    return ShmEngine(engine, fd, marks, job_rank, oversubscribed=size > cores)
 
 
 def _remove(path: str) -> None:

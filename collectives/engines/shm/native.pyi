@@ -4,9 +4,9 @@ from typing import Any, NoReturn
 from numpy import dtype
 from numpy.typing import NDArray
 
-MOST_RANKS: int
-# Outcomes. Any other that `complain` gets is a disagreement.
-DESERTED: int
+MAX_RANKS: int
+# Outcomes. Any other that `raise_error` gets is a disagreement.
+ABORTED: int
 BUSY: int
 # Kinds of call. Any other is an all-gather.
 BARRIER: int
@@ -16,13 +16,13 @@ BROADCAST: int
 REDUCE: int
 EXCHANGE: int
 
-def offset(rank: int, tray_bytes: int, /) -> int:
+def offset(rank: int, buffer_bytes: int, /) -> int:
     """Where a rank's part of the segment begins. For the group's size, the segment's length."""
 
 def reductions() -> list[tuple[str, str]]:
     """Each dtype and op. A reduction is named by its place here."""
 
-def doubts(
+def find_mismatches(
     ndarray: type, shapes: list[tuple[int, ...]], dtypes: list[dtype[Any]], arrays: Sequence[object], /
 ) -> list[int]:
     """The indices in a list of all but packed, writable ndarrays of these shapes and these very dtypes."""
@@ -39,11 +39,11 @@ class Segment:
         start: int,  # in the file, which is zero from there
         rank: int,
         size: int,
-        tray_bytes: int,
-        crowded: bool,
-        short_cuts: dict[str, dict[dtype[Any], int]],
-        idle: Callable[[], bool],  # called between naps; true asks to be called again soon
-        complain: Callable[[int, int, int, int, int, int], NoReturn],
+        buffer_bytes: int,
+        oversubscribed: bool,
+        fast_paths: dict[str, dict[dtype[Any], int]],
+        idle: Callable[[], bool],  # called between sleeps; true asks to be called again soon
+        raise_error: Callable[[int, int, int, int, int, int], NoReturn],
         /,
     ) -> Segment: ...
     def agree(self, kind: int, reduction: int = 0, root: int = 0, nbytes: int = 0, /) -> None: ...

@@ -3,14 +3,14 @@
 
 #include <stddef.h>
 
+#include "barrier.h"
 #include "kernels.h"
-#include "meeting.h"
 
-enum { MOST_RANKS = 256 };
+enum { MAX_RANKS = 256 };
 
 typedef enum { BARRIER, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, REDUCE, EXCHANGE } Kind;
 
-/* What the ranks must agree on. They compare it at a collective's first meeting. */
+/* What the ranks must agree on. They compare it at a collective's first barrier. */
 typedef struct {
     uint16_t kind, reduction;
     uint32_t root;
@@ -18,15 +18,15 @@ typedef struct {
 } Call;
 
 typedef struct {
-    Meetings meetings;
-    size_t tray_bytes;
+    Barrier barrier;
+    size_t buffer_bytes;
     Call call; /* the current one */
     bool agreed;
 } Group;
 
 /* A rank's part of the segment lies between its offset and the next rank's. */
-size_t segment_offset(int rank, size_t tray_bytes);
-void group_attach(Group *, void *segment, size_t tray_bytes);
+size_t segment_offset(int rank, size_t buffer_bytes);
+void group_attach(Group *, void *segment, size_t buffer_bytes);
 
 /* `bounds` has the size + 1 offsets that divide the whole among the ranks. Lengths are in bytes. */
 Outcome agree(Group *, Call);

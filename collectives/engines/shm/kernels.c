@@ -6,9 +6,9 @@
 
 /* The loader picks the widest build that the processor runs. Arm's vectors are part of its base. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) && __has_attribute(target_clones)
-#define WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
+#define WIDEST_SIMD __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
-#define WIDEST
+#define WIDEST_SIMD
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
@@ -21,14 +21,14 @@ BIT_CASTS(float, word, _of)
 BIT_CASTS(double, wide, _of)
 
 /* 16-bit floats are computed as floats and rounded once, to nearest even. */
-INLINE float from_half(uint16_t half) {
+INLINE float fp16_to_float(uint16_t half) {
     word moved = (word)(half & 0x7fff) << 13, exponent = moved >> 23;
     word tiny = word_of(float_of(moved + (113u << 23)) - 0x1p-14f);
     word size = exponent == 0 ? tiny : moved + (exponent == 31 ? 224u << 23 : 112u << 23);
     return float_of(size | (word)(half & 0x8000) << 16);
 }
 
-INLINE uint16_t to_half(float x) {
+INLINE uint16_t float_to_fp16(float x) {
     word size = word_of(x) & 0x7fffffff;
     word tiny = word_of(float_of(size) + 0.5f) - word_of(0.5f); /* the addition does the rounding */
     word usual = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -36,9 +36,9 @@ INLINE uint16_t to_half(float x) {
     return (uint16_t)(half | (word_of(x) >> 16 & 0x8000));
 }
 
-INLINE float from_brain(uint16_t brain) { return float_of((word)brain << 16); }
+INLINE float bf16_to_float(uint16_t value) { return float_of((word)value << 16); }
 
-INLINE uint16_t to_brain(float x) {
+INLINE uint16_t float_to_bf16(float x) {
     return (uint16_t)(x != x ? 0x7fc0 : (word_of(x) + 0x7fff + (word_of(x) >> 16 & 1)) >> 16);
 }
 
@@ -87,7 +87,7 @@ enum { BLOCK_BYTES = 256 };
                                                       size_t count) { \
         for (; at < count; at++) name##_block(out, sources, n, at, 1); \
     } \
-    WIDEST static void name(void *out, const void *const *sources, int n, size_t bytes) { \
+    WIDEST_SIMD static void name(void *out, const void *const *sources, int n, size_t bytes) { \
         const size_t count = bytes / sizeof(stored), block = BLOCK_BYTES / sizeof(computed); \
         size_t at = 0; \
         for (; at + block <= count; at += block) name##_block(out, sources, n, at, block); \
@@ -114,8 +114,8 @@ INTEGERS(64)
     KERNEL(prod_##dtype, stored, real, load, TIMES, SAME, store) \
     KERNEL(min_##dtype, stored, real, load, least_##real, SAME, store) \
     KERNEL(max_##dtype, stored, real, load, most_##real, SAME, store)
-FLOATS(float16, uint16_t, float, from_half, to_half)
-FLOATS(bfloat16, uint16_t, float, from_brain, to_brain)
+FLOATS(float16, uint16_t, float, fp16_to_float, float_to_fp16)
+FLOATS(bfloat16, uint16_t, float, bf16_to_float, float_to_bf16)
 FLOATS(float32, float, float, SAME, SAME)
 FLOATS(float64, double, double, SAME, SAME)
 
