@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dlaunch.collectives.errors import BootstrapTimeout
 from dlaunch.collectives.flags import UNIFIED_COMM
-from dlaunch.store import Store, StoreTimeout
+from dlaunch.store import Store, StoreTimeout, formatting
 
 ID_KEYS = "group-ids"
 
@@ -41,6 +41,5 @@ def share_through_store(store: Store, rank: int, spec: GroupSpec, group_id: byte
     return store.get(spec.name) if group_id is None else group_id
 
 
-def abridged(items: Sequence[object], most: int = 16) -> str:
-    shown = ", ".join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+def abridged(items: Sequence[object]) -> str:
+    return formatting.some([str(item) for item in items], limit=16)

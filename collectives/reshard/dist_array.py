@@ -14,6 +14,7 @@ from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group, group_of
 from dlaunch.collectives.reshard import planner
 from dlaunch.collectives.reshard.boxes import shape_of
+from dlaunch.collectives.reshard.executor import PlanExecutor
 from dlaunch.collectives.reshard.layout import (
     Layout,
     Mesh,
@@ -25,7 +26,6 @@ from dlaunch.collectives.reshard.layout import (
     lines,
 )
 from dlaunch.collectives.reshard.planner import ReshardPlan, ranks_of
-from dlaunch.collectives.reshard.runner import Runner
 from dlaunch.collectives.world import init
 
 
@@ -114,7 +114,9 @@ class DistArray:
             return DistArray(world, self._spec, plan.target, None)
         if not alone:
             subgroup(world, plan.ranks).compare("reshard", f"reshard({_element(self._spec)} {plan.title})")
-        return DistArray(world, self._spec, plan.target, Runner(world, self._spec, self._local).run(plan))
+        return DistArray(
+            world, self._spec, plan.target, PlanExecutor(world, self._spec, self._local).run(plan)
+        )
 
     def full(self) -> Array | None:
         """The whole array on every rank of the mesh, which all call this. None outside the mesh."""
@@ -135,7 +137,7 @@ def distribute(x: Array, mesh: Mesh, placements: Sequence[Placement]) -> DistArr
     if world.rank not in mesh:
         return DistArray(world, spec, layout, None)
     copies = layout._replace(placements=(Replicate(),) * len(mesh.shape))
-    return DistArray(world, spec, layout, Runner(world, spec, x).run(planner.plan(copies, layout)))
+    return DistArray(world, spec, layout, PlanExecutor(world, spec, x).run(planner.plan(copies, layout)))
 
 
 def _spec_of(world: Communicator, array: Array) -> ArraySpec:

@@ -21,7 +21,7 @@ from dlaunch.collectives.group_factory import form_group
 from dlaunch.collectives.progress import inside
 from dlaunch.torch import collectives
 from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
-from dlaunch.torch.work_queue import Finished, Step, WorkQueue, seconds
+from dlaunch.torch.work_queue import Step, Work, WorkQueue, seconds
 
 NAME = "dlaunch"
 _NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
@@ -69,69 +69,69 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._rank, self._size = group.rank, group.size
         self._name = self._description = ""
 
-    def allreduce(self, tensors: Tensors, opts: Options = None) -> Finished:
+    def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:
         tensor = only(tensors)
         return self._call(
             "all_reduce", [tensor], opts, collectives.all_reduce, tensor, *reduction(tensor, opts)
         )
 
-    def reduce(self, tensors: Tensors, opts: Options) -> Finished:
+    def reduce(self, tensors: Tensors, opts: Options) -> Work:
         tensor = only(tensors)
         how = *reduction(tensor, opts), self._root(opts)
         return self._call("reduce", [tensor], opts, collectives.reduce, tensor, *how)
 
-    def broadcast(self, tensors: Tensors, opts: Options = None) -> Finished:
+    def broadcast(self, tensors: Tensors, opts: Options = None) -> Work:
         tensor = only(tensors)
         return self._call("broadcast", [tensor], opts, collectives.broadcast, tensor, self._root(opts))
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Finished:
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Work:
         tensor, pieces = only(inputs), list(outputs[0])
         check_alike(tensor, pieces, self._size)
         check_count(pieces[self._rank], tensor.numel(), "rank's own output")
         return self._call("all_gather", pieces, opts, collectives.all_gather_list, tensor, pieces)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Finished:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
         check_alike(only(tensor), [output], 1)
         check_count(output, tensor.numel() * self._size, "output")
         return self._call("all_gather_into_tensor", [output], opts, collectives.all_gather, tensor, output)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Finished:
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Work:
         output, pieces = only(outputs), list(inputs[0])
         check_alike(output, pieces, self._size)
         check_count(output, pieces[self._rank].numel(), "output")
         how = *reduction(output, opts), output
         return self._call("reduce_scatter", [output], opts, collectives.reduce_scatter_list, pieces, *how)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Finished:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
         check_alike(only(output), [tensor], 1)
         check_count(tensor, output.numel() * self._size, "input")
         how = *reduction(output, opts), output, [output.numel()] * self._size
         return self._call("reduce_scatter_tensor", [output], opts, collectives.reduce_scatter, tensor, *how)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Finished:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Work:
         tensor, root = only(inputs), self._root(opts)
         pieces = self._at_root(root, tensor, outputs)
         return self._exchange("gather", opts, {root: tensor}, dict(enumerate(pieces)))
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> Finished:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> Work:
         output, root = only(outputs), self._root(opts)
         pieces = self._at_root(root, output, inputs)
         return self._exchange("scatter", opts, dict(enumerate(pieces)), {root: output})
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Finished:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
         for tensors in (inputs, outputs):
             check_alike(only(inputs[:1]), tensors, self._size)
         return self._exchange("all_to_all", opts, dict(enumerate(inputs)), dict(enumerate(outputs)))
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Options = None
-    ) -> Finished:
+    ) -> Work:
         check_alike(only(tensor), [output], 1)
         pieces = rows(tensor, given, self._size), rows(output, taken, self._size)
         sends, recvs = (dict(enumerate(side)) for side in pieces)
         return self._call("all_to_all_single", [output], opts, collectives.exchange, sends, recvs)
 
-    def barrier(self, opts: Options = None) -> Finished:
+    def barrier(self, opts: Options = None) -> Work:
         timeout = getattr(opts, "timeout", None)
         if seconds(timeout) is None:
             return self._call("barrier", [], opts, collectives.barrier)
@@ -141,18 +141,16 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         work.wait(timeout)
         return work
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Finished:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         return self._joined([self.allreduce([tensor], opts) for tensor in tensors], tensors, opts)
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Options = None
-    ) -> Finished:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return self._joined([self.all_gather_single(*pair, opts) for pair in pairs], outputs, opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Options = None
-    ) -> Finished:
+    ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return self._joined([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs, opts)
 
@@ -166,13 +164,13 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Finished:
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._message("send", tensors, member(peer, "dst", self._size), tag)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Finished:
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._message("recv", tensors, member(peer, "src", self._size), tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Finished:
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._message("recv", tensors, None, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -201,15 +199,13 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _call(self, name: str, results: Tensors, opts: Options, step: Step, *args: Any) -> Finished:
+    def _call(self, name: str, results: Tensors, opts: Options, step: Step, *args: Any) -> Work:
         return self._queue.call(name, results, not getattr(opts, "asyncOp", True), step, *args)
 
-    def _exchange(
-        self, name: str, opts: Options, sends: dict[int, Tensor], recvs: dict[int, Tensor]
-    ) -> Finished:
+    def _exchange(self, name: str, opts: Options, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Work:
         return self._call(name, list(recvs.values()), opts, collectives.exchange, sends, recvs)
 
-    def _joined(self, works: Iterable[Finished], results: Tensors, opts: Options) -> Finished:
+    def _joined(self, works: Iterable[Work], results: Tensors, opts: Options) -> Work:
         """One handle for several calls, which fails if any has."""
         return self._call("coalesced", results, opts, lambda _: _wait_for(works))
 
@@ -222,16 +218,16 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         check_alike(model, lists[0], self._size)
         return lists[0]
 
-    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Finished:
+    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         self._group.check_usable()
         if self._group.mpi is None:
             raise UsageError(f"a group of one has no peer for {name}")
-        from dlaunch.torch.messages import Message
+        from dlaunch.torch.messages import MessageWork
 
-        return Message(self._group.mpi.comm, name, only(tensors), peer, tag, self._queue.timeout)
+        return MessageWork(self._group.mpi.comm, name, only(tensors), peer, tag, self._queue.timeout)
 
 
-def _wait_for(works: Iterable[Finished]) -> None:
+def _wait_for(works: Iterable[Work]) -> None:
     for work in works:
         work.wait()
 

@@ -15,20 +15,20 @@ from mpi4py import MPI
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.progress import inside
 from dlaunch.torch.tensors import deliver, source, unsupported
-from dlaunch.torch.work_queue import Finished, seconds
+from dlaunch.torch.work_queue import Work, seconds
 
 _FIRST_TAG = 2  # the engine has those below
 _MOST_BYTES = 2**31 - 1
 _EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 
 # MPI uses their memory even if the caller drops the handle, and until it ends, which is after Python does.
-_pending: dict[Message, None] = {}
+_pending: dict[MessageWork, None] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pending))
-_unmatched: list[Message] = []  # receives from any rank, oldest first
+_unmatched: list[MessageWork] = []  # receives from any rank, oldest first
 _lock = threading.RLock()  # two threads may not test one request
 
 
-class Message(Finished):
+class MessageWork(Work):
     def __init__(
         self, comm: MPI.Intracomm, name: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
     ) -> None:

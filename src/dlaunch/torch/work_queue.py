@@ -28,8 +28,8 @@ Step = Callable[..., None]  # takes the engine, then the call's arguments
 _open: dict[WorkQueue, None] = {}
 
 
-class Finished(dist.Work):  # type: ignore[misc]
-    """torch's handle of a call that ran on the caller's thread."""
+class Work(dist.Work):  # type: ignore[misc]
+    """torch's handle of a call. This one has ended already, on the caller's thread."""
 
     def __init__(self, results: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Finished(dist.Work):  # type: ignore[misc]
         return future
 
 
-class Queued(Finished):
+class QueuedWork(Work):
     """Of a call that runs on its group's thread."""
 
     def __init__(self, name: str, results: Sequence[torch.Tensor]) -> None:
@@ -109,8 +109,8 @@ def seconds(timeout: timedelta | None) -> float | None:
 class WorkQueue:
     def __init__(self, group: Group, timeout: float) -> None:
         self._group, self.timeout = group, timeout
-        self._queue: SimpleQueue[tuple[Queued, Step, Sequence[Any]] | None] = SimpleQueue()
-        self._unfinished: dict[Queued, None] = {}
+        self._queue: SimpleQueue[tuple[QueuedWork, Step, Sequence[Any]] | None] = SimpleQueue()
+        self._unfinished: dict[QueuedWork, None] = {}
         self._worker: threading.Thread | None = None
         self._running: tuple[str, float] | None = None  # the call's name, and when it began
         self._changed = threading.Event()  # for the watchdog
@@ -119,18 +119,16 @@ class WorkQueue:
         if group.size > 1:
             threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True).start()
 
-    def call(
-        self, name: str, results: Sequence[torch.Tensor], block: bool, step: Step, *args: Any
-    ) -> Finished:
+    def call(self, name: str, results: Sequence[torch.Tensor], block: bool, step: Step, *args: Any) -> Work:
         # A future's callback runs on the worker, and may wait for a collective of its own.
         if (block and not self._unfinished) or threading.current_thread() is self._worker:
             self._perform(name, step, args)
-            return Finished(results)
+            return Work(results)
         self._group.check_usable()
         if self._worker is None:
             self._worker = threading.Thread(target=self._serve, name="dlaunch-torch", daemon=True)
             self._worker.start()
-        work = Queued(name, results)
+        work = QueuedWork(name, results)
         self._unfinished[work] = None
         self._queue.put((work, step, args))
         return work

@@ -17,7 +17,7 @@ from dlaunch.collectives.group import Group
 from dlaunch.collectives.reshard import local_plan
 from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.collectives.reshard.layout import Ranks
-from dlaunch.collectives.reshard.local_plan import Block, LocalMove, LocalReduce
+from dlaunch.collectives.reshard.local_plan import LocalMove, LocalReduce, Region
 from dlaunch.collectives.reshard.planner import Move, Reduce, ReshardPlan
 
 # Engines make several working copies for some reductions, so a large one of those goes a window at a time.
@@ -39,7 +39,7 @@ def identity(op: str, dtype: DType) -> float:
     return least + values - 1 if op == "min" else least
 
 
-class Runner:
+class PlanExecutor:
     """Takes this rank's piece through a plan. `spec` gives the library, device and dtype."""
 
     def __init__(self, world: Communicator, spec: ArraySpec, piece: Array | None) -> None:
@@ -61,7 +61,7 @@ class Runner:
 
     def _reduce(self, step: Reduce) -> Array | None:
         result = self._new_piece(step)
-        if self._rank in step.before and (work := local_plan.local_reduce(step, self._rank)).blocks:
+        if self._rank in step.before and (work := local_plan.local_reduce(step, self._rank)).regions:
             group = subgroup(self._world, work.group)
             group.run("reshard", self._reduce_into, result, group, step, work)
         return result
@@ -82,15 +82,17 @@ class Runner:
             done += target.count
 
     def _contribution(self, work: LocalReduce) -> Buffer:
-        if len(work.blocks) == 1:
-            return self._outgoing(work.blocks[0])
+        if len(work.regions) == 1:
+            return self._outgoing(work.regions[0])
         library, total = self._library, sum(work.counts)
         if work.in_order and library.is_packed(self._piece):
             return self._buffer(self._piece, total)
         packed, start = self._empty((total,)), 0
-        for block in work.blocks:
-            library.copy(self._part(block), library.reshape(packed[start : start + block.size], block.shape))
-            start += block.size
+        for region in work.regions:
+            library.copy(
+                self._part(region), library.reshape(packed[start : start + region.size], region.shape)
+            )
+            start += region.size
         return self._buffer(packed, total)
 
     def _windows(self, count: int, op: str) -> Iterator[tuple[int, int]]:
@@ -104,10 +106,10 @@ class Runner:
         work = local_plan.local_move(step, self._rank)
         if work.gathered and self._spec.device == HOST and sum(work.gathered) > _LONGEST_HOST_GATHER:
             work = work._replace(gathered=None)
-        # Blocks land in the new piece if each is one run there. Else it is made once the sends are dropped.
-        staged = any(block.offset is None for block in work.receives.values())
+        # Regions land in the new piece if each is one run there. Else it is made once the sends are dropped.
+        staged = any(region.offset is None for region in work.receives.values())
         result = None if staged else self._new_piece(step, step.fills.get(self._rank))
-        received = {peer: self._empty(block.shape) for peer, block in work.receives.items() if staged}
+        received = {peer: self._empty(region.shape) for peer, region in work.receives.items() if staged}
         if ranks := everyone if step.kind == "all_to_all" else work.group:
             group = subgroup(self._world, ranks)
             group.run("reshard", self._communicate, result, received, group, step, work)
@@ -120,11 +122,11 @@ class Runner:
         if staged:
             self._piece = None
             result = self._new_piece(step, step.fills.get(self._rank))
-        for block, array in parts:
-            if block.slices is None:
+        for region, array in parts:
+            if region.slices is None:
                 self._library.copy(array, result)
             else:
-                self._library.copy_into(array, result, block.slices)
+                self._library.copy_into(array, result, region.slices)
         return result
 
     def _communicate(
@@ -133,18 +135,18 @@ class Runner:
         engine = group.engine_for(self._spec)  # even with nothing to send: a device's group forms only whole
         number = group.ranks.index
         sends: dict[int, Buffer] = {}
-        for block, peers in work.sends:
-            sends.update(dict.fromkeys(map(number, peers), self._outgoing(block)))
+        for region, peers in work.sends:
+            sends.update(dict.fromkeys(map(number, peers), self._outgoing(region)))
         send = next(iter(sends.values()), None)
         if work.gathered:
             recv = self._buffer(result, sum(work.gathered))
             engine.all_gather(send or recv.split([0])[0], recv, work.gathered)
             return
         recvs = {
-            number(peer): self._buffer(received[peer], block.size)
+            number(peer): self._buffer(received[peer], region.size)
             if received
-            else self._buffer(result, block.size, block.offset or 0)
-            for peer, block in work.receives.items()
+            else self._buffer(result, region.size, region.offset or 0)
+            for peer, region in work.receives.items()
         }
         if step.kind != "broadcast":
             engine.exchange(sends, recvs)
@@ -154,10 +156,10 @@ class Runner:
             [(root, recv)] = recvs.items()
             engine.broadcast(None, recv, root)
 
-    def _outgoing(self, block: Block) -> Buffer:
-        if block.offset is not None and self._library.is_packed(self._piece):
-            return self._buffer(self._piece, block.size, block.offset)
-        return self._buffer(self._copy_of(block), block.size)
+    def _outgoing(self, region: Region) -> Buffer:
+        if region.offset is not None and self._library.is_packed(self._piece):
+            return self._buffer(self._piece, region.size, region.offset)
+        return self._buffer(self._copy_of(region), region.size)
 
     def _new_piece(self, step: Reduce | Move, fill: str | None = None) -> Array | None:
         if self._rank not in step.after:
@@ -167,12 +169,12 @@ class Runner:
             self._library.fill(piece, identity(fill, self._spec.dtype))
         return piece
 
-    def _part(self, block: Block) -> Array:
-        return self._piece if block.slices is None else self._piece[block.slices]
+    def _part(self, region: Region) -> Array:
+        return self._piece if region.slices is None else self._piece[region.slices]
 
-    def _copy_of(self, block: Block) -> Array:
-        copy = self._empty(block.shape)
-        self._library.copy(self._part(block), copy)
+    def _copy_of(self, region: Region) -> Array:
+        copy = self._empty(region.shape)
+        self._library.copy(self._part(region), copy)
         return copy
 
     def _empty(self, shape: Shape) -> Array:
