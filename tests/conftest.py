@@ -1,5 +1,7 @@
 import contextlib
 import os
+import signal
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from dlaunch.collectives.device.nvidia import NVIDIA
 from support.devices import MASKS
 from support.hosts import Cluster
+
+collect_ignore = ["programs"]
 
 USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -26,6 +30,14 @@ def _private_home(tmp_path_factory):
             if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _jobs_get_default_signals():
+    """After `&` or nohup, jobs would inherit ignored signals. A handler is not inherited."""
+    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(signum) == signal.SIG_IGN:
+            signal.signal(signum, lambda *_: None)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,6 +63,15 @@ def gpus(monkeypatch):
     else:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", USERS_MASK)
     return NVIDIA.visible(os.environ) or pytest.skip("needs an accelerator: an NVIDIA GPU")
+
+
+@pytest.fixture
+def closed_port():
+    """A port of 127.0.0.1 that refuses connections, and that only this test may go on to listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

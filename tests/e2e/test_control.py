@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -16,29 +15,10 @@ import pytest
 from support import needs
 from support.hosts import Cluster
 from support.jobs import DLAUNCH, ROOT, Job, alive, eventually, run, write_script
-from support.redis import RedisServer, free_port
+from support.programs import copy_program
+from support.redis import PASSWORD, free_port
 from support.slurm import Slurm
 
-# On TERM a rank saves for as long as the file "hold" exists.
-TRAIN = """
-    import os, signal, sys, time
-
-    def save(*_):
-        os.write(1, b"saving\\n")
-        while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
-            time.sleep(0.02)
-        sys.exit(print("saved"))
-
-    def train():
-        while True: time.sleep(0.05)
-
-    def load_data():
-        while True: time.sleep(0.05)
-
-    signal.signal(signal.SIGTERM, save)
-    print(f"ready pid={os.getpid()} [bold]x[/nothing] :smile: \\x1b[2J", flush=True)
-    load_data() if os.environ["RANK"] == "1" else train()
-"""
 NOBODY = 65534
 
 
@@ -50,7 +30,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def script(tmp_path):
-    return write_script(tmp_path, TRAIN)
+    return copy_program(tmp_path, "control/save_while_held.py")
 
 
 def status(*args, **options):
@@ -175,27 +155,23 @@ def test_a_job_that_waits_for_nodes_is_shown_and_stopped(script, tmp_path):
         ("stop j --store tcp://127.0.0.1:{port}", 125, "refused"),
     ],
 )
-def test_a_mistake_is_named(arguments, code, words):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        said = run(*arguments.format(port=closed.getsockname()[1]).split(), expect=code).output
+def test_a_mistake_is_named(arguments, code, words, closed_port):
+    said = run(*arguments.format(port=closed_port).split(), expect=code).output
     assert words in said and "Traceback" not in said and "hunter2" not in said
 
 
-def test_a_job_on_redis_is_controlled_with_or_without_its_record(script, tmp_path):
+def test_a_job_on_redis_is_controlled_with_or_without_its_record(redis, script, tmp_path):
     stranger = {"env": {"XDG_STATE_HOME": str(tmp_path / "none")}}
-    with RedisServer(tmp_path, password="hunter2") as redis:
-        launch = ("--nproc", 1, "--nnodes", 2, "--store", redis.url, "--job-id", "j", script)
-        with Job(*launch) as first, Job(*launch) as second:
-            first.expect("ready"), second.expect("ready")
-            assert len(status()["ranks"]) == 2
-            assert "hunter2" not in run("status").output
-            assert "give the job's id" in run("status", "--store", redis.url, expect=2, **stranger).stderr
-            assert "knows no job k" in run("stop", "k", "--store", redis.url, expect=1, **stranger).stderr
-            run("stop", "j", "--store", redis.url, **stranger)
-            assert (first.wait(), second.wait()) == (143, 143)
-        assert status("j", "--store", redis.url, **stranger)["exit_code"] == 143
-        assert redis.keys_without_expiry() == []
+    launch = ("--nproc", 1, "--nnodes", 2, "--store", redis.url, "--job-id", "j", script)
+    with Job(*launch) as first, Job(*launch) as second:
+        first.expect("ready"), second.expect("ready")
+        assert len(status()["ranks"]) == 2
+        assert PASSWORD not in run("status").output
+        assert "give the job's id" in run("status", "--store", redis.url, expect=2, **stranger).stderr
+        assert "knows no job k" in run("stop", "k", "--store", redis.url, expect=1, **stranger).stderr
+        run("stop", "j", "--store", redis.url, **stranger)
+        assert (first.wait(), second.wait()) == (143, 143)
+    assert status("j", "--store", redis.url, **stranger)["exit_code"] == 143
 
 
 def test_across_hosts_a_silent_node_is_shown_and_does_not_prevent_a_stop(make_cluster, script):

@@ -6,25 +6,13 @@ import sys
 import pytest
 
 from support import devices
-from support.hosts import Cluster
 from support.jobs import run, write_script
-from support.slurm import Slurm
+from support.programs import program
 from support.sshd import Logins
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
-REPORTER = """
-    import json, os
-    from dlaunch import device
-
-    names = ("RANK", "FLAGS_selected_gpus", "FLAGS_selected_xpus", "PADDLE_DISTRI_BACKEND")
-    print(json.dumps([*map(os.environ.get, names), device.current(), device.count()]))
-"""
-
-
-@pytest.fixture
-def script(tmp_path):
-    return write_script(tmp_path, REPORTER)
+SHOW = program("devices/show_device.py")
 
 
 def reports(job):
@@ -32,10 +20,10 @@ def reports(job):
     return [tuple(line[1:]) for line in sorted(lines)]
 
 
-def test_auto_gives_each_visible_gpu_a_rank_and_the_agent_no_context(script, tmp_path):
+def test_auto_gives_each_visible_gpu_a_rank_and_the_agent_no_context(tmp_path):
     log = tmp_path / "log"
     env = {**devices.nvidia(4), "CUDA_VISIBLE_DEVICES": "3,1", "STAND_IN_LOG": str(log)}
-    job = run(script, env=env, command=[sys.executable, "-X", "importtime", "-m", "dlaunch"])
+    job = run(SHOW, env=env, command=[sys.executable, "-X", "importtime", "-m", "dlaunch"])
     assert reports(job) == [("0", None, "nccl", "gpu:0", 2), ("1", None, "nccl", "gpu:1", 2)]
     assert "2 ranks on 1 node, gpu, " in job.stderr
     assert devices.calls(log)[job.process.pid] == ["nvmlInit 0", "nvmlShutdown 0"]
@@ -43,28 +31,18 @@ def test_auto_gives_each_visible_gpu_a_rank_and_the_agent_no_context(script, tmp
     assert " numpy\n" not in job.stderr
 
 
-def test_init_binds_the_rank_even_when_it_has_narrowed_its_own_mask(tmp_path):
-    source = """
-        import ctypes, os, dlaunch
-
-        if os.environ["LOCAL_RANK"] == "2":
-            os.environ["CUDA_VISIBLE_DEVICES"] = "2"
-        comm, index = dlaunch.init(), ctypes.c_int()
-        assert ctypes.CDLL("libcuda.so.1").cuCtxGetDevice(ctypes.byref(index)) == 0
-        assert comm.device == dlaunch.device.current() == f"gpu:{index.value}"
-        assert index.value == [0, 1, 0][comm.rank]
-    """
-    run("--device", "gpu", write_script(tmp_path, source), env=devices.nvidia(3))
+def test_init_binds_the_rank_even_when_it_has_narrowed_its_own_mask():
+    run("--device", "gpu", program("devices/narrow_own_mask.py"), env=devices.nvidia(3))
 
 
-def test_the_two_makes_of_xpu_are_told_apart(script):
-    job = run("--device", "xpu", "--env", "XPU_VISIBLE_DEVICES=0,2", script, env=devices.kunlunxin(3))
+def test_the_two_makes_of_xpu_are_told_apart():
+    job = run("--device", "xpu", "--env", "XPU_VISIBLE_DEVICES=0,2", SHOW, env=devices.kunlunxin(3))
     assert reports(job) == [(None, "0", "bkcl", "xpu:0", 2), (None, "1", "bkcl", "xpu:1", 2)]
-    assert reports(run(script, env=devices.intel("discrete"))) == [(None, "0", None, "xpu:0", 1)]
+    assert reports(run(SHOW, env=devices.intel("discrete"))) == [(None, "0", None, "xpu:0", 1)]
 
 
-def test_more_ranks_than_gpus_run_on_the_cpu_with_a_notice(script):
-    job = run("--nproc", 2, script, env=devices.nvidia(1))
+def test_more_ranks_than_gpus_run_on_the_cpu_with_a_notice():
+    job = run("--nproc", 2, SHOW, env=devices.nvidia(1))
     assert reports(job) == [(None, None, "gloo", "cpu", 1)] * 2
     assert job.stderr.count("running on the CPU") == 1
     assert "has 2 ranks and 1 GPU is visible" in job.stderr
@@ -78,16 +56,16 @@ def test_a_driver_that_hangs_is_named_and_does_not_stop_a_job(tmp_path):
     assert "did not list its devices in 1s" in job.stderr and "trained" in job.stdout
 
 
-def test_a_broken_driver_is_named_and_does_not_stop_a_job(script):
-    job = run(script, env={**devices.nvidia(2), "STAND_IN_NVML_ERROR": "9"})
+def test_a_broken_driver_is_named_and_does_not_stop_a_job():
+    job = run(SHOW, env={**devices.nvidia(2), "STAND_IN_NVML_ERROR": "9"})
     assert reports(job) == [(None, None, "gloo", "cpu", 0)]
     assert "Driver Not Loaded" in job.stderr
 
 
 @pytest.mark.parametrize("options", [("--device", "cpu"), ("--env", "DEVICE=cpu")])
-def test_a_job_that_asks_for_the_cpu_leaves_the_driver_alone(options, script, tmp_path):
+def test_a_job_that_asks_for_the_cpu_leaves_the_driver_alone(options, tmp_path):
     log = tmp_path / "log"
-    job = run(*options, script, env={**devices.nvidia(2), "STAND_IN_LOG": str(log)})
+    job = run(*options, SHOW, env={**devices.nvidia(2), "STAND_IN_LOG": str(log)})
     assert [report[:4] for report in reports(job)] == [(None, None, "gloo", "cpu")]
     assert "running on the CPU" not in job.stderr
     assert job.process.pid not in devices.calls(log)
@@ -103,31 +81,27 @@ def test_a_job_that_asks_for_the_cpu_leaves_the_driver_alone(options, script, tm
         ("--device tpu", {}, "'tpu' is not one of"),
     ],
 )
-def test_too_few_devices_are_refused_before_anything_starts(options, env, words, script):
-    job = run(*options.split(), script, env={**devices.nvidia(2), **env}, expect=2)
+def test_too_few_devices_are_refused_before_anything_starts(options, env, words):
+    job = run(*options.split(), SHOW, env={**devices.nvidia(2), **env}, expect=2)
     assert words in job.stderr
     assert not job.stdout
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
+@pytest.fixture
+def uneven_gpus():
     """node0 has two GPUs and node1 has one."""
-    folder = tmp_path_factory.mktemp("site")
-    write_script(folder, REPORTER)
-    with Cluster(2, folder) as cluster:
-        yield cluster, {**devices.nvidia(2), "STAND_IN_GPUS_node1": "w"}
+    return {**devices.nvidia(2), "STAND_IN_GPUS_node1": "w"}
 
 
 UNEVEN = [("0", None, "nccl", "gpu:0", 2), ("1", None, "nccl", "gpu:1", 2), ("0", None, "nccl", "gpu:0", 1)]
 
 
-def test_over_ssh_each_node_counts_its_own_and_a_difference_in_kind_ends_the_job(site):
-    cluster, env = site
-    with Logins(cluster) as logins:
+def test_over_ssh_each_node_counts_its_own_and_a_difference_in_kind_ends_the_job(two_hosts, uneven_gpus):
+    with Logins(two_hosts) as logins:
 
         def launch(*options, expect):
-            options = ("--hosts", "node0,node1", *options, "job.py")
-            return run(*options, wrap=cluster.infra.wrap, env={**logins.env, **env}, expect=expect)
+            options = ("--hosts", "node0,node1", *options, SHOW)
+            return run(*options, wrap=two_hosts.infra.wrap, env={**logins.env, **uneven_gpus}, expect=expect)
 
         assert reports(launch(expect=0)) == UNEVEN
         mixed = launch("--nproc", 2, expect=2)
@@ -143,10 +117,8 @@ def test_over_ssh_each_node_counts_its_own_and_a_difference_in_kind_ends_the_job
         assert not mixed.stdout and not refused.stdout
 
 
-def test_under_slurm_each_node_counts_its_own(site):
-    cluster, env = site
-    settings = " ".join(f"{name}={value}" for name, value in env.items())
-    with Slurm(cluster) as slurm:
-        job = slurm.submit("--nodes=2", "--wrap", f"{settings} dlaunch job.py")
-        assert job.wait() == 0, job.output
-        assert reports(job) == UNEVEN
+def test_under_slurm_each_node_counts_its_own(slurm, uneven_gpus):
+    settings = " ".join(f"{name}={value}" for name, value in uneven_gpus.items())
+    job = slurm.submit("--nodes=2", "--wrap", f"{settings} dlaunch {SHOW}")
+    assert job.wait() == 0, job.output
+    assert reports(job) == UNEVEN

@@ -9,31 +9,19 @@ import pytest
 
 from support import devices, needs
 from support.jobs import run, write_script
+from support.programs import program
 
-SHOW = """
-    import json, os, sys
-    print(json.dumps({name: os.environ.get(name) for name in sys.argv[1:]}))
-"""
+SHOW = program("environment/show.py")
 
 
-def shown(job):
-    return sorted((json.loads(line) for line in job.stdout.splitlines()), key=lambda env: env["RANK"])
+def shown(job, *names):
+    """For each rank, its RANK and these variables."""
+    environments = (json.loads(line)["env"] for line in job.stdout.splitlines())
+    return sorted([env.get(name) for name in ("RANK", *names)] for env in environments)
 
 
-def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, socket, sys
-        env = os.environ
-        if env["RANK"] == "0":
-            server = socket.create_server((env["MASTER_ADDR"], int(env["MASTER_PORT"])))
-            client = socket.create_connection(server.getsockname())
-            server.accept()[0].close()
-            print(env["MASTER_PORT"], env["OMP_NUM_THREADS"], env["ROLE_NAME"], sys.argv[1:])
-            sys.exit(env["TORCHELASTIC_RESTART_COUNT"] == "0")
-        """,
-    )
+def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named():
+    script = program("environment/serve_master_port.py")
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         line = [
@@ -56,15 +44,7 @@ def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named(tmp_p
 
 
 def test_output_goes_where_torchrun_would_send_it(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, sys
-        print("out", os.environ["RANK"])
-        print("loss", os.environ["RANK"])
-        print("err", os.environ["RANK"], file=sys.stderr)
-        """,
-    )
+    script = program("output/three_lines.py")
     job = run(
         *("--nproc-per-node", 4, "-t", "0:1,3:3", "-r", "1:3", "--local-ranks-filter", "0,1,2"),
         *("--duplicate-stdout-filters", "loss", "--log-dir", tmp_path / "logs", script),
@@ -79,30 +59,19 @@ def test_output_goes_where_torchrun_would_send_it(tmp_path):
 
 def test_record_writes_the_error_file_and_a_good_job_leaves_no_folder(tmp_path):
     needs.package("torch")
-    script = write_script(
-        tmp_path,
-        """
-        from torch.distributed.elastic.multiprocessing.errors import record
-
-        @record
-        def main():
-            raise ValueError("bad batch")
-
-        main()
-        """,
-    )
+    script = program("verdict/raise_under_record.py")
     env = {"TMPDIR": str(tmp_path)}
-    job = run("--standalone", write_script(tmp_path, SHOW, "show.py"), "RANK", "WORLD_SIZE", env=env)
-    assert shown(job) == [{"RANK": "0", "WORLD_SIZE": "1"}]
+    job = run("--standalone", SHOW, env=env)
+    assert shown(job, "WORLD_SIZE") == [["0", "1"]]
     assert not list(tmp_path.glob("dlaunch-*"))
     assert "ValueError: bad batch" in run("--standalone", script, env=env, expect=1).stderr
     (file,) = tmp_path.glob("dlaunch-errors-*/error-0.json")
     assert json.loads(file.read_text())["message"]["message"] == "ValueError: bad batch"
 
 
-def start_pods(cluster, script, **more):
+def start_pods(cluster, **more):
     """As Kubeflow's operator does: its variables, no flags, and a home for each pod."""
-    homes, jobs = [], []
+    homes, jobs, script = [], [], program("control/gather_then_sleep.py")
     for index, host in enumerate(cluster.hosts):
         (home := cluster.folder / f"home-{index}").mkdir()
         homes.append({"HOME": str(home), **more})
@@ -120,24 +89,12 @@ def start_pods(cluster, script, **more):
     return homes, jobs
 
 
-WAITS = """
-    import os, time
-    import dlaunch
-    comm = dlaunch.init()
-    master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-    print("ready", comm.rank, comm.all_gather_object(comm.rank), *master)
-
-    def training_loop():
-        time.sleep(100)
-
-    training_loop()
-"""
 STORE = ("--store", "tcp://node0:23457")
 
 
-def test_pods_without_a_token_run_and_obey_only_their_own_user(make_cluster, tmp_path):
+def test_pods_without_a_token_run_and_obey_only_their_own_user(make_cluster):
     cluster = make_cluster(2)
-    homes, jobs = start_pods(cluster, write_script(tmp_path, WAITS))
+    homes, jobs = start_pods(cluster)
     assert sorted(jobs[1].stdout.splitlines()) == [
         f"ready {rank} [0, 1, 2, 3] node0 23456" for rank in (2, 3)
     ]
@@ -154,9 +111,9 @@ def test_pods_without_a_token_run_and_obey_only_their_own_user(make_cluster, tmp
     assert [job.wait() for job in jobs] == [143, 143]
 
 
-def test_a_token_restores_remote_control_of_pods(make_cluster, tmp_path):
+def test_a_token_restores_remote_control_of_pods(make_cluster):
     cluster, token = make_cluster(2), {"DLAUNCH_TOKEN": "a secret of this job"}
-    _, jobs = start_pods(cluster, write_script(tmp_path, WAITS), **token)
+    _, jobs = start_pods(cluster, **token)
     assert not any("warning" in job.stderr for job in jobs)
     outside = {"wrap": cluster.infra.wrap, "env": token}
     assert "training_loop" in run("stacks", *STORE, **outside).stdout
@@ -165,25 +122,22 @@ def test_a_token_restores_remote_control_of_pods(make_cluster, tmp_path):
 
 
 def test_paddles_ips_give_each_host_its_place(make_cluster, tmp_path):
-    cluster, script = make_cluster(2), write_script(tmp_path, SHOW)
+    cluster = make_cluster(2)
     ips = ",".join(host.address for host in reversed(cluster.hosts))
-    jobs = [
-        cluster.launch(host, "--ips", ips, "--log_dir", host.name, script, "PADDLE_TRAINER_ID")
-        for host in cluster.hosts
-    ]
+    jobs = [cluster.launch(host, "--ips", ips, "--log_dir", host.name, SHOW) for host in cluster.hosts]
     assert [job.wait() for job in jobs] == [0, 0]
-    assert json.loads((tmp_path / "node0/workerlog.0").read_text()) == {"PADDLE_TRAINER_ID": "1"}
+    assert json.loads((tmp_path / "node0/workerlog.0").read_text())["env"]["PADDLE_TRAINER_ID"] == "1"
 
 
 @pytest.mark.usefixtures("no_device_settings")
-def test_paddles_devices_are_the_hosts_numbers(tmp_path):
-    show = ("--no-prefix", write_script(tmp_path, SHOW), "RANK")
+def test_paddles_devices_are_the_hosts_numbers():
+    show = ("--no-prefix", SHOW)
     gpus = {**devices.nvidia(4), "CUDA_VISIBLE_DEVICES": "1,2,3"}
-    job = run("--gpus", "3,1", *show, "CUDA_VISIBLE_DEVICES", "FLAGS_selected_gpus", env=gpus)
-    assert [list(env.values()) for env in shown(job)] == [["0", "3,1", "0"], ["1", "3,1", "1"]]
+    job = run("--gpus", "3,1", *show, env=gpus)
+    assert shown(job, "CUDA_VISIBLE_DEVICES", "FLAGS_selected_gpus") == [["0", "3,1", "0"], ["1", "3,1", "1"]]
     assert "no device 0 here" in run("--devices", "0", *show, env=gpus, expect=2).stderr
-    job = run("--xpus", "2", *show, "XPU_VISIBLE_DEVICES", "FLAGS_selected_xpus", env=devices.kunlunxin(4))
-    assert [list(env.values()) for env in shown(job)] == [["0", "2", "0"]]
+    job = run("--xpus", "2", *show, env=devices.kunlunxin(4))
+    assert shown(job, "XPU_VISIBLE_DEVICES", "FLAGS_selected_xpus") == [["0", "2", "0"]]
 
 
 def test_mpiexecs_line_runs_python_with_mpi(tmp_path):

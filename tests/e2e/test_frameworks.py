@@ -11,7 +11,8 @@ from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.config.rank_env import node_environment
 from support import needs
-from support.jobs import run, write_script
+from support.jobs import run
+from support.programs import program
 
 TRAINING = Path(__file__).with_name("training")
 
@@ -85,13 +86,8 @@ def test_jax_with_a_bare_initialize(tmp_path, options, start):
     assert start in job.stderr
 
 
-def test_only_a_rank_that_imports_jax_has_open_mpis_variables(tmp_path):
-    source = """
-        import importlib.util, os
-        importlib.util.find_spec("jax")
-        print([name for name in os.environ if name.startswith(("OMPI_COMM", "OMPI_MCA_orte"))])
-        """
-    assert run("--nproc", 2, "--no-prefix", write_script(tmp_path, source)).stdout == "[]\n[]\n"
+def test_only_a_rank_that_imports_jax_has_open_mpis_variables():
+    assert run("--nproc", 2, "--no-prefix", program("environment/look_for_jax.py")).stdout == "[]\n[]\n"
 
 
 @pytest.mark.parametrize(

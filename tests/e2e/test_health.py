@@ -4,10 +4,10 @@ import json
 import signal
 import socket
 
-import psutil
 import pytest
 
 from support.jobs import Job, alive, eventually, run, write_script
+from support.programs import copy_program
 
 
 def check(*options, expect=0, **settings):
@@ -38,10 +38,9 @@ def test_nodes_with_one_host_name_are_told_apart_and_printed_once():
     assert "3 ranks" in across[0]["detail"]
 
 
-def test_endpoints_alone_are_all_that_is_probed():
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        up, down = (f"127.0.0.1:{end.getsockname()[1]}" for end in (server, closed))
+def test_endpoints_alone_are_all_that_is_probed(closed_port):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        up, down = (f"127.0.0.1:{port}" for port in (server.getsockname()[1], closed_port))
         report = check("--endpoints", f"{up},{down}", expect=1)
     assert (having(report, "ok"), report["bad_nodes"]) == ([("endpoint", up)], [down])
 
@@ -73,20 +72,13 @@ def test_the_check_ends_when_no_prober_is_left_to_keep_the_time(tmp_path):
 
 @pytest.mark.parametrize("options", [[], ["--hosts", "localhost,localhost"]])
 def test_ctrl_c_leaves_nothing_behind(options, tmp_path):
-    # The last all-reduce that these options lead to never ends.
-    hang = f"""
-        import os, sys, time
-        if os.environ.get("GROUP_WORLD_SIZE") == "2" and sys.orig_argv[-1].endswith(".all_reduce") and (
-            "dlaunch" not in sys.orig_argv
-        ) or {not options} and "forkserver" in sys.orig_argv:
-            open({str(tmp_path / "hangs")!r}, "w").close()
-            time.sleep(100)
-    """
-    write_script(tmp_path, hang, "sitecustomize.py")
+    copy_program(tmp_path, "health/hang_all_reduce.py", "sitecustomize.py")
     (temporary := tmp_path / "tmp").mkdir()
-    with Job("health-check", *options, env={"PYTHONPATH": str(tmp_path), "TMPDIR": str(temporary)}) as job:
+    env = {"PYTHONPATH": str(tmp_path), "TMPDIR": str(temporary)}
+    env |= {"HANG_FILE": str(tmp_path / "hangs"), "HANG_ON": "two nodes" if options else "one node"}
+    with Job("health-check", *options, env=env) as job:
         eventually((tmp_path / "hangs").exists, what=lambda: job.output)
-        family = psutil.Process(job.process.pid).children(recursive=True)
+        family = job.descendants()
         job.process.send_signal(signal.SIGINT)
         assert job.wait() == 130, job.output
         eventually(lambda: not any(alive(member.pid) for member in family), 10)

@@ -9,54 +9,11 @@ import pytest
 
 from support import needs
 from support.jobs import write_script
+from support.programs import program
 from support.redis import RedisServer
 
 STORE = "tcp://node0:29400"
 FLAG = "FLAGS_dynamic_static_unified_comm"
-
-WHO = """
-import json, os
-print(json.dumps({"host": os.uname().nodename, **os.environ}))
-"""
-
-# The hosts share a kernel, so without UCX_TLS, UCX would take shared memory between them.
-EVERY_LIBRARY = """
-import sys
-import numpy as np
-import dlaunch
-
-comm = dlaunch.init()
-sums = [comm.all_reduce(np.full(100_000, comm.rank + 1))[-1]]
-ends = comm.group([0, 2]) if comm.rank != 1 else None
-assert ends is None or ends.all_gather_object(comm.rank) == [0, 2]
-
-from mpi4py import MPI
-sums.append(MPI.COMM_WORLD.allreduce(comm.rank + 1))
-assert MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size == comm.local_size
-
-if "torch" in sys.argv:
-    import torch, torch.distributed
-    torch.distributed.init_process_group("gloo")
-    x = torch.tensor(comm.rank + 1)
-    torch.distributed.all_reduce(x)
-    torch.distributed.destroy_process_group()
-    sums.append(x.item())
-if "paddle" in sys.argv:
-    import paddle, paddle.distributed
-    paddle.distributed.init_parallel_env()
-    x = paddle.to_tensor([comm.rank + 1])
-    paddle.distributed.all_reduce(x)
-    sums.append(x.item())
-print("sums", *sums)
-"""
-
-SLEEP = """
-import os, time
-print("up")
-while not (os.environ["RANK"] == "1" and os.path.exists("fail")):
-    time.sleep(0.01)
-raise SystemExit(7)
-"""
 
 
 def everywhere(cluster, *args, store=STORE, **options):
@@ -69,7 +26,7 @@ def statuses(jobs):
 
 
 def told(job):
-    return [json.loads(line.partition("] ")[2]) for line in job.stdout.splitlines()]
+    return [json.loads(line.partition("] ")[2])["env"] for line in job.stdout.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -94,27 +51,20 @@ def test_every_library_works_across_hosts(make_cluster, tmp_path, store, unified
         url = f"tcp://[{cluster.hosts[0].address6}]:29400"
         for host in cluster.hosts:
             host.sh(f"ip -4 address flush dev {host.interface}")
-    command = [
-        "--nnodes",
-        2,
-        "--store",
-        url,
-        "--job-id",
-        "j",
-        write_script(tmp_path, EVERY_LIBRARY),
-        *frameworks,
-    ]
+    script = program("hosts/sum_with_every_library.py")
+    command = ["--nnodes", 2, "--store", url, "--job-id", "j", script, *frameworks]
+    # The hosts share a kernel, so without UCX_TLS, UCX would take shared memory between them.
     env = {FLAG: unified, "UCX_TLS": "tcp,self"}
     jobs = [cluster.launch(cluster.hosts[index], "--nproc", 2 - index, *command, env=env) for index in (1, 0)]
     assert statuses(jobs) == [0, 0], "".join(job.output for job in jobs)
     assert "".join(job.stdout for job in jobs).count("sums" + " 6" * (2 + len(frameworks)) + "\n") == 3
 
 
-def test_the_stores_host_comes_first_and_each_node_names_its_real_interface(make_cluster, tmp_path):
+def test_the_stores_host_comes_first_and_each_node_names_its_real_interface(make_cluster):
     cluster = make_cluster(3)
     cluster.hosts[0].sh("mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0/ports/1")
     cluster.hosts[0].sh("echo '4: ACTIVE' > /sys/class/infiniband/mlx5_0/ports/1/state")
-    script = write_script(tmp_path, WHO)
+    script = program("environment/show.py")
     jobs = everywhere(cluster, script, store="tcp://node2:29400", env={"BKCL_SOCKET_IFNAME": "mine"})
     assert statuses(jobs) == [0, 0, 0]
     for host, job, rank in zip(cluster.hosts, jobs, "120", strict=True):
@@ -127,22 +77,14 @@ def test_the_stores_host_comes_first_and_each_node_names_its_real_interface(make
         assert env.get("UCX_NET_DEVICES") == (None if host.name == "node0" else host.interface)
 
 
-def test_node_ranks_are_honoured_and_the_store_outlasts_its_own_ranks(make_cluster, tmp_path):
+def test_node_ranks_are_honoured_and_the_store_outlasts_its_own_ranks(make_cluster):
     cluster = make_cluster(2)
-    source = (
-        WHO
-        + "import time, dlaunch.store\n"
-        + (
-            "if os.environ['RANK'] == '0':\n    time.sleep(1.5)\n"
-            f"    dlaunch.store.connect({STORE!r}, timeout=0).set('late', b'1')\n"
-        )
-    )
-    command = ["--nnodes", 2, "--store", STORE, write_script(tmp_path, source)]
+    command = ["--nnodes", 2, "--store", STORE, program("hosts/write_to_store_late.py"), STORE]
     jobs = [
         cluster.launch(host, "--node-rank", 1 - index, *command) for index, host in enumerate(cluster.hosts)
     ]
     assert statuses(jobs) == [0, 0]
-    assert [told(job)[0]["RANK"] for job in jobs] == ["1", "0"]
+    assert [job.stdout for job in jobs] == ["[1] rank 1\n", "[0] rank 0\n"]
 
 
 def test_a_waiting_node_says_why_and_joins_when_it_can(make_cluster, tmp_path):
@@ -234,7 +176,7 @@ def test_a_different_script_or_library_is_a_warning(make_cluster, tmp_path):
 
 @pytest.mark.parametrize(("ending", "status"), [("failure", 7), ("TERM", 143)])
 def test_an_end_on_one_node_ends_all_with_one_status(make_cluster, tmp_path, ending, status):
-    jobs = everywhere(make_cluster(3), write_script(tmp_path, SLEEP))
+    jobs = everywhere(make_cluster(3), program("ending/fail_on_file.py"))
     for job in jobs:
         job.expect("up")
     began = time.monotonic()

@@ -16,6 +16,7 @@ import pytest
 import dlaunch
 from support import needs
 from support.jobs import Job, alive, eventually, run, write_script
+from support.programs import copy_program, program
 
 PYTHON = [sys.executable]
 
@@ -78,29 +79,9 @@ def test_results_come_in_rank_order_and_the_caller_is_left_as_it_was(capsys, mon
     assert sorted(err.splitlines()) == [f"[{number}] err" for number in range(3)]
 
 
-def test_torch_is_preloaded_and_the_cause_is_raised_and_not_its_victims(capsys, tmp_path):
-    script = """
-        import time, dlaunch, torch, torch.distributed as dist
-
-        def work(x, fail):
-            dist.init_process_group("gloo")
-            fail = fail and dist.get_rank() == 1
-            dist.barrier()
-            try:
-                if fail:
-                    raise ValueError("bad batch")
-                dist.all_reduce(x)
-            finally:
-                dist.destroy_process_group()
-                if fail:
-                    time.sleep(60)  # its peer fails first
-            return x
-
-        print(dlaunch.launch(work, 2, (torch.ones(2), False), env={"DLAUNCH_VERBOSE": "1"}))
-        dlaunch.launch(work, 2, (torch.ones(2), True))
-    """
+def test_torch_is_preloaded_and_the_cause_is_raised_and_not_its_victims():
     needs.package("torch")
-    job = run(write_script(tmp_path, script), command=PYTHON, expect=1)
+    job = run(program("launch/torch_cause_and_victim.py"), command=PYTHON, expect=1)
     assert job.stdout == "[tensor([2., 2.]), tensor([2., 2.])]\n"
     assert "preloaded torch" in job.stderr and "rank 1 on" in job.stderr
     assert job.stderr.endswith("ValueError: bad batch\n") and "RuntimeError" not in job.stderr
@@ -188,57 +169,29 @@ def test_a_wrong_call_is_refused(keywords, said):
 
 
 def test_code_that_launches_as_it_is_imported_runs_once(tmp_path):
-    source = """
-        import os, dlaunch
-        def work():
-            return os.environ["RANK"]
-        print(__name__, dlaunch.launch(work, 2))
-    """
-    write_script(tmp_path, source, "unguarded.py")
+    copy_program(tmp_path, "launch/unguarded.py", "unguarded.py")
     code = "import unguarded, dlaunch, pickle\nclass Own: n = 4\n"
     code += "print(dlaunch.launch(lambda: pickle.loads(pickle.dumps(Own())).n))"
     assert run("-c", code, command=PYTHON, cwd=tmp_path).output == "unguarded ['0', '1']\n[4]\n"
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_the_ranks_end_with_their_caller(signum, tmp_path):
-    source = """
-        import signal, subprocess, time, dlaunch
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        def work():
-            subprocess.Popen(["sleep", "60"], start_new_session=True)
-            print("running")
-            time.sleep(60)
-        dlaunch.launch(work, 2)
-    """
-    with Job(write_script(tmp_path, source), command=PYTHON) as job:
+def test_the_ranks_end_with_their_caller(signum):
+    with Job(program("launch/sleep_with_children.py"), command=PYTHON) as job:
         job.expect("running", 2)
-        family = psutil.Process(job.process.pid).children(recursive=True)
+        family = job.descendants()
         job.process.send_signal(signum)
         assert job.wait() == -signum
         eventually(lambda: not any(alive(member.pid) for member in family), 0 if signum == 2 else 10)
 
 
 def test_a_notebook_shows_the_output_and_the_cell_that_failed(tmp_path):
-    source = """
-        import sys
-        from jupyter_client.manager import KernelManager
-
-        manager = KernelManager(transport="ipc")
-        manager.start_kernel()
-        client = manager.client()
-        client.start_channels()
-        client.wait_for_ready(60)
-        for cell in sys.argv[1:]:
-            client.execute_interactive(cell, timeout=60)
-        manager.shutdown_kernel(now=True)
-    """
     needs.package("ipykernel")
     cells = [
-        "import os, dlaunch\nbase = 7\ndef work(x):\n    print('hello')\n    return base // x",
+        program("launch/notebook_cell.py").read_text(),
         "dlaunch.launch(lambda: work(int(os.environ['RANK']) + 1), 2)",
         "dlaunch.launch(work, args=(0,))",
     ]
-    job = run(write_script(tmp_path, source), *cells, command=PYTHON, cwd=tmp_path)
+    job = run(program("launch/run_notebook_cells.py"), *cells, command=PYTHON, cwd=tmp_path)
     assert "[1] hello" in job.stdout and "[7, 3]" in job.stdout
     assert "ZeroDivisionError" in job.stderr and "    return base // x" in job.stderr

@@ -13,6 +13,7 @@ import pytest
 import dlaunch
 from support import needs
 from support.jobs import DLAUNCH, run, write_script
+from support.programs import copy_program, program
 
 COLOUR = re.compile(r"\x1b\[(\d+;)*([349]\d|10\d)(;\d+)*m")
 
@@ -140,13 +141,7 @@ def test_no_color_is_respected_on_a_terminal(no_color):
 
 def test_ranks_run_in_an_environment_that_lacks_dlaunch(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    source = """
-        import decimal, importlib.util, os, sys
-        assert importlib.util.find_spec("dlaunch") is None
-        if os.environ["RANK"] == "1":
-            raise KeyError(sys.prefix)
-    """
-    script = write_script(tmp_path, source)
+    script = program("environment/raise_without_dlaunch.py")
     for preload in ("none", "decimal"):
         words = ["--nproc", 2, "--python", "bare/bin/python", "--preload", preload, script]
         job = run(*words, expect=1, env={"PYTHONPATH": ""})
@@ -154,15 +149,6 @@ def test_ranks_run_in_an_environment_that_lacks_dlaunch(tmp_path):
 
 
 def test_pytest_mpi_runs_a_suite_in_every_rank(tmp_path):
-    source = """
-        import pytest
-
-        @pytest.mark.mpi(min_size=4)
-        def test_sum(mpi_tmp_path):
-            from mpi4py import MPI
-            assert MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank) == 6
-            assert len(set(MPI.COMM_WORLD.allgather(mpi_tmp_path))) == 1
-    """
-    write_script(tmp_path, source, "test_sum.py")
+    copy_program(tmp_path, "mpi/pytest_suite.py", "test_sum.py")
     env = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
     assert run("-n", 4, "pytest", "--with-mpi", env=env).stdout.count("1 passed") == 4

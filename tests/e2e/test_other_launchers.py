@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from support import needs
-from support.hosts import Cluster
 from support.jobs import ROOT, Job, eventually, run, write_script
-from support.slurm import Slurm
+from support.programs import program
 
 GUEST = ROOT / "tests/collectives/programs/guest.py"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -47,18 +46,6 @@ def _no_keeper_outlives_its_job():
     eventually(lambda: not keepers(), 40, "the keeper's end")
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(2, tmp_path_factory.mktemp("cluster")) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
-def slurm(cluster):
-    with Slurm(cluster) as slurm:
-        yield slurm
-
-
 def on_both(cluster, command, arguments, env=lambda host: {}):
     """Run a launcher on each host to its end, and return all that was printed."""
     with contextlib.ExitStack() as stack:
@@ -90,15 +77,15 @@ def test_mpichs_mpiexec_outranks_the_variables_of_the_pod_around_it():
     assert places(job.stdout) == on_one_node(3)
 
 
-def test_mpichs_mpiexec_across_hosts(cluster, tmp_path):
-    cases = "".join(f'{host.name}) exec {" ".join(host.wrap)} sh -c "$*";;\n' for host in cluster.hosts)
+def test_mpichs_mpiexec_across_hosts(two_hosts, tmp_path):
+    cases = "".join(f'{host.name}) exec {" ".join(host.wrap)} sh -c "$*";;\n' for host in two_hosts.hosts)
     remote = write_script(tmp_path, f"#!/bin/sh\nhost=$1; shift\ncase $host in\n{cases}esac\n", "remote")
     remote.chmod(0o755)
-    options = ["-launcher", "rsh", "-launcher-exec", remote, "-localhost", cluster.infra.address]
-    for host, nproc in zip(cluster.hosts, (1, 2), strict=True):
+    options = ["-launcher", "rsh", "-launcher-exec", remote, "-localhost", two_hosts.infra.address]
+    for host, nproc in zip(two_hosts.hosts, (1, 2), strict=True):
         options += ["-n", nproc, "-env", "UCX_NET_DEVICES", host.interface, sys.executable, GUEST, ":"]
     hosts = ["-hosts", "node0:1,node1:2"]
-    job = run(*hosts, *options[:-1], command=[MPIEXEC], wrap=cluster.infra.wrap, env=OVER_TCP)
+    job = run(*hosts, *options[:-1], command=[MPIEXEC], wrap=two_hosts.infra.wrap, env=OVER_TCP)
     assert places(job.stdout) == ["node0:0/1", "node1:0/2", "node1:1/2"]
 
 
@@ -130,32 +117,22 @@ def test_mpi_does_not_wait_for_ever_for_a_rank_that_never_starts_it():
 # torchrun
 
 
-def test_torchrun_inside_dlaunch_restarts_after_an_exception(tmp_path):
+def test_torchrun_inside_dlaunch_restarts_after_an_exception():
     needs.package("torch")
-    script = write_script(
-        tmp_path,
-        f"""
-        import os, runpy, dlaunch
-        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            comm = dlaunch.init()
-            comm.store.set("from/1", b"stale")
-            comm.barrier()
-            1 / comm.rank
-            comm.barrier()
-        runpy.run_path({str(GUEST)!r})
-        """,
-    )
+    script = program("other_launchers/fail_once_then_run.py")
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    job = run("--nproc", 1, "--preload", "none", "--no-python", *TORCHRUN, *options, script, "torch-last")
+    job = run(
+        "--nproc", 1, "--preload", "none", "--no-python", *TORCHRUN, *options, script, GUEST, "torch-last"
+    )
     assert "ZeroDivisionError" in job.stderr
     assert places(job.stdout) == on_one_node(2)
 
 
-def test_torchrun_across_hosts_after_init_process_group(cluster):
+def test_torchrun_across_hosts_after_init_process_group(two_hosts):
     needs.package("torch")
     shared = ["--nnodes=2", "--master-addr=node0", "--master-port=29500"]
     output = on_both(
-        cluster,
+        two_hosts,
         TORCHRUN,
         lambda index: [
             *shared,
@@ -169,11 +146,11 @@ def test_torchrun_across_hosts_after_init_process_group(cluster):
     assert places(output) == ["node0:0/2", "node0:1/2", "node1:0/1"]
 
 
-def test_torchs_four_variables_are_enough(cluster):
+def test_torchs_four_variables_are_enough(two_hosts):
     needs.package("torch")
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "node0", "MASTER_PORT": "29501"}
     output = on_both(
-        cluster,
+        two_hosts,
         [sys.executable],
         lambda _: [GUEST, "torch-last"],
         lambda host: {**shared, "RANK": host.name[-1]},
@@ -184,12 +161,12 @@ def test_torchs_four_variables_are_enough(cluster):
 # Paddle
 
 
-def test_paddles_launcher_across_hosts(cluster, monkeypatch):
+def test_paddles_launcher_across_hosts(two_hosts, monkeypatch):
     needs.package("paddle")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # Paddle's launcher reads an empty mask as one GPU
-    shared = ["--nnodes=2", f"--master={cluster.hosts[0].address}:29502", "--nproc_per_node=2"]
+    shared = ["--nnodes=2", f"--master={two_hosts.hosts[0].address}:29502", "--nproc_per_node=2"]
     output = on_both(
-        cluster,
+        two_hosts,
         PADDLE,
         lambda index: [*shared, f"--rank={index}", f"--log_dir=log{index}", GUEST],
         lambda host: {"POD_IP": host.address, "DEVICE": "cpu"},
@@ -200,23 +177,8 @@ def test_paddles_launcher_across_hosts(cluster, monkeypatch):
 # srun
 
 
-def test_a_rank_that_has_finalized_mpi_survives_the_keepers_end(slurm, tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import atexit, os, psutil, dlaunch
-
-        def outlast_the_keeper():
-            os.kill(keeper.pid, 9)  # as Slurm does when the first node's tasks have ended
-
-        if os.environ["SLURM_PROCID"] == "1":
-            atexit.register(outlast_the_keeper)  # registered first, so it runs last
-        dlaunch.init().barrier()
-        port = int(dlaunch.init()._registry.context._job.store_url.rpartition(":")[2])
-        (keeper,) = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.laddr.port == port]
-        dlaunch.init().barrier()
-        """,
-    )
+def test_a_rank_that_has_finalized_mpi_survives_the_keepers_end(slurm):
+    script = program("other_launchers/kill_store_daemon_at_exit.py")
     slurm.run("srun", "-N1", "-n2", sys.executable, script)
 
 
@@ -235,37 +197,14 @@ def test_mpiexec_inside_a_step_wins_and_a_batch_script_is_no_rank(slurm, tmp_pat
     assert sorted(re.findall(r"\d", batch.output)) == ["1", "2", "2"], batch.output
 
 
-def test_a_rank_that_never_calls_init_is_named_and_an_early_mpi_refused(slurm, tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, sys, dlaunch
-        if sys.argv[1] == "early":
-            from mpi4py import MPI
-        elif os.environ["SLURM_PROCID"] == "1":
-            sys.exit()
-        dlaunch.init(timeout=20 if sys.argv[1] == "early" else 1)
-        """,
-    )
+def test_a_rank_that_never_calls_init_is_named_and_an_early_mpi_refused(slurm):
+    script = program("other_launchers/misuse_init.py")
     srun = ["srun", "-N1", "-n2", sys.executable, script]
     assert "still waiting for rank 1." in slurm.run(*srun, "absent", expect=1).stderr
     assert "call dlaunch.init() before that import" in slurm.run(*srun, "early", expect=1).stderr
 
 
-def test_a_rank_that_exits_alone_is_not_held_and_the_store_outlives_it(slurm, tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, psutil, dlaunch
-        from dlaunch.collectives import shutdown
-
-        shutdown.GRACE_SECONDS = 0.1
-        comm = dlaunch.init()
-        first = comm.broadcast_object(os.getpid())
-        if comm.rank == 1:
-            psutil.wait_procs([psutil.Process(first)], timeout=20)
-            print("alone", psutil.pid_exists(first), comm.store.add("n", 2))
-        """,
-    )
+def test_a_rank_that_exits_alone_is_not_held_and_the_store_outlives_it(slurm):
+    script = program("other_launchers/outlive_rank_0.py")
     assert slurm.run("srun", "-N1", "-n2", sys.executable, script).stdout == "alone False 2\n"
     assert slurm.cluster.hosts[0].sh("ls /dev/shm") == ""

@@ -4,21 +4,14 @@ import os
 import re
 import subprocess
 
+from dlaunch.launcher.output.writer import HIGH_WATER
 from support import needs
-from support.jobs import Job, alive, eventually, run, write_script
+from support.jobs import Job, alive, eventually, pids, run, write_script
+from support.programs import program
 
 
-def test_lines_stay_whole_and_streams_apart(tmp_path):
-    source = """
-        import os, time
-        rank = os.environ["RANK"].encode()
-        for line in range(20):
-            for fd in (1, 2):
-                os.write(fd, b"fd%d rank" % fd + rank)
-                time.sleep(0.1 if line == 3 else 0.001)
-                os.write(fd, b" line%d\\n" % line)
-        """
-    job = run("--nproc", 4, write_script(tmp_path, source))
+def test_lines_stay_whole_and_streams_apart():
+    job = run("--nproc", 4, program("output/lines_in_halves.py"))
     for fd, lines in ((1, job.stdout.splitlines()), (2, job.stderr.splitlines()[1:])):
         expected = [f"[{rank}] fd{fd} rank{rank} line{line}" for rank in range(4) for line in range(20)]
         assert sorted(lines) == sorted(expected)
@@ -35,39 +28,21 @@ def test_bad_utf8_an_unfinished_line_and_a_huge_line_survive_in_output_and_logs(
         assert log.read_bytes().splitlines() == expected
 
 
-def test_a_tqdm_bar_shows_while_it_runs(tmp_path):
-    source = """
-        import os, sys, tqdm
-        with tqdm.tqdm(total=2, mininterval=0, disable=os.environ["RANK"] != "0") as bar:
-            bar.update()
-            sys.stdin.read()
-            bar.update()
-        """
-    with Job("--nproc", 2, write_script(tmp_path, source), stdin=subprocess.PIPE) as job:
+def test_a_tqdm_bar_shows_while_it_runs():
+    with Job("--nproc", 2, program("output/progress_bar.py"), stdin=subprocess.PIPE) as job:
         job.expect("[0]  50%|")
         job.process.stdin.close()
         assert job.wait() == 0
     assert re.search(r"\[0\] 100%.* 2/2 .*\n\Z", job.stderr)
 
 
-FLOOD = """
-import os, sys, time
-print("pid", os.getpid(), file=sys.stderr)
-if os.environ["RANK"] == "1":
-    time.sleep(1)
-    sys.exit(3)
-while True:
-    print("x" * 10000)
-"""
-
-
 def test_a_reader_that_never_reads_does_not_hang_supervision(tmp_path):
     reader, writer = os.pipe()
-    with Job("--nproc", 2, write_script(tmp_path, FLOOD), stdout=writer) as job:
+    with Job("--nproc", 2, program("output/flood.py"), HIGH_WATER, stdout=writer, cwd=tmp_path) as job:
         assert job.wait(30) == 3
     os.close(reader)
     os.close(writer)
-    assert not any(alive(int(pid)) for pid in re.findall(r"pid (\d+)", job.stderr))
+    assert not any(map(alive, pids(job.stderr)))
 
 
 def test_a_slow_reader_loses_nothing(tmp_path):

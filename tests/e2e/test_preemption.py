@@ -6,27 +6,10 @@ from collections import Counter
 
 import pytest
 
-from support.jobs import DLAUNCH, Job, write_script
-from support.slurm import Slurm
+from support.jobs import DLAUNCH, Job
+from support.programs import program
 
-# Rank 0 leaves at once on TERM. The others take longer to save than the grace after a failure.
-SAVER = """
-import os, signal, sys, time
-rank, stop = int(os.environ["RANK"]), []
-def note(signum, frame):
-    os.write(1, f"rank{rank}:{signal.Signals(signum).name}\\n".encode())
-    if signum == signal.SIGTERM:
-        stop.append(signum)
-for signum in [signal.SIGTERM] + [signal.SIGUSR1, signal.SIGUSR2] * (rank != 1):
-    signal.signal(signum, note)
-print("ready")
-while not stop:
-    time.sleep(0.02)
-if rank == 0:
-    sys.exit(1)
-time.sleep(4)
-print("saved")
-"""
+SAVER = program("signals/save_slowly_on_term.py")
 
 
 def received(output):
@@ -38,8 +21,8 @@ def once_each(ranks, *user_signals):
     return Counter(wanted + [(str(rank), "TERM") for rank in range(ranks)])
 
 
-def test_usr_signals_go_to_the_ranks_that_handle_them_and_end_nothing(tmp_path):
-    with Job("--nproc", 3, write_script(tmp_path, SAVER)) as job:
+def test_usr_signals_go_to_the_ranks_that_handle_them_and_end_nothing():
+    with Job("--nproc", 3, SAVER) as job:
         job.expect("ready", 3)
         for signum in (signal.SIGUSR1, signal.SIGUSR2):
             job.process.send_signal(signum)
@@ -50,9 +33,9 @@ def test_usr_signals_go_to_the_ranks_that_handle_them_and_end_nothing(tmp_path):
     assert job.stdout.count("saved") == 2
 
 
-def test_term_on_one_node_gives_every_rank_the_whole_grace(make_cluster, tmp_path):
+def test_term_on_one_node_gives_every_rank_the_whole_grace(make_cluster):
     cluster = make_cluster(2)
-    command = ["--nnodes", 2, "--nproc", 2, "--store", "tcp://node0:29400", write_script(tmp_path, SAVER)]
+    command = ["--nnodes", 2, "--nproc", 2, "--store", "tcp://node0:29400", SAVER]
     jobs = [cluster.launch(host, *command) for host in cluster.hosts]
     for job in jobs:
         job.expect("ready", 2)
@@ -63,22 +46,15 @@ def test_term_on_one_node_gives_every_rank_the_whole_grace(make_cluster, tmp_pat
     assert output.count("saved") == 3
 
 
-@pytest.fixture
-def submit(make_cluster, tmp_path):
-    cluster = make_cluster(2)
-    slurm = cluster.enter_context(Slurm(cluster))
-
-    def submit(*options):
-        command = " ".join([*DLAUNCH, "--nproc", "2", str(write_script(tmp_path, SAVER))])
-        job = slurm.submit("--nodes=2", *options, "--wrap", f"exec {command}")
-        job.expect("ready", 4)
-        return slurm, job
-
-    return submit
+def submit(slurm, *options):
+    command = " ".join([*DLAUNCH, "--nproc", "2", str(SAVER)])
+    job = slurm.submit("--nodes=2", *options, "--wrap", f"exec {command}")
+    job.expect("ready", 4)
+    return job
 
 
-def test_under_slurm_scancel_reaches_each_rank_once(submit):
-    slurm, job = submit()
+def test_under_slurm_scancel_reaches_each_rank_once(slurm):
+    job = submit(slurm)
     slurm.ask("scancel", "--signal=USR2", job.id)
     job.expect("SIGUSR2", 3)
     slurm.ask("scancel", job.id)
@@ -88,8 +64,8 @@ def test_under_slurm_scancel_reaches_each_rank_once(submit):
 
 
 @pytest.mark.timeout(200)
-def test_under_slurm_the_warning_signal_and_the_time_limit_reach_each_rank_once(submit):
-    slurm, job = submit("--time=2", "--signal=USR1@115")
+def test_under_slurm_the_warning_signal_and_the_time_limit_reach_each_rank_once(slurm):
+    job = submit(slurm, "--time=2", "--signal=USR1@115")
     job.expect("SIGUSR1", 3, timeout=70)  # Slurm looks at the clock every 30 seconds
     slurm.ask("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
     job.wait()

@@ -8,75 +8,13 @@ import psutil
 import pytest
 
 from support import needs
-from support.jobs import alive, eventually, run, write_script
+from support.jobs import alive, eventually, pids, run, write_script
+from support.programs import program
 from support.redis import RedisServer
 from support.sshd import Logins
 
 EMBEDDED = "tcp://node0:29400"
-
-LIBRARIES = {
-    "torch": """
-import torch, torch.distributed as dist
-dist.init_process_group("gloo")
-def total():
-    x = torch.ones(1)
-    dist.all_reduce(x)
-    return int(x)
-close = dist.destroy_process_group
-""",
-    "mpi4py": """
-from mpi4py import MPI
-def total():
-    return MPI.COMM_WORLD.allreduce(1)
-close = MPI.Finalize
-""",
-    "dlaunch": """
-import numpy as np, dlaunch
-comm = dlaunch.init()
-assert comm.store.add(f"visits of {comm.rank}") == 1, "a key of an earlier attempt"
-def total():
-    return comm.all_reduce(np.ones(1, int))[0]
-close = comm.close
-""",
-}
-
-# Rank 1 is killed in the first attempt, and rank 2 raises in the second, while the others wait for them.
-FAIL_TWICE = """
-import os
-rank, restarts = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-print("rank", rank, "restart", restarts, "sum", total(), "port", os.environ["MASTER_PORT"])
-total()
-if (rank, restarts) == (1, 0):
-    os.kill(os.getpid(), 9)
-if (rank, restarts) == (2, 1):
-    raise ValueError("a bad batch")
-total()
-close()
-"""
-
-# Runs until a file tells it to end. On TERM rank 0 exits at once, and the others take their time to save.
-WORKER = """
-import os, signal, sys, time
-import dlaunch
-
-rank, size, restarts = (os.environ[name] for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"))
-def save(*_):
-    time.sleep(0 if rank == "0" else float(os.environ["SAVE_TIME"]))
-    os.write(1, f"saved {rank} of {size}\\n".encode())
-    os._exit(143)
-if "SAVE_TIME" in os.environ:
-    signal.signal(signal.SIGTERM, save)
-comm, written = dlaunch.init(), None
-print(f"rank {rank} of {size}, restart {restarts}, pid {os.getpid()}")
-while not os.path.exists("finish"):
-    if os.path.exists(f"fail-{rank}-{restarts}"):
-        sys.exit(7)
-    if os.path.exists(f"write-{restarts}") and not written:
-        written = comm.store.compare_set("key", None, f"restart {restarts}".encode())
-        print("the key holds", written.decode())
-        open(f"written-{restarts}", "w").close()
-    time.sleep(0.02)
-"""
+WORKER = program("recovery/obey_files.py")
 
 
 class Site:
@@ -91,7 +29,7 @@ class Site:
             cluster.launch(cluster.infra, "store", "serve").expect("tcp://")
             url = "tcp://infra:29400"
         self._command = ["--store", url, "--job-id", "j", "--nproc", 1, "--node-timeout", 3, *options]
-        self._command.append(write_script(self.folder, WORKER))
+        self._command.append(WORKER)
 
     def start(self, index):
         return self.cluster.launch(self.cluster.hosts[index], *self._command, env=self._env)
@@ -110,14 +48,10 @@ class Site:
         assert [node.wait() for node in nodes] == [0] * len(nodes), "".join(node.output for node in nodes)
 
 
-def rank_pids(node):
-    return [int(pid) for pid in re.findall(r"pid (\d+)", node.stdout)]
-
-
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", ["torch", "mpi4py", "dlaunch"])
 def test_a_script_recovers_with_fresh_keys_and_ports_and_a_log_for_each_attempt(tmp_path, library):
     needs.package(library)
-    script = write_script(tmp_path, LIBRARIES[library] + FAIL_TWICE)
+    script = program(f"recovery/with_{library}.py")
     job = run("--nproc", 3, "--max-restarts", 2, "--log-dir", "logs", "--report", "r", script, cwd=tmp_path)
     assert re.search(r"attempt 1 failed: rank 1 on \S+ was killed by SIGKILL", job.stderr), job.stderr
     assert re.search(r"attempt 2 failed: rank 2 on \S+ raised ValueError: a bad batch", job.stderr)
@@ -151,7 +85,8 @@ def test_a_syntax_error_is_not_retried(tmp_path, source):
 
 
 def test_nodes_share_one_budget_and_keep_their_ranks(make_cluster, tmp_path):
-    nodes = Site(make_cluster(3), "embedded", "--nnodes", 3, "--max-restarts", 2).start_in_order(3)
+    options = ["--nnodes", 3, "--max-restarts", 2, "--node-timeout", "5m"]  # no node is to be lost
+    nodes = Site(make_cluster(3), "embedded", *options).start_in_order(3)
     for restart, failing in enumerate([2, 0, 1]):
         for rank, node in enumerate(nodes):
             node.expect(f"rank {rank} of 3, restart {restart}")
@@ -159,7 +94,7 @@ def test_nodes_share_one_budget_and_keep_their_ranks(make_cluster, tmp_path):
     for node in nodes:
         assert node.wait() == 7
         assert "job j failed: rank 1 on node1" in node.stderr
-        assert len(rank_pids(node)) == 3
+        assert len(pids(node.stdout)) == 3
 
 
 @pytest.mark.parametrize("store", ["redis", "served"])
@@ -184,7 +119,7 @@ def test_growth_is_free_and_a_node_that_is_cut_off_stops_its_ranks_and_is_droppe
     first, cut_off, last = nodes
     site.cluster.isolate(site.cluster.hosts[1])
     first.expect("rank 0 of 2, restart 1")
-    assert not any(map(alive, rank_pids(cut_off)))
+    assert not any(map(alive, pids(cut_off.stdout)))
     last.expect("rank 1 of 2, restart 1")
     assert cut_off.wait() == 125
     assert "node1 lost the store" in cut_off.stderr
@@ -206,7 +141,7 @@ def test_the_ranks_of_a_frozen_node_are_fenced_out(make_cluster, tmp_path):
     frozen.process.send_signal(signal.SIGCONT)
     assert frozen.wait() == 125
     assert "the job went on without node1" in frozen.stderr
-    assert not any(map(alive, rank_pids(frozen)))
+    assert not any(map(alive, pids(frozen.stdout)))
     site.finish(first, spare)
 
 
@@ -221,7 +156,7 @@ def test_losing_the_embedded_stores_host_ends_the_job_and_names_the_remedy(make_
         agent = host.process
     else:
         env = cluster.enter_context(Logins(cluster)).env
-        command = ["--hosts", "node[0-2]", "--nproc", 1, *options, write_script(cluster.folder, WORKER)]
+        command = ["--hosts", "node[0-2]", "--nproc", 1, *options, WORKER]
         survivors = nodes = [cluster.launch(cluster.infra, *command, env=env)]
         nodes[0].expect("of 3, restart 0", 3)
         rank = psutil.Process(int(re.search(r"rank 0 of .* pid (\d+)", nodes[0].stdout)[1]))
@@ -233,7 +168,7 @@ def test_losing_the_embedded_stores_host_ends_the_job_and_names_the_remedy(make_
     for node in survivors:
         assert node.wait(30) == 125
         assert "Redis, or `dlaunch store serve`" in node.stderr.rpartition("failed")[2], node.stderr
-    eventually(lambda: not any(alive(pid) for node in nodes for pid in rank_pids(node)))
+    eventually(lambda: not any(alive(pid) for node in nodes for pid in pids(node.stdout)))
 
 
 def test_term_removes_only_its_node_after_all_ranks_have_saved(make_cluster):

@@ -6,40 +6,14 @@ import psutil
 import pytest
 
 from support.jobs import Job, alive, eventually, run, write_script
-from support.redis import RedisServer
-
-SECRET = "hunter2"
-
-# Every rank takes a ticket, waits for the file in argv[2], and ends with the status in its suffix.
-TICKETS = """
-import pathlib, sys, time
-import dlaunch
-
-comm = dlaunch.init()
-store, gate = comm.store, pathlib.Path(sys.argv[2])
-store.add("tickets", 1)
-print("met as", store.compare_set("name", None, sys.argv[1].encode()).decode(), flush=True)
-while not gate.exists():
-    time.sleep(0.01)
-store.add("tickets", 10)
-store.barrier("end", comm.rank, comm.size)
-print("tickets", int(store.get("tickets")), flush=True)
-store.barrier("end", comm.rank, comm.size)
-sys.exit(int(gate.suffix[1:]))
-"""
-
-
-@pytest.fixture
-def redis(tmp_path):
-    with RedisServer(tmp_path, password=SECRET) as server:
-        yield server
-        assert server.keys_without_expiry() == []
+from support.programs import program
+from support.redis import PASSWORD
 
 
 @pytest.fixture
 def start(redis, tmp_path):
     """Starts two nodes, and returns them once their ranks have met."""
-    script = write_script(tmp_path, TICKETS)
+    script = program("store/take_tickets.py")
 
     def start(job_id, name, gate, *options):
         words = ("--nnodes", 2, "--nproc", 1, "--job-id", job_id, "--node-timeout", 4, *options)
@@ -56,8 +30,7 @@ def start(redis, tmp_path):
 
 
 def family(node):
-    process = psutil.Process(node.process.pid)
-    return [process, *process.children(recursive=True)]
+    return [psutil.Process(node.process.pid), *node.descendants()]
 
 
 def assert_ended(nodes, name, status=0):
@@ -65,7 +38,7 @@ def assert_ended(nodes, name, status=0):
         assert node.wait() == status, node.output
         assert f"met as {name}\n" in node.stdout
         assert "tickets 22\n" in node.stdout
-        assert SECRET not in node.output
+        assert PASSWORD not in node.output
 
 
 def test_two_jobs_share_a_redis_outlast_dropped_connections_and_show_no_secret(redis, start, tmp_path):
@@ -73,7 +46,7 @@ def test_two_jobs_share_a_redis_outlast_dropped_connections_and_show_no_secret(r
     good = start("job", "good", "go.0")
     bad = start("job2", "bad", "go.3", "-v", "--log-dir", logs, "--report", logs / "report.json")
     for process in [member for node in good + bad for member in family(node)]:
-        assert SECRET not in " ".join(process.cmdline())
+        assert PASSWORD not in " ".join(process.cmdline())
     assert redis.keys_without_expiry() == []
     for _ in range(3):
         eventually(lambda: redis.call("CLIENT", "KILL", "TYPE", "normal") >= 4)
@@ -83,7 +56,7 @@ def test_two_jobs_share_a_redis_outlast_dropped_connections_and_show_no_secret(r
     assert_ended(good, "good")
     written = [path.read_text() for path in logs.rglob("*") if path.is_file()]
     assert len(written) >= 3
-    assert SECRET not in "".join(written)
+    assert PASSWORD not in "".join(written)
     assert redis.call("KEYS", "*tickets") == []
 
 
@@ -102,18 +75,18 @@ def test_a_killed_job_leaves_nothing_that_its_rerun_reads(redis, start, tmp_path
 def test_several_nodes_must_name_their_job(redis, tmp_path):
     job = run("--nnodes", 2, "--store", redis.url, write_script(tmp_path, ""), expect=2)
     assert "--job-id" in job.stderr
-    assert SECRET not in job.output
+    assert PASSWORD not in job.output
 
 
 def test_a_wrong_password_ends_the_job_at_once(redis, tmp_path):
-    job = run("--store", redis.url.replace(SECRET, SECRET * 2), write_script(tmp_path, ""), expect=125)
+    job = run("--store", redis.url.replace(PASSWORD, PASSWORD * 2), write_script(tmp_path, ""), expect=125)
     assert "refused the user or the password" in job.stderr
-    assert SECRET not in job.output
+    assert PASSWORD not in job.output
 
 
 def test_the_last_store_option_counts_and_the_scripts_own_is_left_alone(redis, tmp_path):
     script = write_script(tmp_path, "import sys; print(*sys.argv[1:])")
-    stores = ("--store", redis.url.replace(SECRET, "wrong"), "--env", "A=--store", "--store", redis.url)
+    stores = ("--store", redis.url.replace(PASSWORD, "wrong"), "--env", "A=--store", "--store", redis.url)
     job = run(*stores, "--no-prefix", script, "--store", "me@its-own")
     assert job.stdout == "--store me@its-own\n"
 
@@ -135,6 +108,6 @@ def test_the_last_store_option_counts_and_the_scripts_own_is_left_alone(redis, t
 )
 def test_a_mistaken_command_line_does_not_echo_the_password(tmp_path, words):
     write_script(tmp_path, "")
-    job = run(*words.replace("URL", f"redis://:{SECRET}@127.0.0.1:0").split(), cwd=tmp_path, expect=2)
+    job = run(*words.replace("URL", f"redis://:{PASSWORD}@127.0.0.1:0").split(), cwd=tmp_path, expect=2)
     assert job.stderr
-    assert SECRET not in job.output
+    assert PASSWORD not in job.output

@@ -8,20 +8,18 @@ import pytest
 
 from support import needs
 from support.jobs import Job, run, write_script
+from support.programs import copy_program, program
 
-SHOW = """
-import json, os, sys
-print(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ)}))
-"""
+SHOW = program("environment/show.py")
 
 
 def shown(job):
     return sorted(map(json.loads, job.stdout.splitlines()), key=lambda rank: int(rank["env"]["RANK"]))
 
 
-def test_arguments_after_the_script_arrive_byte_for_byte(tmp_path):
+def test_arguments_after_the_script_arrive_byte_for_byte():
     words = ["--nproc", "3", "--", "", "a b", "$HOME", "*", "-h", "é", b"\xff\xfe"]
-    job = run("--nproc", 2, "--no-prefix", write_script(tmp_path, SHOW), *words)
+    job = run("--nproc", 2, "--no-prefix", SHOW, *words)
     assert [rank["argv"] for rank in shown(job)] == [[os.fsdecode(word) for word in words]] * 2
 
 
@@ -37,9 +35,9 @@ def test_arguments_after_the_script_arrive_byte_for_byte(tmp_path):
     ],
 )
 def test_a_script_a_module_and_a_program_all_run(tmp_path, command):
-    write_script(tmp_path, SHOW)
+    copy_program(tmp_path, "environment/show.py")
     (tmp_path / "package").mkdir()
-    write_script(tmp_path / "package", SHOW, "__main__.py")
+    copy_program(tmp_path / "package", "environment/show.py", "__main__.py")
     write_script(tmp_path, f'#!/bin/sh\nexec {sys.executable} job.py "$@"\n', "tool").chmod(0o755)
     job = run("run", "--nproc", 2, "--no-prefix", *command, "--flag", cwd=tmp_path)
     assert [(rank["env"]["RANK"], rank["argv"]) for rank in shown(job)] == [
@@ -48,7 +46,7 @@ def test_a_script_a_module_and_a_program_all_run(tmp_path, command):
     ]
 
 
-def test_ranks_get_their_own_variables_and_none_of_an_outer_launcher(tmp_path):
+def test_ranks_get_their_own_variables_and_none_of_an_outer_launcher():
     stale = {
         "RANK": "7",
         "MASTER_PORT": "1",
@@ -61,7 +59,7 @@ def test_ranks_get_their_own_variables_and_none_of_an_outer_launcher(tmp_path):
         "FLAGS_selected_gpus": "3",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-    job = run("--nproc", 3, "--no-prefix", "--env", "A=b=c", write_script(tmp_path, SHOW), env=stale)
+    job = run("--nproc", 3, "--no-prefix", "--env", "A=b=c", SHOW, env=stale)
     for number, rank in enumerate(shown(job)):
         env = rank["env"]
         assert {env[name] for name in ("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID", "PMI_RANK")} == {
@@ -76,33 +74,20 @@ def test_ranks_get_their_own_variables_and_none_of_an_outer_launcher(tmp_path):
 
 
 @pytest.mark.parametrize(("nproc", "given", "expected"), [(1, "", "1"), (2, "", "1"), (2, "5", "5")])
-def test_threads_divide_the_usable_cpus_unless_the_user_chose(tmp_path, nproc, given, expected):
+def test_threads_divide_the_usable_cpus_unless_the_user_chose(nproc, given, expected):
     one_cpu = {min(os.sched_getaffinity(0))}
-    script = write_script(tmp_path, SHOW)
     options = {"env": {"OMP_NUM_THREADS": given}, "preexec_fn": lambda: os.sched_setaffinity(0, one_cpu)}
-    job = run("--nproc", nproc, "--no-prefix", script, **options)
+    job = run("--nproc", nproc, "--no-prefix", SHOW, **options)
     assert {rank["env"]["OMP_NUM_THREADS"] for rank in shown(job)} == {expected}
 
 
-def test_options_have_variables(tmp_path):
-    job = run(write_script(tmp_path, SHOW), env={"DLAUNCH_NPROC": "2", "DLAUNCH_NO_PREFIX": "1"})
+def test_options_have_variables():
+    job = run(SHOW, env={"DLAUNCH_NPROC": "2", "DLAUNCH_NO_PREFIX": "1"})
     assert len(shown(job)) == 2
 
 
-def test_jobs_that_start_together_share_no_port(tmp_path):
-    script = write_script(
-        tmp_path,
-        """
-        import os, socket, sys
-        ports = [os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[2]]
-        if os.environ["RANK"] == "0":
-            ports += [os.environ["MASTER_PORT"], os.environ["PADDLE_MASTER"].rpartition(":")[2]]
-        servers = [socket.create_server(("", int(port))) for port in ports]
-        print(*ports, "bound")
-        if os.environ["RANK"] == "0":
-            sys.stdin.read()
-        """,
-    )
+def test_jobs_that_start_together_share_no_port():
+    script = program("environment/bind_all_ports.py")
     reader, writer = os.pipe()
     jobs = [Job("--nproc", 2, "--no-prefix", script, stdin=reader) for _ in range(8)]
     os.close(reader)
@@ -161,28 +146,8 @@ def test_the_agent_imports_no_framework(tmp_path):
     assert not imported & {"numpy", "torch", "mpi4py", "redis"}
 
 
-MPI_JOB = """
-from mpi4py import MPI
-import numpy as np
-
-world = MPI.COMM_WORLD
-rank, size = world.rank, world.size
-assert size == 8
-total = np.zeros(1)
-world.Allreduce(np.array([rank + 1.0]), total)
-everyone = np.zeros(size, "i")
-world.Allgather(np.array([rank], "i"), everyone)
-mine = np.zeros(1)
-world.Reduce_scatter(np.arange(8.0), mine)
-half = world.Split(rank % 2, rank)
-node = world.Split_type(MPI.COMM_TYPE_SHARED)
-in_order = everyone.tolist() == list(range(8))
-print(rank, total[0], in_order, mine[0] == 8 * rank, half.allreduce(rank), node.size)
-"""
-
-
-def test_an_unmodified_mpi4py_script_sees_one_world(tmp_path):
-    job = run("--nproc", 8, "--no-prefix", write_script(tmp_path, MPI_JOB))
+def test_an_unmodified_mpi4py_script_sees_one_world():
+    job = run("--nproc", 8, "--no-prefix", program("mpi/collectives_of_eight.py"))
     assert sorted(job.stdout.splitlines()) == [
         f"{r} 36.0 True True {16 if r % 2 else 12} 8" for r in range(8)
     ]

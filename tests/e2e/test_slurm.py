@@ -9,54 +9,18 @@ import sys
 import pexpect
 import pytest
 
-from support.hosts import Cluster
-from support.jobs import ROOT, write_script
-from support.slurm import CPUS, Slurm
-
-WHO = """
-    import os
-    from mpi4py import MPI
-
-    env, world = os.environ, MPI.COMM_WORLD
-    assert (world.rank, world.size) == (int(env["RANK"]), int(env["WORLD_SIZE"]))
-    hosts = world.gather(os.uname().nodename)
-    shares = world.gather(f"{env['SLURM_CPUS_ON_NODE']}/{env.get('CUDA_VISIBLE_DEVICES')}")
-    if world.rank == 0:
-        print(f"job={env['TORCHELASTIC_RUN_ID']} slurm={env['SLURM_JOB_ID']} step={env.get('SLURM_STEP_ID')}")
-        print(f"hosts={','.join(hosts)}; shares={' '.join(set(shares))};")
-"""
-FAIL = """
-    import os, signal, sys
-
-    if os.environ["RANK"] == "1":
-        sys.exit(7)
-    signal.pause()
-"""
-WAIT = """
-    import os, signal, sys, time
-
-    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"warned\\n"))
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(print("interrupted")))
-    os.write(1, b"ready\\n")
-    while not os.path.exists(sys.argv[1]):
-        time.sleep(0.05)
-"""
+from support.jobs import ROOT
+from support.programs import copy_program
+from support.slurm import CPUS
 
 
-@pytest.fixture(scope="module")
-def _slurm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("slurm")
-    for name, source in {"who.py": WHO, "fail.py": FAIL, "wait.py": WAIT}.items():
-        write_script(folder, source, name)
-    (folder / "scripts").symlink_to(ROOT / "scripts")
-    with Cluster(2, folder) as cluster, Slurm(cluster) as slurm:
-        yield slurm
-
-
-@pytest.fixture
-def slurm(_slurm):
-    yield _slurm
-    _slurm.cancel_all()
+@pytest.fixture(scope="module", autouse=True)
+def _programs(two_hosts):
+    """Under short names, in the folder where jobs start."""
+    copy_program(two_hosts.folder, "mpi/show_slurm_placement.py", "who.py")
+    copy_program(two_hosts.folder, "ending/fail_in_rank_1.py", "fail.py")
+    copy_program(two_hosts.folder, "signals/wait_for_file.py", "wait.py")
+    (two_hosts.folder / "scripts").symlink_to(ROOT / "scripts")
 
 
 def batch(slurm, options, script, expect=0):
@@ -151,7 +115,7 @@ def test_an_interactive_shell_launches_on_its_nodes(slurm, shape, expected):
 
 
 def test_a_failing_rank_gives_its_status_to_every_node_and_to_the_job(slurm):
-    job = batch(slurm, "-N2", "SLURM_KILL_BAD_EXIT=1 dlaunch --report failed.json fail.py", expect=7)
+    job = batch(slurm, "-N2", "SLURM_KILL_BAD_EXIT=1 dlaunch --report failed.json fail.py status 7", expect=7)
     assert all(re.search(rf"node{n}: task {n}: Exited with exit code 7", job.output) for n in (0, 1))
     assert json.loads((slurm.cluster.folder / "failed.json").read_text())["job_id"] == job.id
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from support.jobs import DLAUNCH, Job, eventually, write_script
+from support.programs import copy_program
 
 COMMAND = shlex.join(DLAUNCH)
 
@@ -45,7 +46,7 @@ def test_stdin_goes_to_rank_0_alone(tmp_path):
 
 @pytest.mark.parametrize("preload", ["none", "numpy"])
 def test_pdb_works_in_rank_0(tmp_path, shell, preload):
-    write_script(tmp_path, "import os\nx = 6\nif os.environ['RANK'] == '0':\n    breakpoint()\nprint('end')")
+    copy_program(tmp_path, "output/breakpoint_in_rank_0.py")
     shell.sendline(f"{COMMAND} --nproc 2 --preload {preload} job.py")
     shell.expect_exact("[0] (Pdb) ")
     shell.sendline("p x * 7")

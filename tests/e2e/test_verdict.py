@@ -8,43 +8,23 @@ import pytest
 from dlaunch.launcher import cgroups
 from support import needs
 from support.jobs import run, write_script
+from support.programs import line_of, program
 
-GLOO = """
-import time
-import torch
-import torch.distributed as dist
-
-dist.init_process_group("gloo")
-dist.barrier()
-if dist.get_rank() == 3:
-    {odd}
-else:
-    dist.all_reduce(torch.ones(1))
-"""
+GLOO = program("verdict/desert_gloo_group.py")
 
 
-def failed(tmp_path, source, *options, expect, **popen):
+def failed(tmp_path, *command, expect, **popen):
     """The verdict and the report."""
-    job = run(
-        *options, "--report", tmp_path / "r.json", write_script(tmp_path, source), expect=expect, **popen
-    )
+    job = run("--report", tmp_path / "r.json", *command, expect=expect, cwd=tmp_path, **popen)
     verdict = job.stderr[job.stderr.rindex("dlaunch: job ") :]
     assert verdict.count("\n") <= 25
     return verdict, json.loads((tmp_path / "r.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "odd",
-    [
-        "import atexit; atexit.register(time.sleep, 2); atexit.register(dist.destroy_process_group); 1 / 0",
-        "dist.destroy_process_group(); time.sleep(2); 1 / 0",
-        "try: 1 / 0\n    finally: dist.destroy_process_group(); time.sleep(600)",
-    ],
-    ids=["slow exit", "late exception", "stuck in finally"],
-)
+@pytest.mark.parametrize("odd", ["slow exit", "late exception", "stuck in finally"])
 def test_the_cause_is_the_rank_that_raised_and_not_the_first_to_exit(tmp_path, odd):
     needs.package("torch")
-    verdict, report = failed(tmp_path, GLOO.format(odd=odd), "--nproc", 4, "--log-dir", tmp_path, expect=1)
+    verdict, report = failed(tmp_path, "--nproc", 4, "--log-dir", tmp_path, GLOO, odd, expect=1)
     cause = report["cause"]
     assert (cause["kind"], cause["rank"], cause["host"]) == ("exception", 3, os.uname().nodename)
     assert cause["message"] == "ZeroDivisionError: division by zero"
@@ -53,42 +33,41 @@ def test_the_cause_is_the_rank_that_raised_and_not_the_first_to_exit(tmp_path, o
     assert "1 / 0" in cause["detail"]
     assert cause["log"].endswith("rank-3.log")
     assert cause["log"] in verdict
-    if "atexit" not in odd:
+    if odd != "slow exit":
         assert "ranks 0-2 failed after it" in verdict
 
 
 def test_a_rank_that_leaves_early_is_the_cause_of_the_errors_that_follow(tmp_path):
     needs.package("torch")
-    _, report = failed(tmp_path, GLOO.format(odd="pass"), "--nproc", 4, expect=1)
+    _, report = failed(tmp_path, "--nproc", 4, GLOO, "early exit", expect=1)
     assert report["cause"]["rank"] == 3
     assert "exited with status 0" in report["cause"]["message"]
 
 
 def test_a_connection_error_of_its_own_is_not_blamed_on_ranks_that_are_done(tmp_path):
-    source = """
-        import os, time
-        if os.environ["RANK"] == "0":
-            time.sleep(0.5)
-            raise ConnectionRefusedError(1)
-    """
-    assert failed(tmp_path, source, "--nproc", 2, expect=1)[1]["cause"]["rank"] == 0
+    script = program("verdict/refused_after_peer_ends.py")
+    assert failed(tmp_path, "--nproc", 2, script, expect=1)[1]["cause"]["rank"] == 0
 
 
-def test_a_program_that_fails_is_shown_with_its_last_lines(tmp_path):
+def test_a_program_that_fails_is_shown_with_its_last_lines():
     job = run("sh", "-c", "seq 100 >&2; exit 3", expect=3)
     verdict = job.stderr.partition("failed: ")[2]
     assert "exited with status 3" in verdict
     assert "    100\n" in verdict
 
 
-@pytest.mark.parametrize("imported", ["os", "numpy", "mpi4py.MPI", "paddle"])
-def test_a_crash_shows_the_python_stack(tmp_path, imported):
+@pytest.mark.parametrize(
+    ("imported", "preload"), [("os", "auto"), ("numpy", "numpy"), ("mpi4py.MPI", "auto"), ("paddle", "numpy")]
+)
+def test_a_crash_shows_the_python_stack(tmp_path, imported, preload):
     needs.package(imported.partition(".")[0])
-    source = f"import {imported}\nimport ctypes\ndef load():\n    ctypes.string_at(0)\nload()"
-    verdict, report = failed(tmp_path, source, "--nproc", 2, expect=139)
+    name = "verdict/segfault.py"
+    verdict, report = failed(
+        tmp_path, "--nproc", 2, "--preload", preload, program(name), imported, expect=139
+    )
     assert report["cause"]["kind"] == "signal"
     assert "SIGSEGV" in verdict
-    assert 'job.py", line 4, in load' in verdict
+    assert f'segfault.py", line {line_of(name, "string_at")}, in load' in verdict
 
 
 @pytest.fixture
@@ -112,10 +91,12 @@ def memory_limited():
 
 
 def test_sigkill_is_out_of_memory_only_on_evidence(tmp_path, memory_limited):
-    verdict, report = failed(tmp_path, "x = b'x' * (1 << 30)", wrap=memory_limited, expect=137)
+    script = write_script(tmp_path, "x = b'x' * (1 << 30)")
+    verdict, report = failed(tmp_path, script, wrap=memory_limited, expect=137)
     assert report["cause"]["kind"] == "oom"
     assert "peak 200 MiB against a limit of 200 MiB" in verdict
-    verdict, report = failed(tmp_path, "import os\nos.kill(os.getpid(), 9)", wrap=memory_limited, expect=137)
+    script = write_script(tmp_path, "import os\nos.kill(os.getpid(), 9)")
+    verdict, report = failed(tmp_path, script, wrap=memory_limited, expect=137)
     assert report["cause"]["kind"] == "signal"
     assert "ran out of memory" not in verdict
 
@@ -123,25 +104,17 @@ def test_sigkill_is_out_of_memory_only_on_evidence(tmp_path, memory_limited):
 @pytest.mark.parametrize("folder", ["/dev/shm", "."])
 def test_sigbus_points_at_dev_shm_only_when_it_is_full(tmp_path, folder):
     needs.root()
-    source = f"""
-        import mmap, tempfile
-        file = tempfile.TemporaryFile(dir={folder!r})
-        file.truncate(8 << 20)
-        memory = mmap.mmap(file.fileno(), 0)
-        if {folder!r} == ".":
-            file.truncate(0)
-        memory[:] = bytes(8 << 20)
-        """
+    name = "verdict/bus_error.py"
     small_shm = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "sh"]
-    verdict, _ = failed(tmp_path, source, wrap=small_shm, cwd=tmp_path, expect=135)
-    assert "line 7" in verdict
+    verdict, _ = failed(tmp_path, program(name), folder, wrap=small_shm, expect=135)
+    assert f"line {line_of(name, 'memory[:]')}" in verdict
     assert ("/dev/shm is full (it holds 1 MiB)" in verdict) == (folder == "/dev/shm")
 
 
 def test_every_node_shows_and_reports_the_same_verdict(make_cluster, tmp_path):
     cluster = make_cluster(2)
-    source = "import dlaunch\ncomm = dlaunch.init()\nassert comm.rank != 3, 'bad batch'\ncomm.barrier()"
-    command = ["--nnodes", 2, "--nproc", 2, "--store", "tcp://node0:29400", write_script(tmp_path, source)]
+    script = program("verdict/assert_in_rank_3.py")
+    command = ["--nnodes", 2, "--nproc", 2, "--store", "tcp://node0:29400", script]
     jobs = [cluster.launch(host, "--report", host.name, *command) for host in cluster.hosts]
     assert [job.wait() for job in jobs] == [1, 1]
     first, second = (job.stderr.partition("failed: ")[2] for job in jobs)

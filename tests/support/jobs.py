@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ DLAUNCH = [sys.executable, "-m", "dlaunch"]
 
 
 def write_script(folder, source, name="job.py"):
+    """For a few lines. A longer program is a file in tests/programs."""
     path = Path(folder) / name
     path.write_text(textwrap.dedent(source).lstrip("\n"))
     return path
@@ -34,6 +36,11 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def pids(text):
+    """Those that programs have printed, as `pid 12` or `pid=12`."""
+    return [int(pid) for pid in re.findall(r"pid[ =](\d+)", text)]
 
 
 class Job:
@@ -76,6 +83,9 @@ class Job:
     def returncode(self):
         return self.process.returncode
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def expect(self, text, count=1, timeout=60):
         """Wait until `text` has appeared `count` times on either stream."""
         eventually(
@@ -99,7 +109,7 @@ class Job:
     def __exit__(self, *_):
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                family = psutil.Process(self.process.pid).children(recursive=True)
+                family = self.descendants()
                 self.process.kill()
                 with contextlib.suppress(AssertionError):  # the guardian should do it; make sure
                     eventually(lambda: not any(alive(member.pid) for member in family), 5)

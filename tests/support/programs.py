@@ -16,3 +16,10 @@ def program(name):
 def copy_program(folder, name, to="job.py"):
     """A copy at FOLDER/TO, for a test that depends on the program's name or place."""
     return Path(shutil.copy(program(name), Path(folder) / to))
+
+
+def line_of(name, text):
+    """The number of the program's one line that holds `text`."""
+    lines = program(name).read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if text in line)
+    return number

@@ -9,6 +9,8 @@ from urllib.parse import quote
 from support import needs
 from support.jobs import eventually
 
+PASSWORD = "hunter2"
+
 
 class RedisServer:
     """`options` go to redis-server. With `tls`, they must name its certificate."""

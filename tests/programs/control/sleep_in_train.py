@@ -1,0 +1,9 @@
+import time
+
+
+def train():
+    print("ready", flush=True)
+    time.sleep(100)
+
+
+train()

@@ -1,0 +1,5 @@
+def inner():
+    raise ValueError("bad") from KeyError("why")
+
+
+inner()
