@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dlaunch.collectives.external import store_daemon
 from support import needs
 from support.jobs import ROOT, Job, eventually, run, write_script
 from support.programs import program
@@ -30,20 +31,20 @@ def on_one_node(size):
     return [f"{HERE}:{rank}/{size}" for rank in range(size)]
 
 
-def keepers():
+def store_daemons():
     """Those of this test, known by the home that they inherit."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if "keeper.main()" in " ".join(process.cmdline()):
+            if store_daemon.__name__ in " ".join(process.cmdline()):
                 found += [process] * (process.environ().get("HOME") == os.environ["HOME"])
     return found
 
 
 @pytest.fixture(autouse=True)
-def _no_keeper_outlives_its_job():
+def _no_store_daemon_outlives_its_job():
     yield
-    eventually(lambda: not keepers(), 40, "the keeper's end")
+    eventually(lambda: not store_daemons(), 40, "the store daemon's end")
 
 
 def on_both(cluster, command, arguments, env=lambda host: {}):
@@ -177,7 +178,7 @@ def test_paddles_launcher_across_hosts(two_hosts, monkeypatch):
 # srun
 
 
-def test_a_rank_that_has_finalized_mpi_survives_the_keepers_end(slurm):
+def test_a_rank_that_has_finalized_mpi_survives_the_store_daemons_end(slurm):
     script = program("other_launchers/kill_store_daemon_at_exit.py")
     slurm.run("srun", "-N1", "-n2", sys.executable, script)
 

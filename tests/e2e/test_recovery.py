@@ -160,7 +160,7 @@ def test_losing_the_embedded_stores_host_ends_the_job_and_names_the_remedy(make_
         survivors = nodes = [cluster.launch(cluster.infra, *command, env=env)]
         nodes[0].expect("of 3, restart 0", 3)
         rank = psutil.Process(int(re.search(r"rank 0 of .* pid (\d+)", nodes[0].stdout)[1]))
-        agent = next(p for p in rank.parents() if p.cmdline()[-1].endswith("starters.remote"))
+        agent = next(p for p in rank.parents() if p.cmdline()[-1].endswith("remote.node"))
     if fault == "killed":
         agent.kill()
     else:
