@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dlaunch.collectives.device.nvidia import NVIDIA
+from support import needs
 from support.devices import MASKS
 from support.hosts import Cluster
 
@@ -18,6 +19,21 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Skip the slow tier, unless tests are named.")
+
+
+def pytest_configure(config):
+    named = config.args_source == config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+    needs.quick = config.option.quick and not named
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        needs.slow_tier("takes long")
 
 
 @pytest.fixture(scope="session", autouse=True)
