@@ -81,6 +81,7 @@ def test_the_suite_passes_on_the_stand_in(launch, tmp_path, ranks, unified):
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*.json")] == [checks] * ranks
 
 
+@pytest.mark.slow
 def test_ranks_that_race_for_an_empty_cache_leave_one_adapter_for_the_next_job(launch, cache, tmp_path):
     # No compiler ends before all eight have done their work, so that they publish together.
     log = tmp_path / "compilations"
@@ -106,6 +107,7 @@ def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch):
     assert launch(3, script).stdout.count("sum [3.]") == 3
 
 
+@pytest.mark.slow
 def test_the_header_of_another_release_is_found_out(launch, use_header, tmp_path):
     use_header(f"#define STAND_IN_OLD\n{HEADER}")
     job = launch(2, PROGRAMS / "on_xpu.py", tmp_path, "bkcl", expect=1)

@@ -16,6 +16,7 @@ def passed(folder):
     return [json.loads(record.read_text()) for record in folder.glob("*.json")]
 
 
+@pytest.mark.slow
 def test_every_check_passes_without_a_launcher(tmp_path):
     run(PROGRAM, tmp_path, "numpy", command=[sys.executable])
     assert passed(tmp_path) == [CHECKS]

@@ -9,6 +9,7 @@ from support.jobs import run
 PROGRAMS = Path(__file__).parent / "programs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["shared-memory", "mpi"])
 def test_more_than_two_to_the_31_elements_arrive(engine):
     if psutil.virtual_memory().available < 7 << 30:
@@ -17,6 +18,7 @@ def test_more_than_two_to_the_31_elements_arrive(engine):
     assert run("--nproc", 2, script, engine).stdout.count("[4, 7, 10, 13, 16, 19]") == 2
 
 
+@pytest.mark.slow
 def test_dropped_splits_do_not_use_up_mpis_communicators_and_kept_ones_say_so():
     script = PROGRAMS / "many_splits.py"
     assert run("--nproc", 2, script).stdout.count("close() those no longer needed") == 2

@@ -5,6 +5,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from support import needs
 from support.jobs import ROOT, run
 
@@ -18,6 +20,7 @@ def compile_c(output, *arguments):
     return output
 
 
+@pytest.mark.slow
 def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
     extension = compile_c(tmp_path / "native.so", *flags, *SOURCES.glob("*.c"))

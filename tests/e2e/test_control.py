@@ -78,6 +78,7 @@ def test_a_running_job_is_found_shown_and_stopped_without_options(script, home):
     assert "ended with status 143" in run("stacks", job_id, expect=1).stderr
 
 
+@pytest.mark.slow
 def test_among_several_jobs_none_is_guessed(script):
     with (
         Job("--nproc", 1, "--job-id", "one", script) as one,
@@ -93,6 +94,7 @@ def test_among_several_jobs_none_is_guessed(script):
         assert status()["job_id"] == "two"
 
 
+@pytest.mark.slow
 def test_a_killed_job_leaves_its_record_and_a_rerun_keeps_it(script, home):
     with Job("--nproc", 1, "--job-id", "j", script) as job:
         eventually(lambda: any("ready" in path.read_text() for path in home.glob(".local/**/*.json")))
@@ -111,6 +113,7 @@ def test_a_killed_job_leaves_its_record_and_a_rerun_keeps_it(script, home):
     assert re.search(r"attempt 1 failed.*try 0.*job j failed.*try 1.*1 other run.*died", shown, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_record_holds_a_stall_report(home):
     stall = "import dlaunch, signal; c = dlaunch.init(); signal.pause() if c.rank else c.barrier()"
     with Job("--nproc", 2, "--job-id", "j", "--stall-warn", 1, write_script(home, stall)) as job:
@@ -120,6 +123,7 @@ def test_the_record_holds_a_stall_report(home):
     assert "no collective has advanced" in run("status", "j").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_watch_redraws_a_terminal_until_the_job_ends(script, no_color):
     env = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}

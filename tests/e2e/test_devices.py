@@ -48,6 +48,7 @@ def test_more_ranks_than_gpus_run_on_the_cpu_with_a_notice():
     assert "has 2 ranks and 1 GPU is visible" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_driver_that_hangs_is_named_and_does_not_stop_a_job(tmp_path):
     impatient = "from dlaunch.collectives.device import inventory; inventory.LISTING_SECONDS = 1\n"
     command = [sys.executable, "-c", impatient + "from dlaunch.launcher.cli import main; main()"]

@@ -20,6 +20,7 @@ def shown(job, *names):
     return sorted([env.get(name) for name in ("RANK", *names)] for env in environments)
 
 
+@pytest.mark.slow
 def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named():
     script = program("environment/serve_master_port.py")
     with socket.create_server(("127.0.0.1", 0)) as busy:
@@ -129,6 +130,7 @@ def test_paddles_ips_give_each_host_its_place(make_cluster, tmp_path):
     assert json.loads((tmp_path / "node0/workerlog.0").read_text())["env"]["PADDLE_TRAINER_ID"] == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_device_settings")
 def test_paddles_devices_are_the_hosts_numbers():
     show = ("--no-prefix", SHOW)

@@ -12,7 +12,7 @@ import pytest
 from support.jobs import DLAUNCH, Job, alive, eventually, pids, run, write_script
 from support.programs import program
 
-BOTH_STARTS = pytest.mark.parametrize("preload", ["none", "numpy"])
+BOTH_STARTS = pytest.mark.parametrize("preload", [pytest.param("none", marks=pytest.mark.slow), "numpy"])
 
 
 @BOTH_STARTS
@@ -60,6 +60,7 @@ def test_no_process_or_segment_outlives_the_job(preload, ending):
         eventually(lambda: not any(map(os.path.exists, segments)), patience, f"the removal of {segments}")
 
 
+@pytest.mark.slow
 def test_leftover_children_of_a_success_get_the_grace_and_no_more():
     job = run("--grace", 3, program("ending/leave_children.py"), timeout=20)
     assert "uploaded" in job.stdout

@@ -25,6 +25,7 @@ def test_this_machine_is_checked_without_options(tmp_path):
     assert "all-reduce" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_warning_fails_only_a_strict_check():
     few_files = ["sh", "-c", 'ulimit -n 500; exec "$@"', "sh"]
     assert check(wrap=few_files)["status"] == "warn"
@@ -60,6 +61,7 @@ def test_bad_usage_is_no_finding(options, complaint):
     assert complaint in job.stderr and not job.stdout and "Traceback" not in job.stderr
 
 
+@pytest.mark.slow
 def test_the_check_ends_when_no_prober_is_left_to_keep_the_time(tmp_path):
     freeze = (
         "import os, sys\nif any(word.endswith('.prober') for word in sys.orig_argv): os.kill(os.getpid(), 19)"
@@ -70,6 +72,7 @@ def test_the_check_ends_when_no_prober_is_left_to_keep_the_time(tmp_path):
     assert report["status"] == "fail" and report["checks"][-1]["fix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--hosts", "localhost,localhost"]])
 def test_ctrl_c_leaves_nothing_behind(options, tmp_path):
     copy_program(tmp_path, "health/hang_all_reduce.py", "sitecustomize.py")

@@ -71,6 +71,7 @@ def test_the_documented_install_without_mpich_names_every_other_dependency():
     assert set(named.split()) == declared - {"mpich"}
 
 
+@pytest.mark.slow
 def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(wheel, tmp_path):
     environment, empty = tmp_path / "environment", tmp_path / "empty"
     empty.mkdir()
@@ -98,6 +99,7 @@ def test_the_wheel_and_its_declared_dependencies_train_from_an_empty_folder(whee
         assert job.stdout.count("gradient 0.5") == 2
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_without_a_compiler_trains_on_mpi_and_says_so(checkout, tmp_path):
     git = [needs.program("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
     repository, target = (

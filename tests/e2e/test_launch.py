@@ -139,6 +139,7 @@ def test_any_other_failure_is_a_dlaunch_error(act, said):
         dlaunch.launch(lambda: rank() and act(), 2)
 
 
+@pytest.mark.slow
 def test_a_timeout_shows_where_the_ranks_were():
     def dawdle():
         time.sleep(60)
@@ -185,6 +186,7 @@ def test_the_ranks_end_with_their_caller(signum):
         eventually(lambda: not any(alive(member.pid) for member in family), 0 if signum == 2 else 10)
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_output_and_the_cell_that_failed(tmp_path):
     needs.package("ipykernel")
     cells = [

@@ -47,6 +47,7 @@ def test_a_failure_names_its_cause_and_ends_every_stray_but_no_stranger():
         assert alive(stranger.process.pid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_nothing_outlives_the_launcher(signum, status):
     with Job("--nproc", 2, "--grace", "0.5s", STRAYS) as job:  # `&` ignores INT
@@ -57,6 +58,7 @@ def test_nothing_outlives_the_launcher(signum, status):
         eventually(lambda: not any(map(alive, pids(job.stdout))), 10)
 
 
+@pytest.mark.slow
 def test_a_job_is_shown_and_stopped():
     with Job("--nproc", 2, program("control/sleep_in_train.py")) as job:
         job.expect("ready", 2)
@@ -72,6 +74,7 @@ def test_the_pulse_tells_running_python_from_one_long_call():
     assert run(script, command=[sys.executable], timeout=20).stdout == "still, then moving\n"
 
 
+@pytest.mark.slow
 def test_the_health_check_skips_what_only_linux_shows():
     checks = json.loads(run("health-check", "--json").stdout)["checks"]
     skipped = {check["name"] for check in checks if "only on Linux" in check["detail"]}

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from dlaunch.launcher.output.writer import HIGH_WATER
 from support import needs
 from support.jobs import Job, alive, eventually, pids, run, write_script
@@ -36,6 +38,7 @@ def test_a_tqdm_bar_shows_while_it_runs():
     assert re.search(r"\[0\] 100%.* 2/2 .*\n\Z", job.stderr)
 
 
+@pytest.mark.slow
 def test_a_reader_that_never_reads_does_not_hang_supervision(tmp_path):
     reader, writer = os.pipe()
     with Job("--nproc", 2, program("output/flood.py"), HIGH_WATER, stdout=writer, cwd=tmp_path) as job:
@@ -45,6 +48,7 @@ def test_a_reader_that_never_reads_does_not_hang_supervision(tmp_path):
     assert not any(map(alive, pids(job.stderr)))
 
 
+@pytest.mark.slow
 def test_a_slow_reader_loses_nothing(tmp_path):
     reader, writer = os.pipe()
     source = "import sys\nfor n in range(100000): print(n, 'x' * 100)\nprint('end', file=sys.stderr)"

@@ -120,6 +120,7 @@ def checkers(folder, count=1):
     return [int(path.name.removeprefix("checking-")) for path in folder.glob("checking-*")]
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_is_a_failure(tmp_path):
     with hanging(tmp_path, "--node-timeout", 5) as job:
         assert job.wait() == 125
@@ -128,6 +129,7 @@ def test_a_check_that_hangs_is_a_failure(tmp_path):
     assert not alive(*checkers(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 def test_the_checks_end_with_the_launcher(tmp_path, signum):
     with hanging(tmp_path) as job:
@@ -139,6 +141,7 @@ def test_the_checks_end_with_the_launcher(tmp_path, signum):
     assert job.stdout == ""
 
 
+@pytest.mark.slow
 def test_a_schedulers_warning_to_every_process_fails_no_node(tmp_path):
     with hanging(tmp_path) as job:
         for pid in (job.process.pid, *checkers(tmp_path)):

@@ -16,7 +16,7 @@ SCRIPTS = {name: program(f"like_python/{name}.py").read_text() for name in FILES
 }
 
 
-@pytest.mark.parametrize("preload", ["none", "numpy"])
+@pytest.mark.parametrize("preload", [pytest.param("none", marks=pytest.mark.slow), "numpy"])
 @pytest.mark.parametrize(
     ("name", "command"), [*((name, ["job.py"]) for name in SCRIPTS), ("identity", ["-m", "job"])], ids=str
 )

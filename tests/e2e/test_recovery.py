@@ -66,6 +66,7 @@ def test_a_script_recovers_with_fresh_keys_and_ports_and_a_log_for_each_attempt(
     assert ports[0] != ports[1] != ports[2]
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_at_once_backs_off(tmp_path):
     script = write_script(tmp_path, "import time; print(time.monotonic()); raise SystemExit(3)")
     job = run("--nproc", 1, "--max-restarts", 4, script, expect=3)

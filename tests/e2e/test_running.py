@@ -86,6 +86,7 @@ def test_options_have_variables():
     assert len(shown(job)) == 2
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_share_no_port():
     script = program("environment/bind_all_ports.py")
     reader, writer = os.pipe()

@@ -29,6 +29,7 @@ def in_load(text):
 CHATTERING, HOLDING_GIL, FROZEN = map(in_load, ["still here", "PyDLL", "SIGSTOP"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "odd", "says"),
     [
@@ -65,12 +66,14 @@ def test_by_default_a_stall_is_reported_once_and_a_frozen_rank_stays_as_it_was(p
     assert job.stderr.count("dlaunch: stall") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["dlaunch", "torch", "mpi4py"])
 def test_a_silent_job_whose_collectives_advance_is_not_stalled(library):
     job = run("--nproc", 2, "--stall-warn", 2, *scenario(library, "advance"))
     assert "dlaunch: stall" not in job.stderr
 
 
+@pytest.mark.slow
 def test_a_job_at_a_debuggers_prompt_or_without_collectives_is_not_stalled():
     with Job(
         "--nproc", 2, "--stall-timeout", 1.5, *scenario("dlaunch", "debug"), stdin=subprocess.PIPE
@@ -83,6 +86,7 @@ def test_a_job_at_a_debuggers_prompt_or_without_collectives_is_not_stalled():
         assert job.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_mpi_is_named(tmp_path):
     source = "import os\nif os.environ['RANK'] != '1':\n    from mpi4py import MPI"
     job = run("--nproc", 2, "--stall-timeout", 2, write_script(tmp_path, source), expect=124)

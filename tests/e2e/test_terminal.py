@@ -44,6 +44,7 @@ def test_stdin_goes_to_rank_0_alone(tmp_path):
     assert sorted(job.stdout.splitlines()) == ["[0] 'data' False", "[1] '' True"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preload", ["none", "numpy"])
 def test_pdb_works_in_rank_0(tmp_path, shell, preload):
     copy_program(tmp_path, "output/breakpoint_in_rank_0.py")

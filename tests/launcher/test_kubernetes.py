@@ -43,6 +43,7 @@ def test_the_manifest_fits_the_schema(manifest, version):
         kubernetes_validate.validate(manifest["Job"], version, strict=True)
 
 
+@pytest.mark.slow
 def test_the_manifest_trains_with_only_what_it_gives_its_pods(manifest, make_cluster, tmp_path):
     service, name, job = manifest["Service"], manifest["Job"]["metadata"]["name"], manifest["Job"]["spec"]
     pod = job["template"]["spec"]

@@ -260,6 +260,7 @@ def test_waits_outlast_a_cut_connection(backend, store, relay, threads):
     assert (value.result(), barrier.result()) == (b"v", None)
 
 
+@pytest.mark.slow
 def test_a_link_that_falls_silent_is_noticed(backend, relay):
     flaky = backend.connect(relay.url, timeout=0)
     relay.silent = True

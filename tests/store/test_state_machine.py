@@ -23,6 +23,7 @@ REQUESTS = st.one_of(
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), REQUESTS), min_size=20, max_size=80))
+@pytest.mark.slow
 def test_every_request_gets_one_reply_and_leaves_nothing_behind(schedule):
     keyspace = Keyspace(1 << 20)
     machine = StateMachine(keyspace)

@@ -20,6 +20,7 @@ def test_every_check_passes_on_every_rank(tmp_path, options):
     assert [json.loads(record.read_text()) for record in tmp_path.glob("resharding.*.json")] == [checks] * 4
 
 
+@pytest.mark.slow
 def test_training_on_a_2_by_4_mesh_gives_the_weights_of_one_process(tmp_path):
     job = run("--nproc", 8, EXAMPLE, "--save", tmp_path / "mesh.npz")
     run(EXAMPLE, "--save", tmp_path / "alone.npz", command=[sys.executable])

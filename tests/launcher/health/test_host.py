@@ -48,6 +48,7 @@ def test_a_healthy_host_fails_nothing_and_keeps_no_record(tmp_path, monkeypatch)
     assert not (tmp_path / "state").exists()
 
 
+@pytest.mark.slow
 def test_wrong_sums_name_the_rank_and_the_numbers(tmp_path):
     _, checks = examined(
         {"LD_PRELOAD": devices.built("spoiler.so", program("health/spoiler.c")) + "/spoiler.so"}
@@ -58,6 +59,7 @@ def test_wrong_sums_name_the_rank_and_the_numbers(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_missing_library_loses_no_other_check(tmp_path):
     crashing = "#include <stdlib.h>\n__attribute__((constructor)) void start(void) { abort(); }"
     write_script(tmp_path, "raise RuntimeError('unwell')", "psutil.py")
@@ -104,6 +106,7 @@ def test_a_named_python_that_cannot_run_dlaunch_is_one_failure(tmp_path, name, l
     assert failure.fix == "Check that the ranks' Python can import dlaunch"
 
 
+@pytest.mark.slow
 def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):
     needs.root()
     hanging = "#include <unistd.h>\n__attribute__((constructor)) void start(void) { for (;;) pause(); }"
@@ -122,6 +125,7 @@ def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):
     eventually(lambda: not any(one.info["cwd"] == str(tmp_path) for one in psutil.process_iter(["cwd"])))
 
 
+@pytest.mark.slow
 def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
     runtime = devices.built("libxpurt.so", devices.DRIVERS / "xpurt.c", STANDINS / "xpu_memory.c")
     env = {"LD_LIBRARY_PATH": f"{runtime}:{tmp_path}", "STAND_IN_XPUS": "2", "XDG_CACHE_HOME": str(tmp_path)}
@@ -136,6 +140,7 @@ def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
     assert {checks[name].status for name in ("accelerators", "device-library", "all-reduce")} == {"ok"}
 
 
+@pytest.mark.slow
 def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
     idle = "int ncclGetVersion(int *code) { return *code = 23000, 0; }\n" + "".join(
         f"long nccl{name}() {{ return 0; }}\n"

@@ -92,6 +92,7 @@ def test_no_schedule_of_faults_splits_or_hangs_a_job(batch):
     assert min(recoveries, takeovers) >= SEEDS_IN_BATCH // 10, "the faults must bite"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(BATCHES // 2))
 def test_no_schedule_seats_a_node_without_a_fresh_preflight(batch):
     recoveries = left_out = refusals = 0
