@@ -36,6 +36,15 @@ def pytest_runtest_setup(item):
         needs.slow_tier("takes long")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Skips that share a place and a reason take one line of the summary, so give the slow tier one place."""
+    report = yield
+    if report.skipped and isinstance(report.longrepr, tuple) and "slow tier" in report.longrepr[2]:
+        report.longrepr = (needs.__file__, 1, report.longrepr[2])
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory):
     """Keep tests away from the user's own token, records, launcher settings and GPUs."""
