@@ -137,7 +137,8 @@ class RemoteNode:
         asked = self._loop.time()
 
         def check() -> None:
-            if self._console.is_congested(STDERR):  # so we have not been reading
+            # ssh carries both streams in one window, so the answer may be behind either.
+            if any(map(self._console.is_congested, (STDOUT, STDERR))):
                 self.hang_up_if_frozen(patience)
             elif not self.outcome and all(stream.last_output < asked for stream in self.streams):
                 self.hang_up(self._loss(f"its launcher did not answer for {formatting.duration(patience)}"))
