@@ -50,6 +50,10 @@ class Console:
             width = os.get_terminal_size(STDERR).columns or 80
             self.open_line(STDERR, self, f"dlaunch: {text}"[: width - 1].encode() if text else b"")
 
+    def relay(self, stream: int, lines: Sequence[bytes]) -> None:
+        """For a launcher that takes these lines out again, so a progress bar is not ended for them."""
+        self._writers[stream].write(stream, self._screens[stream].lines_over(lines))
+
     # The ranks' output
 
     def lines(self, stream: int, source: object, prefix: bytes, lines: Sequence[bytes]) -> None:

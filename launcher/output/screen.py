@@ -24,6 +24,10 @@ class Screen:
         self._owner, self._shown = None, b""
         return (b"\n" + prefix).join([first, *lines[1:]]) + b"\n"
 
+    def lines_over(self, lines: Sequence[bytes]) -> bytes:
+        """In place of the open line, whoever holds it."""
+        return self.lines(self._owner, b"", lines)
+
     def open_line(self, source: object, text: bytes) -> bytes:
         data = self._replace_open_line(source, text)
         self._owner, self._shown = (source, text) if text else (None, b"")

@@ -100,7 +100,7 @@ class Node:
     def send(self, message: NodeMessage, stream: int = STDERR) -> None:
         lines = protocol.encode(message, self._request.mark)
         if self._console:
-            self._console.lines(stream, None, b"", lines)
+            self._console.relay(stream, lines)
             return
         with contextlib.suppress(BrokenPipeError), open(stream, "wb", closefd=False) as file:
             file.write(b"\n".join([*lines, b""]))
