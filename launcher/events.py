@@ -75,6 +75,13 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class LoginsPending:
+    """Repeated for as long as it holds."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class NodesStarted:
     """The listed hosts are ready, and join."""
 
@@ -95,7 +102,7 @@ class JobEnded:
 
 
 Event = (StoreLocated | Waiting | Joined | AttemptStarted | AttemptFailed | Stalled) | (
-    Notice | Message | Sampled | NodesStarted | HostFailed | JobEnded
+    Notice | Message | Sampled | LoginsPending | NodesStarted | HostFailed | JobEnded
 )
 # It is called on the event loop, and must not block.
 Subscriber = Callable[[Event], None]

@@ -140,6 +140,8 @@ class HealthCheck:
         match event:
             case events.NodesStarted(hosts):
                 self._nnodes, self._expected_hosts = (len(hosts), len(hosts)), hosts
+            case events.LoginsPending(text):
+                self._on_progress(CheckProgress(text, 0, 1))
             case events.Waiting(text):
                 self._on_progress(CheckProgress(f"waiting: {text}", 0, 1))
             case events.Joined(attempt):

@@ -39,6 +39,8 @@ class StatusReporter:
                 self._say_once(*notes)
             case events.Notice(text):
                 self._say_once(text)
+            case events.LoginsPending(text):
+                self._console.say(text)
             case events.AttemptStarted():
                 self._console.say(_describe_start(event))
             case events.AttemptFailed(outcome):

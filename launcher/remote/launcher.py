@@ -135,7 +135,7 @@ class SshLauncher:
 
     def _name_slow_logins(self) -> None:
         if late := [node.host.login for node in self._late()]:
-            self._events.publish(events.Notice(f"waiting for the login to {formatting.some(late)}"))
+            self._events.publish(events.LoginsPending(f"waiting for the login to {formatting.some(late)}"))
 
     def _give_up_logins(self) -> None:
         why = f"no answer within --join-timeout {formatting.duration(self._config.join_timeout)}"
