@@ -9,8 +9,7 @@ from collections import Counter
 from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device_engines import DeviceEngines
-from dlaunch.collectives.engines.engine import Engine
-from dlaunch.collectives.engines.solo import SoloEngine
+from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.topology import Topology
 
@@ -49,7 +48,7 @@ def form_group(
         topology = context.topology.subgroup(ranks)
         # Every member decides alike. Nodes may share a machine, so only a probe can rule that out.
         if topology.on_one_node or not _same_machine or _same_machine.issuperset(ranks):
-            from dlaunch.collectives.engines.shared.joining import try_shared_memory  # it needs MPI running
+            from dlaunch.collectives.engines.shm.attach import try_shared_memory  # it needs MPI running
 
             shm, seen = try_shared_memory(mpi, context.shm_prefix + group_id.hex(), context.rank)
             host = shm or mpi

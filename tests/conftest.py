@@ -1,12 +1,17 @@
 import contextlib
 import os
+import signal
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from dlaunch.collectives.device.nvidia import NVIDIA
+from support import needs
 from support.devices import MASKS
 from support.hosts import Cluster
+
+collect_ignore = ["programs"]
 
 USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -14,6 +19,30 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Skip the slow tier, unless tests are named.")
+
+
+def pytest_configure(config):
+    named = config.args_source == config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+    needs.quick = config.option.quick and not named
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        needs.slow_tier("takes long")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Skips that share a place and a reason take one line of the summary, so give the slow tier one place."""
+    report = yield
+    if report.skipped and isinstance(report.longrepr, tuple) and "slow tier" in report.longrepr[2]:
+        report.longrepr = (needs.__file__, 1, report.longrepr[2])
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +55,14 @@ def _private_home(tmp_path_factory):
             if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _jobs_get_default_signals():
+    """After `&` or nohup, jobs would inherit ignored signals. A handler is not inherited."""
+    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(signum) == signal.SIG_IGN:
+            signal.signal(signum, lambda *_: None)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,6 +88,15 @@ def gpus(monkeypatch):
     else:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", USERS_MASK)
     return NVIDIA.visible(os.environ) or pytest.skip("needs an accelerator: an NVIDIA GPU")
+
+
+@pytest.fixture
+def closed_port():
+    """A port of 127.0.0.1 that refuses connections, and that only this test may go on to listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from support import needs
 from support.jobs import ROOT, run
 
-SOURCES = ROOT / "collectives/engines/shared"
+SOURCES = ROOT / "collectives/engines/shm"
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -18,6 +20,7 @@ def compile_c(output, *arguments):
     return output
 
 
+@pytest.mark.slow
 def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
     extension = compile_c(tmp_path / "native.so", *flags, *SOURCES.glob("*.c"))
@@ -30,7 +33,7 @@ def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers
 
 
 def test_the_memory_ordering_leaves_no_race(tmp_path):
-    sources = [PROGRAMS / "threads.c", SOURCES / "steps.c", SOURCES / "meeting.c"]
+    sources = [PROGRAMS / "threads.c", SOURCES / "collectives.c", SOURCES / "barrier.c"]
     program = compile_c(tmp_path / "threads", "-fsanitize=thread", "-pthread", *sources)
     # The sanitizer cannot cope with the wide address randomisation of newer kernels.
     done = subprocess.run([needs.program("setarch"), "-R", program], capture_output=True, text=True)

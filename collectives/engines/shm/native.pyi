@@ -1,0 +1,56 @@
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from numpy import dtype
+from numpy.typing import NDArray
+
+MAX_RANKS: int
+# Outcomes. Any other that `raise_error` gets is a disagreement.
+ABORTED: int
+BUSY: int
+# Kinds of call. Any other is an all-gather.
+BARRIER: int
+ALL_REDUCE: int
+REDUCE_SCATTER: int
+BROADCAST: int
+REDUCE: int
+EXCHANGE: int
+
+def offset(rank: int, buffer_bytes: int, /) -> int:
+    """Where a rank's part of the segment begins. For the group's size, the segment's length."""
+
+def reductions() -> list[tuple[str, str]]:
+    """Each dtype and op. A reduction is named by its place here."""
+
+def find_mismatches(
+    ndarray: type, shapes: list[tuple[int, ...]], dtypes: list[dtype[Any]], arrays: Sequence[object], /
+) -> list[int]:
+    """The indices in a list of all but packed, writable ndarrays of these shapes and these very dtypes."""
+
+def transfer(arrays: Sequence[NDArray[Any]], flat: NDArray[Any], itemsize: int, inwards: bool, /) -> None:
+    """Copy a tuple of packed arrays into a flat one of their dtype, or back."""
+
+class Segment:
+    """Every method releases the GIL. `send` and `recv` are addresses."""
+
+    def __new__(
+        cls,
+        fd: int,
+        start: int,  # in the file, which is zero from there
+        rank: int,
+        size: int,
+        buffer_bytes: int,
+        oversubscribed: bool,
+        fast_paths: dict[str, dict[dtype[Any], int]],
+        idle: Callable[[], bool],  # called between sleeps; true asks to be called again soon
+        raise_error: Callable[[int, int, int, int, int, int], NoReturn],
+        /,
+    ) -> Segment: ...
+    def agree(self, kind: int, reduction: int = 0, root: int = 0, nbytes: int = 0, /) -> None: ...
+    def all_reduce(self, send: int, recv: int, nbytes: int, reduction: int, /) -> None: ...
+    def try_all_reduce(self, x: NDArray[Any], out: NDArray[Any], op: str) -> bool: ...
+    def reduce_scatter(
+        self, send: int, recv: int, counts: Sequence[int], itemsize: int, reduction: int, /
+    ) -> None: ...
+    def all_gather(self, send: int, recv: int, counts: Sequence[int], itemsize: int, /) -> None: ...
+    def broadcast(self, send: int, recv: int, nbytes: int, root: int, /) -> None: ...
