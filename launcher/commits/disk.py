@@ -1,0 +1,173 @@
+"""--state-dir. Every later release must read these files.
+
+    step-00000120-ORIGIN-SERIAL/
+        commit.json                              the version, the step and the layout of the ranks
+        rank-R.safetensors                       each rank's own values, and its pieces of sharded ones
+        shared-I-of-N.safetensors                the replicated values
+        node-K.json, shared.json                 each lists the sizes and checksums of some of those
+
+A list is written after the files that it names, so a commit without all of its lists is incomplete.
+All calls block.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dlaunch.launcher import codec
+from dlaunch.launcher.commits.memory import Buffer, Digest, Part
+from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.rendezvous.commit_messages import Commit
+
+FORMAT = 1
+_FOLDER = re.compile(r"step-(\d{8,18})-([\w.-]+)-(\d{1,18})", re.ASCII)
+_LIST = re.compile(r"(node-\d+|shared)\.json")
+_LOCK = ".lock-"
+
+
+@dataclass(frozen=True)
+class _Description:
+    version: int
+    commit: Commit | None = None
+
+
+@dataclass(frozen=True)
+class _PartList:
+    parts: dict[str, Digest]
+
+
+@dataclass
+class SavedCommit:
+    commit: Commit  # without a layout if its description cannot be read
+    parts: dict[str, Digest] = field(default_factory=dict)
+    lists: set[str] = field(default_factory=set)  # that have been read; they never change
+
+
+class StateFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.saved: dict[str, SavedCommit] = {}
+        self._lock: int | None = None
+
+    def scan(self) -> None:
+        found = (self._scan(match) for match in map(_FOLDER.fullmatch, os.listdir(self.path)) if match)
+        self.saved = {saved.commit.name: saved for saved in found}
+
+    def _scan(self, match: re.Match[str]) -> SavedCommit:
+        folder, saved = os.path.join(self.path, match[0]), self.saved.get(match[0])
+        if saved is None or not saved.commit.layout:
+            saved = SavedCommit(self._describe(folder) or Commit(int(match[3]), int(match[1]), match[2], []))
+        saved = SavedCommit(saved.commit, dict(saved.parts), set(saved.lists))  # another thread reads the old
+        with contextlib.suppress(OSError):
+            for name in set(filter(_LIST.fullmatch, os.listdir(folder))) - saved.lists:
+                with contextlib.suppress(OSError, ValueError, RecursionError):
+                    saved.parts |= codec.loads(_PartList, _read(os.path.join(folder, name))).parts
+                    saved.lists.add(name)
+        return saved
+
+    def _describe(self, folder: str) -> Commit | None:
+        try:
+            description = codec.loads(_Description, _read(os.path.join(folder, "commit.json")))
+        except (OSError, ValueError, RecursionError):
+            return None
+        if description.version > FORMAT:
+            raise UsageError(f"{folder} was written by a later dlaunch; upgrade, or use another --state-dir")
+        commit = description.commit
+        is_sound = commit and commit.name == os.path.basename(folder) and {*map(len, commit.layout)} == {2}
+        return commit if is_sound else None
+
+    def lock(self, run: str) -> None:
+        """A job's nodes share a lock on a file of that job's, which goes with the last of them."""
+        if self._lock is not None:
+            return
+        own = os.path.join(self.path, _LOCK + run)
+        while self._lock is None or not os.path.exists(own):  # another job may take it for stale just now
+            self._lock = os.open(own, os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        for name in os.listdir(self.path):
+            if name.startswith(_LOCK) and name != _LOCK + run and not self._remove_if_stale(name):
+                raise UsageError(f"another job is using --state-dir {self.path}; stop it, or use another folder")
+
+    def unlock(self, run: str) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._remove_if_stale(_LOCK + run)
+
+    def _remove_if_stale(self, name: str) -> bool:
+        try:
+            with open(os.path.join(self.path, name), "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(file.name)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def load(self, commit: str, name: str, buffer: Buffer) -> Part | None:
+        """None if it is damaged."""
+        part = Part(buffer, self.saved[commit].parts[name])
+        try:
+            with open(os.path.join(self.path, commit, f"{name}.safetensors"), "rb") as file:
+                is_whole = os.fstat(file.fileno()).st_size == part.digest.size and file.readinto(part.data)
+        except FileNotFoundError:
+            return None
+        return part if is_whole and part.is_intact() else None
+
+    def write(self, commit: Commit, list_name: str, parts: Mapping[str, Part]) -> bool:
+        """False if another node has written these, or is about to."""
+        folder = os.path.join(self.path, commit.name)
+        os.makedirs(folder, exist_ok=True)
+        claim, part_list = os.path.join(folder, f".{list_name}.claim"), os.path.join(folder, f"{list_name}.json")
+        try:
+            os.close(os.open(claim, os.O_CREAT | os.O_EXCL, 0o666))
+        except FileExistsError:
+            return False
+        try:
+            if os.path.exists(part_list):
+                return False
+            _write(os.path.join(folder, "commit.json"), codec.dumps(_Description(FORMAT, commit)))
+            for name, part in parts.items():
+                _write(os.path.join(folder, f"{name}.safetensors"), part.data)
+            _write(part_list, codec.dumps(_PartList({name: part.digest for name, part in parts.items()})))
+            for path in (folder, self.path):
+                _sync_folder(path)
+        finally:
+            os.unlink(claim)
+        return True
+
+    def remove_before(self, commit: Commit, keep: str) -> None:
+        for name, saved in self.saved.items():
+            if saved.commit.serial < commit.serial and name != keep:
+                shutil.rmtree(os.path.join(self.path, name), ignore_errors=True)  # other nodes are at it too
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _write(path: str, data: bytes | memoryview) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}.draft"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(fd)
+    finally:
+        os.close(fd)

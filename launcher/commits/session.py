@@ -1,0 +1,235 @@
+"""One attempt's commits on this node: the agent's side of what client.py does in each rank.
+
+    buffers to every rank ──► all have written ──► checksums ──► a copy to the next node ──► secured
+          ▲                                                                                    │
+          └────────────────────── the coordinator: every node has secured it ◄─────────────────┘
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import socket
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from dlaunch.launcher import codec
+from dlaunch.launcher.child import channel
+from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
+from dlaunch.launcher.commits.holder import CommitHolder, DamagedPart
+from dlaunch.launcher.commits.memory import Buffer, Digest, Part, own_name, shared_name, shared_names
+from dlaunch.launcher.events import Notice, Subscriber
+from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY, Commit, Secured, Sources
+from dlaunch.launcher.rendezvous.commit_tracker import different_steps
+from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.launcher.tasks import Tasks, in_thread
+from dlaunch.store import Store, StoreError
+from dlaunch.store.address import join_host_port
+from dlaunch.store.retry import Deadline, backoff, persist
+
+
+class CommitSession:
+    def __init__(
+        self, holder: CommitHolder, assignment: Assignment, nproc: int, store: Store, publish: Subscriber, tasks: Tasks
+    ) -> None:
+        self._holder, self._assignment, self._publish, self._tasks = holder, assignment, publish, tasks
+        self._store, self._closed = store.prefixed(assignment.key_prefix), threading.Event()
+        self._ranks = range(assignment.first_rank, assignment.first_rank + nproc)
+        self._origin = assignment.key_prefix.replace("/", "-")
+        self._serial = assignment.first_serial
+        self._interval = assignment.resume.commit.interval if assignment.resume else 1
+        self._channels: dict[int, ChildChannel] = {}
+        self._opened: set[int] = set()
+        self._restored: set[int] = set()
+        self._told: set[tuple[int, str]] = set()
+        self._buffers: dict[str, Buffer] = {}  # that ranks may be writing to
+        self._written: dict[int, ChildMessage] = {}
+        self._reads: dict[str, asyncio.Future[ChildMessage | Part]] = {}
+        self._buddy: str | None = "" if assignment.nnodes > 1 else None  # its address, once that is known
+        self._summed, self._copied = asyncio.Event(), asyncio.Event()
+        self._summed.set()
+        self._copied.set()
+        resumed = assignment.resume and assignment.resume.commit.name
+        holder.memory.drop(lambda commit: commit.name != resumed)
+        holder.memory.keep_free([name for rank in self._ranks for name in self._names(rank)])
+        holder.own_node_rank[self._origin] = assignment.node_rank
+        self._held_before = {name for held in holder.memory for name in held.parts}
+
+    def attach(self, rank: int) -> int:
+        """Returns the rank's end."""
+        ours, theirs = socket.socketpair()
+        self._channels[rank] = ChildChannel(ours, functools.partial(self._on_message, rank))
+        return theirs.detach()
+
+    def obey(self) -> None:
+        """The holder's latest order."""
+        order = self._holder.order
+        if order.attempt != self._assignment.attempt:
+            return
+        if order.stable >= self._serial:
+            self._serial, self._interval, self._written = order.stable + 1, order.interval, {}
+            for rank in self._ranks:
+                self._give_buffers(rank)
+        flags = {"pause": order.pause, "over": order.over, "refused": order.refusal}
+        for rank, event in [(rank, event) for rank in self._opened for event in flags if flags[event]]:
+            if (rank, event) not in self._told:
+                self._told.add((rank, event))
+                self._send(rank, event, reason=order.refusal)
+
+    async def settle(self, *, with_copy: bool) -> None:
+        """The ranks have ended. Returns once the coordinator can be told all that this node holds."""
+        for rank_channel in self._channels.values():
+            rank_channel.drain()
+        await (self._copied if with_copy else self._summed).wait()
+        await self._holder.rescan()
+
+    def close(self) -> None:
+        """Only once no process of the attempt is left, since one might write to its buffers."""
+        self._closed.set()
+        for rank_channel in self._channels.values():
+            rank_channel.close()
+        while self._buffers:
+            self._holder.memory.give_back(*self._buffers.popitem())
+
+    def _names(self, rank: int) -> tuple[str, str]:
+        return own_name(rank), shared_name(rank - self._ranks.start, len(self._ranks))
+
+    def _send(self, rank: int, event: str, fds: Sequence[int] = (), **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # it has died, which the supervisor hears of
+            channel.send(self._channels[rank].socket, {"event": event, **fields}, fds)
+
+    def _on_message(self, rank: int, message: ChildMessage) -> None:
+        match message.get("do"):
+            case "open" if rank in self._opened:
+                self._send(rank, "refused", reason="this rank has made a State already, and can have only one")
+            case "open":
+                self._open(rank)
+            case "read":
+                self._tasks.start(self._read(rank, message["part"]))
+            case "restored":
+                self._on_restored(rank)
+            case "commit":
+                self._written[rank] = message
+                if len(self._written) == len(self._ranks):
+                    self._on_all_written()
+
+    # Starting and restoring
+
+    def _open(self, rank: int) -> None:
+        assignment, resume = self._assignment, self._assignment.resume
+        if not self._opened:
+            self._holder.listen()
+            self._holder.update(attempt=assignment.attempt, secured=None)
+            if self._buddy is not None:
+                self._tasks.start(self._announce_port())
+            if assignment.attempt and not resume:
+                self._publish(Notice("starting from step 0: no commit has been complete yet"))
+        self._opened.add(rank)
+        point = resume and {
+            "step": resume.commit.step,
+            "world_size": resume.commit.nodes[-1].stop,
+            "shared_parts": resume.shared_parts,
+        }
+        # The first commit comes soon: a lost node may have taken the second copy of this one with it.
+        self._send(rank, "opened", resume=point, interval=1)
+        self._give_buffers(rank)
+        self.obey()
+
+    async def _announce_port(self) -> None:
+        address = join_host_port(self._assignment.address, self._holder.status.port).encode()
+        key = f"commit-holder/{self._assignment.node_rank}"
+        with contextlib.suppress(StoreError):  # the rendezvous judges the store
+            await in_thread(lambda: persist(lambda: self._store.set(key, address), self._closed))
+
+    async def _get(self, key: str) -> bytes:
+        try:
+            return await in_thread(lambda: self._store.get(key, timeout=self._holder.patience))
+        except StoreError as error:
+            raise OSError(str(error)) from None
+
+    async def _read(self, rank: int, part: str) -> None:
+        if part not in self._reads:  # all of a node's ranks ask for the replicated values
+            self._reads[part] = asyncio.get_running_loop().create_future()
+            await self._obtain(part)
+        if isinstance(found := await self._reads[part], Part):
+            self._send(rank, "part", [found.buffer.fd], size=found.digest.size)
+        else:
+            self._send(rank, "part", **found)
+
+    async def _obtain(self, part: str) -> None:
+        resume, (kind, _, number) = self._assignment.resume, part.partition("-")
+        assert resume, "a rank reads only what it was told to resume from"
+        commit, index = resume.commit, int(number)
+        name = own_name(index) if kind == "rank" else shared_name(index, resume.shared_parts)
+        try:
+            sources = codec.loads(Sources, await self._get(SOURCES_KEY))
+            node = next((n for n, ranks in enumerate(commit.nodes) if index in ranks), 0)
+            listed = sources.own[node] if kind == "rank" else sources.shared
+            at = self._assignment.node_rank % len(listed)  # so that nodes do not all ask the same one
+            self._reads[part].set_result(await self._holder.obtain(commit, name, [*listed[at:], *listed[:at]]))
+        except OSError as error:
+            self._reads[part].set_result({"error": str(error)})
+        except DamagedPart:  # the rank waits, and the coordinator begins again from an earlier commit
+            self._holder.update(damaged=sorted({*self._holder.status.damaged, commit.name}))
+
+    def _on_restored(self, rank: int) -> None:
+        """Of what was fetched, only this node's own share stays."""
+        self._restored.add(rank)
+        if (resume := self._assignment.resume) and len(self._restored) == len(self._ranks):
+            kept = {*self._held_before, *map(own_name, self._ranks), *shared_names(resume.shared_parts)}
+            self._reads.clear()
+            for held in self._holder.memory:
+                if held.commit == resume.commit:
+                    held.parts = {name: part for name, part in held.parts.items() if name in kept}
+            self._holder.update()
+
+    # Committing
+
+    def _give_buffers(self, rank: int) -> None:
+        buffers = {name: self._holder.memory.take_buffer(name) for name in self._names(rank)}
+        self._buffers |= buffers
+        self._send(rank, "buffers", [buffer.fd for buffer in buffers.values()], interval=self._interval)
+
+    def _on_all_written(self) -> None:
+        written = self._written
+        if len(steps := {message["step"] for message in written.values()}) > 1:
+            for rank in self._ranks:
+                self._send(rank, "refused", reason=different_steps(steps))
+            return
+        commit = Commit(self._serial, steps.pop(), self._origin, self._assignment.layout, self._interval)
+        proposed = max(message["interval"] for message in written.values())
+        sizes = {n: s for rank in written for n, s in zip(self._names(rank), written[rank]["sizes"], strict=True)}
+        buffers, self._buffers = self._buffers, {}
+        secured = Secured(commit, proposed, any(message["paused"] for message in written.values()))
+        self._summed.clear()
+        self._copied.clear()
+        self._tasks.start(self._secure(secured, buffers, sizes))
+
+    async def _secure(self, secured: Secured, buffers: dict[str, Buffer], sizes: dict[str, int]) -> None:
+        def add_checksums() -> dict[str, Part]:
+            return {name: Part(each, Digest.of(each.view(sizes[name]))) for name, each in buffers.items()}
+
+        held = self._holder.memory.add(secured.commit, await in_thread(add_checksums))
+        self._summed.set()
+        if self._buddy is not None:
+            self._holder.update()
+            with self._holder.memory.reading(held):
+                await self._copy(secured.commit, {name: held.parts[name] for name in map(own_name, self._ranks)})
+        self._holder.update(secured=secured)
+        self._copied.set()
+
+    async def _copy(self, commit: Commit, parts: dict[str, Part]) -> None:
+        buddy = (self._assignment.node_rank + 1) % self._assignment.nnodes
+        deadline, pauses = Deadline(self._holder.patience), backoff(0.05, 1.0)
+        while True:
+            try:
+                self._buddy = self._buddy or (await self._get(f"commit-holder/{buddy}")).decode()
+                return await self._holder.copy_to(self._buddy, commit, parts)
+            except OSError as error:
+                if not deadline.left:
+                    where, self._buddy = self._buddy or f"node {buddy}", None
+                    text = f"warning: cannot copy commits to {where}: {error}. In this attempt, the state would"
+                    return self._publish(Notice(f"{text} not survive the loss of node {self._assignment.node_rank}"))
+            await asyncio.sleep(next(pauses))

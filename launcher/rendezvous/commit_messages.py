@@ -1,0 +1,91 @@
+"""What nodes and the coordinator tell each other about commits. The bytes go another way: see commits/."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+# Under the attempt's keys: the `Sources` of the commit that it resumes from.
+SOURCES_KEY = "commit-sources"
+
+
+@dataclass(frozen=True)
+class Commit:
+    serial: int  # rises with each commit, across attempts and launches
+    step: int
+    origin: str  # the attempt that made it
+    layout: list[list[int]]  # of that attempt: [nodes, ranks on each] for each run of equal nodes
+    interval: int = 1  # steps between commits, as the ranks had agreed by then
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08}-{self.origin}-{self.serial}"
+
+    @property
+    def nodes(self) -> list[range]:
+        """The ranks of each."""
+        found: list[range] = []
+        for nproc in (nproc for nodes, nproc in self.layout for _ in range(nodes)):
+            first = found[-1].stop if found else 0
+            found.append(range(first, first + nproc))
+        return found
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one node has of a commit."""
+
+    commit: Commit
+    node_ranks: list[int]  # those whose ranks' own parts it has
+    shared_parts: int  # all of the replicated values, in this many parts; or 0
+    on_disk: bool = False
+
+
+@dataclass(frozen=True)
+class Secured:
+    """The node's latest commit that all its ranks have written, and that another node has a copy of."""
+
+    commit: Commit
+    proposed_interval: int
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class CommitStatus:
+    holdings: list[Holding] = field(default_factory=list)
+    port: int = 0  # where it serves them
+    attempt: int = -1  # the last in which a rank here made a State
+    secured: Secured | None = None  # in that attempt
+    is_saving: bool = False
+    damaged: list[str] = field(default_factory=list)  # commits with a part whose every copy fails its checksum
+
+
+@dataclass(frozen=True)
+class Save:
+    name: str
+    previous: str  # the newest that is whole on disk already. All other earlier ones may go
+    with_copies: bool  # also write other nodes' parts, in case they cannot
+
+
+@dataclass(frozen=True)
+class CommitOrder:
+    attempt: int
+    stable: int = 0  # the serial of the latest commit that all nodes have secured; earlier ones may go
+    interval: int = 1
+    pause: bool = False  # the ranks are to stop after their next commit
+    over: bool = False  # a rank has ended, so no further commit can be complete
+    refusal: str = ""
+    save: Save | None = None
+
+
+@dataclass(frozen=True)
+class Resume:
+    commit: Commit
+    shared_parts: int
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The "host:port" of nodes that have each piece."""
+
+    own: list[list[str]]  # by node rank
+    shared: list[str]
