@@ -34,7 +34,10 @@ def assert_gone(family):
     eventually(lambda: not any(alive(member.pid) for member in family), 10, "the end of every process")
 
 
-@pytest.mark.parametrize(("helper", "preload"), [(0, "none"), (0, "numpy"), (1, "numpy")])
+@pytest.mark.parametrize(
+    ("helper", "preload"),
+    [(1, "numpy"), *(pytest.param(0, each, marks=pytest.mark.slow) for each in ("none", "numpy"))],
+)
 @pytest.mark.parametrize("ending", ["success", "TERM", "INT INT", "QUIT", "KILL"])
 def test_a_stopped_helper_neither_holds_up_the_end_nor_outlives_it(tmp_path, helper, preload, ending):
     with start(tmp_path, "--grace", "5m", "--stall-warn", 4, preload=preload) as job:

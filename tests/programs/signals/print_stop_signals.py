@@ -14,4 +14,5 @@ def note(signum, frame):
 for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
     signal.signal(signum, note)
 print("ready")
-time.sleep(600)
+while True:  # Python runs no handler for a signal that comes just before a sleep, until the sleep ends
+    time.sleep(0.1)
