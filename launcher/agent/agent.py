@@ -26,6 +26,7 @@ R = TypeVar("R", bound=io.Reply)
 PREPARE_TIMEOUT = 600.0  # the fork server may be importing from a slow file system
 HELPER_TIMEOUT = 60.0
 SWEEP_TIMEOUT = 10.0  # the guardian gives up on a process after 5 s
+_SETTLE_TIMEOUT = 15.0
 _WAKE_PERIOD = 0.5
 _QUIET_WAIT = 1.0
 _LAST_TERM = 1.0
@@ -58,6 +59,7 @@ class Agent:
             await self._watch()
             if self._ranks.halt:
                 await self._stop(self._ranks.halt)
+            await self._settle_commits()
             # The coordinator decides once every node has said this. Its decision is the next order.
             self.member.ranks_ended(self._runtime.renew_ports())
 
@@ -103,6 +105,12 @@ class Agent:
                 self._say(f"killing {names}: still running after --grace {grace}")
             self._ranks.expect_deaths()
         await self._end_leftovers()
+
+    async def _settle_commits(self) -> None:
+        """Without the last of them the job resumes from the one before, so this is not worth a long wait."""
+        self._replies.clear()
+        self._runtime.perform(io.SettleCommits(with_copy=self.member.status.stop is not None))
+        await self._within(_SETTLE_TIMEOUT, lambda: io.CommitsSettled in self._replies or self._killing)
 
     async def _finish(self, outcome: Outcome) -> None:
         if outcome.cause or not self._needs_sweep:
@@ -213,6 +221,8 @@ class Agent:
             self._on_signal(event)
         elif isinstance(event, io.StopRequested):
             self.member.stop(signal.SIGTERM, event.reason, whole_job=True)
+        elif isinstance(event, io.RestartRequested):
+            self.member.request_restart()
         elif isinstance(event, io.AttemptFault):
             self.member.rank_failed(event.failure)
         elif isinstance(event, io.NodeFault):

@@ -16,8 +16,9 @@ from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.store_host import StoreHost
-from dlaunch.launcher.agent.tasks import Tasks, in_thread
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
+from dlaunch.launcher.child.channel import STATE_FD
+from dlaunch.launcher.commits.service import CommitService
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import packages_of
@@ -29,6 +30,7 @@ from dlaunch.launcher.output import routing
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store.retry import persist
 
 _SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
@@ -44,6 +46,7 @@ class AgentServices:
     store: StoreHost
     spawner: Spawner
     console: Console
+    commits: CommitService
     post: Callable[[Input], None]  # to the agent
 
 
@@ -132,6 +135,7 @@ class Attempt:
         rank = self.ranks[number] = Rank(number, self.host, self.log_path(number), self.oom, services.post)
         env, fds = self._manager.attach(number)
         env |= rank_env.rank_environment(config, assignment, self._facts, local_rank)
+        fds[STATE_FD] = services.commits.attach(number)
         if config.error_files:
             with contextlib.suppress(OSError):  # torch then logs the exception, and the verdict has it anyway
                 env["TORCHELASTIC_ERROR_FILE"] = self._error_file(rank)

@@ -27,6 +27,8 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
         UNIFIED_COMM: str(config.unified_comm).lower(),
     }
+    if rendezvous.state_dir:
+        settings["--state-dir"] = "given"
     if config.master_port:
         settings["--master-port"] = str(config.master_port)
     versions = _versions(config) if rendezvous.max_nodes > 1 else {}

@@ -8,6 +8,7 @@ from typing import Protocol
 from dlaunch.launcher.agent.supervisor import PrepareStop, SignalRank, SpawnRank, SupervisorInput
 from dlaunch.launcher.events import Event
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
 from dlaunch.launcher.rendezvous.member import Elect, MemberInput, RunPreflight, Send
 from dlaunch.launcher.rendezvous.messages import Assignment
 
@@ -56,6 +57,18 @@ class Swept:
 
 
 @dataclass(frozen=True)
+class SettleCommits:
+    """The ranks have ended. Report what they had committed, and then answer with `CommitsSettled`."""
+
+    with_copy: bool  # this node is about to leave, so another must have its last commit
+
+
+@dataclass(frozen=True)
+class CommitsSettled:
+    pass
+
+
+@dataclass(frozen=True)
 class WakeHelpers:
     """Continue the guardian and the fork server, should they be stopped."""
 
@@ -80,6 +93,11 @@ class StopRequested:
 
 
 @dataclass(frozen=True)
+class RestartRequested:
+    pass
+
+
+@dataclass(frozen=True)
 class AttemptFault:
     """Something other than a rank's end fails the attempt, such as a stall."""
 
@@ -93,11 +111,20 @@ class NodeFault:
     failure: Failure
 
 
-Reply = AttemptPrepared | PreflightDone | Leftovers | LeftoversEnded | Swept
-Input = MemberInput | SupervisorInput | Reply | Signalled | StopRequested | AttemptFault | NodeFault
+Reply = AttemptPrepared | PreflightDone | Leftovers | LeftoversEnded | Swept | CommitsSettled
+Input = (
+    MemberInput
+    | SupervisorInput
+    | Reply
+    | Signalled
+    | StopRequested
+    | RestartRequested
+    | AttemptFault
+    | NodeFault
+)
 Action = (
     (Send | Elect | RunPreflight | PrepareAttempt | SpawnRank | PrepareStop | SignalRank)
-    | (SignalLeftovers | Sweep | WakeHelpers | KillHelpers)
+    | (SignalLeftovers | Sweep | WakeHelpers | KillHelpers | CommitOrder | SettleCommits)
     | Event
 )
 

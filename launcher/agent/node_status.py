@@ -12,15 +12,15 @@ from collections.abc import Callable, Collection
 from dlaunch.launcher import codec, events
 from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import Attempt
-from dlaunch.launcher.agent.interface import StopRequested
+from dlaunch.launcher.agent.interface import RestartRequested, StopRequested
 from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.outcome import stopped_by
 from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.launcher.rendezvous.queries import Query
+from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import Store, StoreError
 from dlaunch.store.mailbox import Mailboxes
 
@@ -29,7 +29,11 @@ _FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
 
 class NodeStatus:
     def __init__(
-        self, config: JobConfig, node: Node, post: Callable[[StopRequested], None], publish: events.Subscriber
+        self,
+        config: JobConfig,
+        node: Node,
+        post: Callable[[StopRequested | RestartRequested], None],
+        publish: events.Subscriber,
     ) -> None:
         self._node, self._post, self._publish = node, post, publish
         self._verifier = queries.RequestVerifier(config.store.control_key)
@@ -79,6 +83,8 @@ class NodeStatus:
             self._publish(events.Stalled(query.text))
         elif query.kind == "message":
             self._publish(events.Message(query.text))
+        elif query.kind == "restart":
+            self._post(RestartRequested())
         elif query.kind == "stop":
             message = f"stopped by `dlaunch stop` from {query.text[:80]}"
             self._post(

@@ -12,10 +12,10 @@ from typing import Protocol
 
 from dlaunch.collectives.pmi.protocol import segment_prefixes
 from dlaunch.collectives.pmi.server import PmiHooks, PmiServer
-from dlaunch.launcher.agent.tasks import Tasks, in_thread
 from dlaunch.launcher.child.channel import PMI_FD
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.rendezvous.messages import Assignment
+from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
 from dlaunch.store.retry import persist
 

@@ -10,9 +10,9 @@ import socket
 from collections.abc import Callable
 
 from dlaunch.launcher.agent import supervisor
-from dlaunch.launcher.agent.child_channel import ChildMessage
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
 from dlaunch.launcher.child import channel, system
+from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure import classify, memory
 from dlaunch.launcher.failure.outcome import Failure

@@ -9,11 +9,11 @@ import signal
 import socket
 from collections.abc import Callable
 
-from dlaunch.launcher.agent.child_channel import ChildChannel, ChildMessage
-from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.child import system
+from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.failure import frames, memory
 from dlaunch.launcher.failure.views import Frame, State
+from dlaunch.launcher.tasks import in_thread
 
 # The probe needs only its turn at the GIL. This much allows for a busy machine.
 _ANSWER_PATIENCE = 1.0

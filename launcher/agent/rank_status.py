@@ -8,10 +8,10 @@ import dataclasses
 
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, RankView, State
+from dlaunch.launcher.tasks import in_thread
 
 _CPU_SAMPLE = 0.2
 _FAMILY_SEARCHED = 4

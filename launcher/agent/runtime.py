@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
+import signal
 import socket
 import traceback
 from dataclasses import dataclass, field
@@ -17,12 +19,12 @@ from dlaunch.launcher.agent.helpers import HelperProcesses
 from dlaunch.launcher.agent.identity import describe_node
 from dlaunch.launcher.agent.node_status import NodeStatus
 from dlaunch.launcher.agent.preflight import Preflight
-from dlaunch.launcher.agent.signals import Signals
+from dlaunch.launcher.agent.signals import STOP_SIGNALS, Signals
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.stall_monitor import StallMonitor
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
-from dlaunch.launcher.agent.tasks import Inbox, Tasks, first_of, in_thread
+from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure, Outcome
@@ -31,10 +33,12 @@ from dlaunch.launcher.output.console import FLUSH_PATIENCE, Console
 from dlaunch.launcher.output.reporter import Reporter, StatusReporter
 from dlaunch.launcher.record.recorder import Recorder
 from dlaunch.launcher.rendezvous.clock import Clock
+from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
 from dlaunch.launcher.rendezvous.member import Connected, Elect, RunPreflight, Send, StatusStored
 from dlaunch.launcher.rendezvous.member_driver import MemberDriver
 from dlaunch.launcher.rendezvous.messages import Halt, Order
 from dlaunch.launcher.rendezvous.state import MASTER_PORTS
+from dlaunch.launcher.tasks import Inbox, Tasks, first_of, in_thread
 
 _log = logging.getLogger("dlaunch.agent")
 _HEARTBEATS = (Send, StatusStored, Order, events.Waiting, events.Notice)  # logged only when they change
@@ -73,8 +77,16 @@ class NodeRuntime:
         )
         self._store = StoreHost(config.store, config.job_id, handover.listener)
         self._spawner = Spawner(config, helpers, self._console, self._inbox.post)
+        self._commits = CommitService(config, lambda: self._store.job_store, self._inbox.post, self.perform)
         self._services = AgentServices(
-            config, node.host, helpers.env, self._store, self._spawner, self._console, self._inbox.post
+            config,
+            node.host,
+            helpers.env,
+            self._store,
+            self._spawner,
+            self._console,
+            self._commits,
+            self._inbox.post,
         )
         self._preflight = Preflight(self._services, self.perform)
         self._ports = Ports(0)
@@ -92,15 +104,29 @@ class NodeRuntime:
         for tasks in (self._watch_tasks, self._attempt_tasks):
             tasks.cancel()
         self._spawner.close()
+        outcome = await self._save_commits(outcome)
         outcome = self._recorder.with_hint(outcome) if self._recorder else outcome
         self._status.sample()
         self.perform(events.JobEnded(config.job_id, outcome))
         await in_thread(lambda: self._disconnect(outcome))
         self._node_tasks.cancel()
         if outcome.cause is None and not agent.signals:
-            await first_of(self._console.flush(None), self._next_signal())
+            await first_of(self._console.flush(None), self._next_signal(*STOP_SIGNALS))
         await self._console.flush(FLUSH_PATIENCE)
         return outcome
+
+    async def _save_commits(self, outcome: Outcome) -> Outcome:
+        """A job whose state cannot be written has not succeeded. Ctrl-C ends the wait, but TERM does not."""
+        saving = asyncio.ensure_future(self._commits.close(outcome))
+        impatience = self._next_signal(signal.SIGINT, signal.SIGQUIT)
+        await first_of(asyncio.wait([saving], timeout=SAVE_TIMEOUT), impatience)
+        if saving.done():
+            return dataclasses.replace(outcome, cause=outcome.cause or saving.result())
+        message = f"{self._node.host} has not finished writing the state to --state-dir"
+        self.perform(events.Notice(f"warning: {message}"))
+        return dataclasses.replace(
+            outcome, cause=outcome.cause or Failure("internal", message, EXIT_LAUNCHER)
+        )
 
     def _disconnect(self, outcome: Outcome) -> None:
         self._driver.close(store_is_lost=outcome.cause is not None and outcome.cause.kind == "store-lost")
@@ -109,8 +135,8 @@ class NodeRuntime:
         self._store.close()
         self._ports.release()
 
-    async def _next_signal(self) -> None:
-        while not isinstance(await self._inbox.get(), io.Signalled):
+    async def _next_signal(self, *signals: int) -> None:
+        while not (isinstance(event := await self._inbox.get(), io.Signalled) and event.signal in signals):
             pass
 
     # The agent's interface
@@ -154,6 +180,10 @@ class NodeRuntime:
             case io.Sweep():
                 self._attempt_tasks.cancel()
                 self._attempt_tasks.start(self._sweep())
+            case CommitOrder():
+                self._commits.obey(action)
+            case io.SettleCommits(with_copy):
+                self._attempt_tasks.start(self._settle_commits(with_copy))
             case io.WakeHelpers():
                 self._spawner.wake_helpers()
             case io.KillHelpers():
@@ -181,7 +211,7 @@ class NodeRuntime:
         await attempt.prepare(self._ports.numbers[MASTER_PORTS:])
         for event in attempt.announcements():
             self.perform(event)
-        if failure := attempt.obstacle():
+        if failure := attempt.obstacle() or await self._commits.begin_attempt(attempt.assignment):
             self._inbox.post(io.AttemptFault(failure))
             return
         self._inbox.post(io.AttemptPrepared())
@@ -200,6 +230,10 @@ class NodeRuntime:
         if self._status.attempt:
             self._attempt.close()
         self._inbox.post(io.Swept(survivors))
+
+    async def _settle_commits(self, with_copy: bool) -> None:
+        await self._commits.settle(with_copy=with_copy)
+        self._inbox.post(io.CommitsSettled())
 
     def _explain(self, error: Exception) -> Failure:
         detail = "" if isinstance(error, OSError) else "".join(traceback.format_exception(error))

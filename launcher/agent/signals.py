@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from dlaunch.launcher.agent.attempt import AgentServices
 from dlaunch.launcher.agent.interface import Signalled
 from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.tasks import Tasks
 from dlaunch.launcher.child import system
+from dlaunch.launcher.tasks import Tasks
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SCHEDULERS_TURN = 0.3

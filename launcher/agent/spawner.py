@@ -10,11 +10,11 @@ import signal
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from dlaunch.launcher.agent.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.agent.helpers import BOOT, FORK_SERVER_TAG, HelperProcesses
 from dlaunch.launcher.agent.interface import Input, Leftovers, LeftoversEnded, NodeFault
 from dlaunch.launcher.agent.supervisor import ParentDied
 from dlaunch.launcher.child import channel, system
+from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure

@@ -13,12 +13,12 @@ import dataclasses
 from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.interface import AttemptFault
-from dlaunch.launcher.agent.tasks import in_thread
 from dlaunch.launcher.failure import stalls, verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
+from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import StoreError
 
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.1, 3.0

@@ -28,15 +28,20 @@ _BUSY_PATIENCE = 3.0
 
 
 class StoreHost:
-    job_store: Store  # the job's part of it, once it is open
-
     def __init__(self, choice: StoreChoice, job_id: str, listener: socket.socket | None) -> None:
         self._token, self._job_id, self._listener = choice.token, job_id, listener
         self._server: StoreServer | None = None
+        self._job_store: Store | None = None
         self._is_private = choice.url is None
         self._if_busy = choice.if_busy
         self._busy_until: Deadline | None = None
         self.url = choice.url or ""
+
+    @property
+    def job_store(self) -> Store:
+        if self._job_store is None:
+            raise StoreUnavailable("the store has not been reached yet")
+        return self._job_store
 
     def open(self, node: Node) -> tuple[Store, Node]:
         """One try. It blocks."""
@@ -61,8 +66,8 @@ class StoreHost:
             serves_store=self._server is not None,
             store_is_embedded=served_for is not None,
         )
-        self.job_store = wire.job_store(store, self._job_id)
-        return self.job_store, node
+        self._job_store = wire.job_store(store, self._job_id)
+        return self._job_store, node
 
     def close(self) -> None:
         if self._server:

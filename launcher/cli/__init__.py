@@ -23,6 +23,7 @@ _COMMANDS = {
     "health-check": ("health_check", "command"),
     "status": ("job_commands", "status_command"),
     "stacks": ("job_commands", "stacks_command"),
+    "restart": ("job_commands", "restart_command"),
     "stop": ("job_commands", "stop_command"),
     "store": ("serve", "command"),
 }
@@ -105,12 +106,21 @@ def _refusing(message: str) -> click.Command:
 def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     """The command, its name and its arguments. A script called `store` is given as `./store`."""
     first = arguments[0] if arguments else ""
-    if first in _COMMANDS:
+    if first in _COMMANDS and not (first == "restart" and _is_runnable(first)):
         module, function = _COMMANDS[first]
         command = getattr(importlib.import_module(f"{__name__}.{module}"), function)()
         return command, f"dlaunch {first}", arguments[1:]
     arguments = arguments[1:] if first == "run" else arguments
     return run_command(arguments), "dlaunch", arguments
+
+
+def _is_runnable(name: str) -> bool:
+    """A script or program keeps a name that became a subcommand's after the first release."""
+    import shutil
+
+    return (
+        os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")) or bool(shutil.which(name))
+    )
 
 
 def _with_suggestion(error: click.NoSuchOption, arguments: list[str]) -> click.UsageError:

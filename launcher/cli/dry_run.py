@@ -68,7 +68,7 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
 def _configure(request: LaunchRequest, *, elsewhere: bool) -> JobConfig:
     if not os.path.lexists(default_token_file()):  # a real job would make it
         os.environ["DLAUNCH_TOKEN"] = os.environ.get("DLAUNCH_TOKEN", "").strip() or "unused"
-    request = replace(request, log_dir=None)
+    request = replace(request, log_dir=None, state_dir=None, state_every=None)
     if elsewhere:  # this machine's devices are beside the point, and the first node will serve the store
         request = replace(request, device="cpu", store=request.store or "tcp://localhost:1")
     return configure.configure(request)

@@ -1,4 +1,4 @@
-"""`dlaunch status`, `stacks` and `stop`."""
+"""`dlaunch status`, `stacks`, `restart` and `stop`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from dlaunch.launcher.control.lookup import (
     find,
 )
 from dlaunch.launcher.control.snapshot import Snapshot
-from dlaunch.launcher.control.stop import stop
+from dlaunch.launcher.control.stop import restart, stop
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
 from dlaunch.launcher.failure.stalls import grouped_stacks
 from dlaunch.store.errors import DlaunchError
@@ -56,6 +56,13 @@ def stacks_command() -> click.Command:
 def stop_command() -> click.Command:
     about = "End a job as TERM would, giving its ranks their --grace, and wait until it has ended."
     return _command("stop", _stop, about)
+
+
+def restart_command() -> click.Command:
+    about = "Begin a new attempt after the next commit, with the code as it is now. It spends no restart."
+    return _command(
+        "restart", lambda selector: click.echo(display.harmless(restart(find(selector), _say))), about
+    )
 
 
 def _status(selector: JobSelector, *, watch: bool, as_json: bool) -> None:

@@ -92,7 +92,9 @@ class StateFolder:
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         for name in os.listdir(self.path):
             if name.startswith(_LOCK) and name != _LOCK + run and not self._remove_if_stale(name):
-                raise UsageError(f"another job is using --state-dir {self.path}; stop it, or use another folder")
+                raise UsageError(
+                    f"another job is using --state-dir {self.path}; stop it, or use another folder"
+                )
 
     def unlock(self, run: str) -> None:
         if self._lock is not None:
@@ -122,7 +124,10 @@ class StateFolder:
         """False if another node has written these, or is about to."""
         folder = os.path.join(self.path, commit.name)
         os.makedirs(folder, exist_ok=True)
-        claim, part_list = os.path.join(folder, f".{list_name}.claim"), os.path.join(folder, f"{list_name}.json")
+        claim, part_list = (
+            os.path.join(folder, f".{list_name}.claim"),
+            os.path.join(folder, f"{list_name}.json"),
+        )
         try:
             os.close(os.open(claim, os.O_CREAT | os.O_EXCL, 0o666))
         except FileExistsError:

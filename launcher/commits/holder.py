@@ -23,8 +23,6 @@ from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError, net
 from dlaunch.store.retry import Deadline, backoff
 
-# A file system that takes longer to write a node's parts at the end of a job has probably hung.
-SAVE_TIMEOUT = 600.0
 _SECRET_KEY = "commit-secret"
 _MOST_CONNECTIONS = 256
 
@@ -42,8 +40,8 @@ class CommitHolder:
         publish: Subscriber,
         tasks: Tasks,
     ) -> None:
-        self._config, self._job_store, self._report = config, job_store, report
-        self._publish, self._tasks, self._host = publish, tasks, os.uname().nodename
+        self.config, self.job_store, self._report = config, job_store, report
+        self.publish, self._tasks, self._host = publish, tasks, os.uname().nodename
         self.patience = 2 * config.rendezvous.node_timeout  # so that the rendezvous names a lost node first
         self.memory = CommitMemory()
         self.folder = StateFolder(config.rendezvous.state_dir) if config.rendezvous.state_dir else None
@@ -142,7 +140,7 @@ class CommitHolder:
 
     def listen(self) -> None:
         port = self.status.port
-        if not port and self._config.store.url:  # or else no other node can be part of the job
+        if not port and self.config.store.url:  # or else no other node can be part of the job
             listener = net.listen("", 0)
             port = listener.getsockname()[1]
             self._tasks.start(self._accept(listener))
@@ -184,7 +182,9 @@ class CommitHolder:
         """Whoever may use the job's store may know it."""
         if not self._secret:
             try:
-                agreed = await in_thread(lambda: self._job_store().compare_set(_SECRET_KEY, None, os.urandom(16)))
+                agreed = await in_thread(
+                    lambda: self.job_store().compare_set(_SECRET_KEY, None, os.urandom(16))
+                )
             except StoreError as error:
                 raise OSError(str(error)) from None
             self._secret = (agreed or b"").hex()
@@ -201,11 +201,18 @@ class CommitHolder:
             self._tasks.start(self._save(self.folder, held.commit, dict(held.parts), save, pin))
 
     async def _save(
-        self, folder: StateFolder, commit: Commit, parts: dict[str, Part], save: Save, pin: contextlib.ExitStack
+        self,
+        folder: StateFolder,
+        commit: Commit,
+        parts: dict[str, Part],
+        save: Save,
+        pin: contextlib.ExitStack,
     ) -> None:
         holding, own = holding_of(commit, parts, on_disk=False), self.own_node_rank.get(commit.origin)
         nodes = sorted(holding.node_ranks, key=lambda node_rank: node_rank != own)
-        lists = {f"node-{n}": list(map(own_name, commit.nodes[n])) for n in nodes if save.with_copies or n == own}
+        lists = {
+            f"node-{n}": list(map(own_name, commit.nodes[n])) for n in nodes if save.with_copies or n == own
+        }
         lists |= {"shared": shared_names(holding.shared_parts)} if holding.shared_parts else {}
 
         def write() -> None:
@@ -222,10 +229,12 @@ class CommitHolder:
                     await in_thread(write)
                     self.save_error = ""
                 except OSError as error:
-                    self.save_error = f"{self._host} cannot write the state to {folder.path}: {error.strerror}"
-                    self._publish(Notice(f"warning: {self.save_error}"))
+                    self.save_error = (
+                        f"{self._host} cannot write the state to {folder.path}: {error.strerror}"
+                    )
+                    self.publish(Notice(f"warning: {self.save_error}"))
         if save.with_copies and not self.save_error:
-            self._publish(Notice(f"step {commit.step} is saved in {folder.path}"))
+            self.publish(Notice(f"step {commit.step} is saved in {folder.path}"))
         self._saves -= 1
         self.update(is_saving=self._saves > 0)
 

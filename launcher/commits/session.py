@@ -1,18 +1,16 @@
 """One attempt's commits on this node: the agent's side of what client.py does in each rank.
 
-    buffers to every rank ──► all have written ──► checksums ──► a copy to the next node ──► secured
-          ▲                                                                                    │
-          └────────────────────── the coordinator: every node has secured it ◄─────────────────┘
+buffers to every rank ──► all have written ──► checksums ──► a copy to the next node ──► secured
+      ▲                                                                                    │
+      └────────────────────── the coordinator: every node has secured it ◄─────────────────┘
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dlaunch.launcher import codec
@@ -20,27 +18,26 @@ from dlaunch.launcher.child import channel
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.commits.holder import CommitHolder, DamagedPart
 from dlaunch.launcher.commits.memory import Buffer, Digest, Part, own_name, shared_name, shared_names
-from dlaunch.launcher.events import Notice, Subscriber
+from dlaunch.launcher.events import Notice
 from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY, Commit, Secured, Sources
 from dlaunch.launcher.rendezvous.commit_tracker import different_steps
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import Tasks, in_thread
-from dlaunch.store import Store, StoreError
+from dlaunch.store import StoreError
 from dlaunch.store.address import join_host_port
 from dlaunch.store.retry import Deadline, backoff, persist
 
 
 class CommitSession:
     def __init__(
-        self, holder: CommitHolder, assignment: Assignment, nproc: int, store: Store, publish: Subscriber, tasks: Tasks
+        self, holder: CommitHolder, assignment: Assignment, channels: Mapping[int, ChildChannel], tasks: Tasks
     ) -> None:
-        self._holder, self._assignment, self._publish, self._tasks = holder, assignment, publish, tasks
-        self._store, self._closed = store.prefixed(assignment.key_prefix), threading.Event()
-        self._ranks = range(assignment.first_rank, assignment.first_rank + nproc)
+        self._holder, self._assignment, self._channels, self._tasks = holder, assignment, channels, tasks
+        self._store, self._closed = holder.job_store().prefixed(assignment.key_prefix), threading.Event()
+        self._ranks = range(assignment.first_rank, assignment.first_rank + holder.config.nproc)
         self._origin = assignment.key_prefix.replace("/", "-")
         self._serial = assignment.first_serial
         self._interval = assignment.resume.commit.interval if assignment.resume else 1
-        self._channels: dict[int, ChildChannel] = {}
         self._opened: set[int] = set()
         self._restored: set[int] = set()
         self._told: set[tuple[int, str]] = set()
@@ -56,12 +53,6 @@ class CommitSession:
         holder.memory.keep_free([name for rank in self._ranks for name in self._names(rank)])
         holder.own_node_rank[self._origin] = assignment.node_rank
         self._held_before = {name for held in holder.memory for name in held.parts}
-
-    def attach(self, rank: int) -> int:
-        """Returns the rank's end."""
-        ours, theirs = socket.socketpair()
-        self._channels[rank] = ChildChannel(ours, functools.partial(self._on_message, rank))
-        return theirs.detach()
 
     def obey(self) -> None:
         """The holder's latest order."""
@@ -79,17 +70,11 @@ class CommitSession:
                 self._send(rank, event, reason=order.refusal)
 
     async def settle(self, *, with_copy: bool) -> None:
-        """The ranks have ended. Returns once the coordinator can be told all that this node holds."""
-        for rank_channel in self._channels.values():
-            rank_channel.drain()
         await (self._copied if with_copy else self._summed).wait()
-        await self._holder.rescan()
 
     def close(self) -> None:
         """Only once no process of the attempt is left, since one might write to its buffers."""
         self._closed.set()
-        for rank_channel in self._channels.values():
-            rank_channel.close()
         while self._buffers:
             self._holder.memory.give_back(*self._buffers.popitem())
 
@@ -100,10 +85,12 @@ class CommitSession:
         with contextlib.suppress(OSError):  # it has died, which the supervisor hears of
             channel.send(self._channels[rank].socket, {"event": event, **fields}, fds)
 
-    def _on_message(self, rank: int, message: ChildMessage) -> None:
+    def hear(self, rank: int, message: ChildMessage) -> None:
         match message.get("do"):
             case "open" if rank in self._opened:
-                self._send(rank, "refused", reason="this rank has made a State already, and can have only one")
+                self._send(
+                    rank, "refused", reason="this rank has made a State already, and can have only one"
+                )
             case "open":
                 self._open(rank)
             case "read":
@@ -125,7 +112,7 @@ class CommitSession:
             if self._buddy is not None:
                 self._tasks.start(self._announce_port())
             if assignment.attempt and not resume:
-                self._publish(Notice("starting from step 0: no commit has been complete yet"))
+                self._holder.publish(Notice("starting from step 0: no commit has been complete yet"))
         self._opened.add(rank)
         point = resume and {
             "step": resume.commit.step,
@@ -137,11 +124,16 @@ class CommitSession:
         self._give_buffers(rank)
         self.obey()
 
+    @property
+    def _address(self) -> str:
+        return join_host_port(self._assignment.address, self._holder.status.port)
+
     async def _announce_port(self) -> None:
-        address = join_host_port(self._assignment.address, self._holder.status.port).encode()
         key = f"commit-holder/{self._assignment.node_rank}"
         with contextlib.suppress(StoreError):  # the rendezvous judges the store
-            await in_thread(lambda: persist(lambda: self._store.set(key, address), self._closed))
+            await in_thread(
+                lambda: persist(lambda: self._store.set(key, self._address.encode()), self._closed)
+            )
 
     async def _get(self, key: str) -> bytes:
         try:
@@ -167,8 +159,11 @@ class CommitSession:
             sources = codec.loads(Sources, await self._get(SOURCES_KEY))
             node = next((n for n, ranks in enumerate(commit.nodes) if index in ranks), 0)
             listed = sources.own[node] if kind == "rank" else sources.shared
-            at = self._assignment.node_rank % len(listed)  # so that nodes do not all ask the same one
-            self._reads[part].set_result(await self._holder.obtain(commit, name, [*listed[at:], *listed[:at]]))
+            listed = [source for source in listed if source != self._address]
+            at = self._assignment.node_rank % (len(listed) or 1)  # so that nodes do not all ask the same one
+            self._reads[part].set_result(
+                await self._holder.obtain(commit, name, [*listed[at:], *listed[:at]])
+            )
         except OSError as error:
             self._reads[part].set_result({"error": str(error)})
         except DamagedPart:  # the rank waits, and the coordinator begins again from an earlier commit
@@ -200,7 +195,9 @@ class CommitSession:
             return
         commit = Commit(self._serial, steps.pop(), self._origin, self._assignment.layout, self._interval)
         proposed = max(message["interval"] for message in written.values())
-        sizes = {n: s for rank in written for n, s in zip(self._names(rank), written[rank]["sizes"], strict=True)}
+        sizes = {
+            n: s for rank in written for n, s in zip(self._names(rank), written[rank]["sizes"], strict=True)
+        }
         buffers, self._buffers = self._buffers, {}
         secured = Secured(commit, proposed, any(message["paused"] for message in written.values()))
         self._summed.clear()
@@ -216,7 +213,9 @@ class CommitSession:
         if self._buddy is not None:
             self._holder.update()
             with self._holder.memory.reading(held):
-                await self._copy(secured.commit, {name: held.parts[name] for name in map(own_name, self._ranks)})
+                await self._copy(
+                    secured.commit, {name: held.parts[name] for name in map(own_name, self._ranks)}
+                )
         self._holder.update(secured=secured)
         self._copied.set()
 
@@ -230,6 +229,10 @@ class CommitSession:
             except OSError as error:
                 if not deadline.left:
                     where, self._buddy = self._buddy or f"node {buddy}", None
-                    text = f"warning: cannot copy commits to {where}: {error}. In this attempt, the state would"
-                    return self._publish(Notice(f"{text} not survive the loss of node {self._assignment.node_rank}"))
+                    text = (
+                        f"warning: cannot copy commits to {where}: {error}. In this attempt, the state would"
+                    )
+                    return self._holder.publish(
+                        Notice(f"{text} not survive the loss of node {self._assignment.node_rank}")
+                    )
             await asyncio.sleep(next(pauses))

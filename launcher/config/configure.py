@@ -31,6 +31,8 @@ def configure(request: LaunchRequest) -> JobConfig:
     if nproc > MAX_RANKS_PER_NODE:
         raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
     rendezvous = choose_rendezvous(request)
+    if request.state_dir:
+        rendezvous = replace(rendezvous, state_dir=writable_folder(request.state_dir, "--state-dir"))
     if rendezvous.max_nodes > 1 and not request.store:
         raise UsageError(
             "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
@@ -92,6 +94,8 @@ def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:
         raise UsageError(f"--nnodes {max_nodes} is over the limit of {MAX_NODES} nodes")
     if (node_rank := request.node_rank) is not None and node_rank >= max_nodes:
         raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
+    if request.state_every and not request.state_dir:
+        raise UsageError("--state-every says how often to write to --state-dir; add --state-dir FOLDER")
     started_nodes = request.started_nodes or (0 if request.store else 1)
     return RendezvousConfig(
         min_nodes,
@@ -104,6 +108,8 @@ def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:
         expected_hosts=list(request.expected_hosts),
         preflight=request.preflight,
         started_nodes=started_nodes,
+        state_dir=request.state_dir or "",
+        state_every=request.state_every or RendezvousConfig.state_every,
     )
 
 

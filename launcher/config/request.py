@@ -41,6 +41,8 @@ class LaunchRequest:
     check_collectives: bool = False
     no_prefix: bool = False
     log_dir: str | None = None
+    state_dir: str | None = None
+    state_every: float | None = None
     verbose: int = 0
 
     # What whoever starts the nodes knows.

@@ -1,15 +1,17 @@
-"""Asks a job to stop, and waits until it has ended."""
+"""Asks a job to stop or to restart, and waits until it has."""
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import os
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from dlaunch.launcher.control import display, snapshot
 from dlaunch.launcher.control.client import JobClient, JobUnreachable, connect_to
-from dlaunch.launcher.control.lookup import ControlError, FoundJob
+from dlaunch.launcher.control.lookup import ControlError, FoundJob, NoSuchJob
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.store import StoreUnavailable
@@ -38,6 +40,29 @@ def stop(found: FoundJob, say: Callable[[str], None]) -> str:
     return f"nothing to stop: job {job.job_id} {display.headline(job)}"
 
 
+def restart(found: FoundJob, say: Callable[[str], None]) -> str:
+    if found.run and (job := _recorded(found)).is_over:
+        raise NoSuchJob(f"job {job.job_id} {display.headline(job)}; see: dlaunch status {job.job_id}")
+    with connect_to(found) as client:
+        before = client.state
+        if before is None or before.phase != "run":
+            raise ControlError(f"job {client.job_id} has no ranks running now, so there are none to restart")
+        if not _deliver(client, "restart"):
+            raise JobUnreachable(f"cannot restart job {client.job_id}: none of its nodes answers")
+        say(f"restarting job {client.job_id}{' after its next commit' if before.stable else ''}")
+
+        def has_moved_on(_: JobClient) -> bool:
+            state = wire.read_state(client.store)
+            return state is None or state.phase == "done" or state.key_prefix != before.key_prefix
+
+        with contextlib.suppress(StoreUnavailable):  # it has gone with the job
+            after = wire.read_state(client.store) if _wait(client, has_moved_on) else None
+            if after and after.run == before.run and after.attempt > before.attempt:
+                step = f", after step {after.resume.commit.step}" if after.resume else ""
+                return f"job {client.job_id} has begun attempt {after.attempt + 1}{step}"
+    raise NoSuchJob(f"job {client.job_id} ended before it could restart")
+
+
 def _recorded(found: FoundJob) -> snapshot.Snapshot:
     found = found.reread()
     assert found.run is not None
@@ -46,10 +71,10 @@ def _recorded(found: FoundJob) -> snapshot.Snapshot:
 
 def _stop_and_wait(found: FoundJob, client: JobClient, say: Callable[[str], None]) -> bool:
     try:
-        if not _deliver(client):
+        if not _deliver(client, "stop"):
             return _is_done(client)
         say(f"stopping job {client.job_id}; its ranks have their --grace to save")
-        return _wait(client)
+        return _wait(client, _is_done) or not any(node.ranks for node in client.nodes.values())
     except StoreUnavailable as error:
         # A store that a node serves goes with the job. Silence may be the network, and Redis may be back.
         has_gone = error.reason in ("gone", "refused") and client.address.startswith("tcp://")
@@ -58,26 +83,26 @@ def _stop_and_wait(found: FoundJob, client: JobClient, say: Callable[[str], None
         return True
 
 
-def _deliver(client: JobClient) -> bool:
+def _deliver(client: JobClient, kind: Literal["stop", "restart"]) -> bool:
     """One node is enough. The others are asked only if the first is silent."""
     first, *rest = sorted(client.nodes, key=lambda node_id: node_id not in client.control_keys)
-    query = Query("stop", _user_at_host())
+    query = Query(kind, _user_at_host())
     answers = client.ask([first], query, _FIRST_TIMEOUT if rest else client.timeout)
     if not answers and rest:
         answers = client.ask(rest[-_NODES_ASKED:], query, client.timeout)
     if answers and all(view.refusal for view in answers.values()):
-        raise ControlError(f"job {client.job_id} did not stop: {next(iter(answers.values())).refusal}")
+        raise ControlError(f"job {client.job_id} did not {kind}: {next(iter(answers.values())).refusal}")
     return bool(answers)
 
 
-def _wait(client: JobClient) -> bool:
+def _wait(client: JobClient, is_over: Callable[[JobClient], bool]) -> bool:
     """The grace may be of any length, so wait for as long as some node is there to see it out."""
     checked = time.monotonic()
-    while not _is_done(client):
+    while not is_over(client):
         time.sleep(_POLL)
         if time.monotonic() - checked > _LIVENESS_CHECK:
             if not queries.ask(client.store, list(client.nodes), Query("progress"), _LIVENESS_CHECK):
-                return _is_done(client) or not any(node.ranks for node in client.nodes.values())
+                return is_over(client)
             checked = time.monotonic()
     return True
 

@@ -89,6 +89,8 @@ def collective_in(stack: Sequence[Frame], *, mpi: bool, torch: bool, on_device: 
     inner = stack[-1]
     if _MPI_START.search(inner.text) or inner.file.endswith("/mpi4py/_mpiabi.py"):
         return "MPI_Init"
+    if inner.file.endswith("/commits/client.py") and any(frame.function == "begin" for frame in stack):
+        return "a commit"
     if _COLLECTIVE_MODULE.search(inner.file):
         return next(frame.function for frame in stack if _COLLECTIVE_MODULE.search(frame.file))
     if torch and inner.function == "_engine_run_backward":

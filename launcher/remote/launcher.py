@@ -15,8 +15,8 @@ from collections.abc import Callable
 from dlaunch.launcher import cgroups, events, formatting
 from dlaunch.launcher.agent.interface import Signalled
 from dlaunch.launcher.agent.signals import handle_signals
-from dlaunch.launcher.agent.tasks import Tasks, first_of, in_thread
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
+from dlaunch.launcher.commits.service import SAVE_TIMEOUT
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import EXIT_TIMEOUT
@@ -33,6 +33,7 @@ from dlaunch.launcher.remote.protocol import VERSION, Command, JoinCommand, Node
 from dlaunch.launcher.rendezvous.failures import with_store
 from dlaunch.launcher.rendezvous.member import NodeGone
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE
+from dlaunch.launcher.tasks import Tasks, first_of, in_thread
 from dlaunch.store import net
 
 _SLOW_LOGIN, _REMINDER = 3.0, 25.0
@@ -57,6 +58,7 @@ class SshLauncher:
         self._ssh = login.ssh_command(request.node_timeout)
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
         self._id, self._mark = os.urandom(6).hex(), f"dlaunch-{os.urandom(12).hex()}"
+        self._last_patience = _LAST_PATIENCE + (SAVE_TIMEOUT if request.state_dir else 0)
         self._console = Console()
         self._recorder = Recorder.of_launcher(request, self._id) if request.record else None
         self._events = events.EventStream(reporter(self._console), self._recorder)
@@ -186,7 +188,9 @@ class SshLauncher:
         self._stopped.set()
         for node in self._living:
             node.send(Command(stop=Signalled(signum, self._host, whole_job=True)))
-            self._loop.call_later(self._config.grace + _LAST_PATIENCE if self._first else 0, node.hang_up)
+            self._loop.call_later(
+                self._config.grace + self._last_patience if self._first else 0, node.hang_up
+            )
 
     # A node's end
 
@@ -234,10 +238,12 @@ class SshLauncher:
             return
         self._outcomes.append(outcome)
         for node in self._living:
+            node.hang_up_if_frozen(self._config.node_timeout)
+            # After a success, what its ranks left may take the grace, and output may wait for its reader.
             if outcome.cause or node.attempt < 0:
-                self._loop.call_later(_LAST_PATIENCE, node.hang_up)
-            else:  # what its ranks left may take the grace, and their output may wait for its reader
-                node.hang_up_if_frozen(self._config.node_timeout)
+                self._loop.call_later(
+                    self._last_patience if node.attempt >= 0 else _LAST_PATIENCE, node.hang_up
+                )
 
 
 def _route(first: RemoteNode, node: RemoteNode | None) -> StoreRoute:

@@ -56,7 +56,9 @@ class CommitStatus:
     attempt: int = -1  # the last in which a rank here made a State
     secured: Secured | None = None  # in that attempt
     is_saving: bool = False
-    damaged: list[str] = field(default_factory=list)  # commits with a part whose every copy fails its checksum
+    damaged: list[str] = field(
+        default_factory=list
+    )  # commits with a part whose every copy fails its checksum
 
 
 @dataclass(frozen=True)

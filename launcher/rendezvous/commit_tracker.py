@@ -8,160 +8,123 @@ Invariants:
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 
-from dlaunch.launcher import formatting
-from dlaunch.launcher.errors import EXIT_LAUNCHER
+from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.rendezvous.commit_inventory import Inventory
 from dlaunch.launcher.rendezvous.commit_messages import (
-    Commit,
     CommitOrder,
     CommitStatus,
-    Holding,
-    Resume,
-    Save,
     Secured,
-    Sources,
 )
-from dlaunch.launcher.rendezvous.state import JobState
-
-_SOURCES_LISTED = 8
-
-
-@dataclass
-class _Copies:
-    """Where a commit's parts are."""
-
-    commit: Commit
-    own: dict[int, list[str]] = field(default_factory=dict)
-    shared: dict[int, list[str]] = field(default_factory=dict)  # by the number of parts
-
-    def add(self, holding: Holding, source: str) -> None:
-        for node_rank in holding.node_ranks:
-            self.own.setdefault(node_rank, []).append(source)
-        if holding.shared_parts:
-            self.shared.setdefault(holding.shared_parts, []).append(source)
-
-    @property
-    def missing_ranks(self) -> list[int]:
-        return [rank for node, ranks in enumerate(self.commit.nodes) if node not in self.own for rank in ranks]
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(self.shared) and len(self.own) == len(self.commit.nodes)
-
-
-class Inventory:
-    """All that the nodes hold. `statuses` are by each node's "host:port"."""
-
-    def __init__(self, statuses: Mapping[str, CommitStatus], damaged: Collection[str]) -> None:
-        self._damaged = damaged
-        self._anywhere: dict[str, _Copies] = {}
-        self._in_memory: dict[str, _Copies] = {}
-        self._on_disk: dict[str, _Copies] = {}
-        for source, status in statuses.items():
-            for holding in status.holdings:
-                for found in (self._anywhere, self._on_disk if holding.on_disk else self._in_memory):
-                    found.setdefault(holding.commit.name, _Copies(holding.commit)).add(holding, source)
-        self._best = self._newest_whole(self._anywhere.values())
-        self.last_serial = max((copies.commit.serial for copies in self._anywhere.values()), default=0)
-
-    def _newest_whole(self, candidates: Iterable[_Copies]) -> _Copies | None:
-        whole = [each for each in candidates if each.is_whole and each.commit.name not in self._damaged]
-        return max(whole, key=lambda copies: copies.commit.serial, default=None)
-
-    def resume(self) -> tuple[Resume, Sources] | None:
-        if (best := self._best) is None:
-            return None
-        parts, shared = max(best.shared.items(), key=lambda item: len(item[1]))
-        own = [best.own[node_rank][:_SOURCES_LISTED] for node_rank in range(len(best.own))]
-        return Resume(best.commit, parts), Sources(own, shared[:_SOURCES_LISTED])
-
-    def save(self, commit: Commit | None = None) -> Save | None:
-        """Of that commit while the job runs; or else of the best, since the job or a node is ending."""
-        if (saved := commit or (self._best and self._best.commit)) is None:
-            return None
-        previous = self._newest_whole(each for each in self._on_disk.values() if each.commit.serial < saved.serial)
-        return Save(saved.name, previous.commit.name if previous else "", with_copies=commit is None)
-
-    def explain(self, stable: Commit | None, folder: str) -> list[str] | Failure:
-        """What to tell the user of the commit to resume from, or of the lack of one."""
-        best = self._best and self._best.commit
-        newer = [each.commit for each in self._on_disk.values() if not best or each.commit.serial > best.serial]
-        problems = [
-            f"step {commit.step} in {folder} is {'damaged' if commit.name in self._damaged else 'incomplete'}"
-            for commit in newer
-        ]
-        if stable and stable not in newer and (not best or stable.serial > best.serial):
-            problems.append(f"step {stable.step} in memory is {self._loss(stable)}")
-        if best:
-            in_memory = self._in_memory.get(best.name)
-            where = "" if in_memory and in_memory.is_whole else f", from {folder}"
-            return [*(f"warning: {problem}" for problem in problems), f"resuming after step {best.step}{where}"]
-        if not problems:
-            return []
-        hint = "With --state-dir, a copy on disk outlives all nodes."
-        if folder:
-            hint = f"Give every node the same folder; or empty {folder} to start from step 0."
-        message = f"the training state is lost: {formatting.some(problems, limit=3)}"
-        return Failure("node-lost" if stable else "startup", message, EXIT_LAUNCHER, hint=hint, retry=False)
-
-    def _loss(self, commit: Commit) -> str:
-        if commit.name in self._damaged:
-            return "damaged"
-        missing = self._anywhere.get(commit.name, _Copies(commit)).missing_ranks
-        return f"gone with the nodes that held {formatting.ranks(missing) if missing else 'it'}"
+from dlaunch.launcher.rendezvous.messages import RendezvousConfig, Status
+from dlaunch.launcher.rendezvous.roster import Roster
+from dlaunch.launcher.rendezvous.state import JobState, reachable_addresses
+from dlaunch.store.address import join_host_port
 
 
 class CommitTracker:
-    """Follows one attempt. A status costs constant work, unless it makes a commit stable."""
+    """A status costs constant work, unless it makes a commit stable."""
 
-    def __init__(self, state: JobState) -> None:
-        self._state = state
+    def __init__(self, config: RendezvousConfig, state: JobState, roster: Roster, now: float) -> None:
+        self._config, self._state, self._roster, self._saved_at = config, state, roster, now
+        self._saving: set[str] = set()
+        self._follow_attempt()
+
+    def _follow_attempt(self) -> None:
+        resume = self._state.resume
+        self._order = CommitOrder(self._state.attempt, resume.commit.serial if resume else 0)
         self._secured: dict[str, Secured] = {}
         self._serials: Counter[int] = Counter()
-        self._saving: set[str] = set()
-        self._stable, self._interval, self._refusal = state.resume.commit.serial if state.resume else 0, 1, ""
-        self.is_used = self.is_over = self.wants_pause = self.has_paused = False
+        self._is_used = self._has_paused = False
 
-    @property
-    def is_saving(self) -> bool:
-        return bool(self._saving)
+    def plan_attempt(self) -> tuple[list[str], bytes] | Failure:
+        """Choose the commit to resume from. Returns notes and its `Sources`, or why there is none."""
+        state, inventory = self._state, self._take_inventory()
+        if isinstance(notes := inventory.explain(state.stable, self._config.state_dir), Failure):
+            return notes
+        state.resume, sources = inventory.resume() or (None, None)
+        state.stable = state.resume.commit if state.resume else None
+        state.first_serial = max(state.first_serial, inventory.last_serial + 1)
+        return notes, codec.dumps(sources) if sources else b""
 
-    def hear(self, node_id: str, status: CommitStatus) -> Commit | None:
-        """From a node of the attempt. Returns the commit that has become stable, if one has."""
-        (self._saving.add if status.is_saving else self._saving.discard)(node_id)
-        if status.attempt != self._state.attempt:
-            return None
-        self.is_used = True
-        if (secured := status.secured) is None or secured == (before := self._secured.get(node_id)):
-            return None
-        self._secured[node_id] = secured
+    def hear(self, status: Status, now: float) -> bool:
+        """From a node of the attempt. True if that changes the order, so that all nodes must hear it."""
+        if self._order.attempt != self._state.attempt:
+            self._follow_attempt()
+        before, commits = self._order, status.commits or CommitStatus()
+        (self._saving.add if commits.is_saving else self._saving.discard)(status.node.id)
+        self._state.damaged += [name for name in commits.damaged if name not in self._state.damaged]
+        if status.restart == self._state.attempt and not self._order.pause:
+            self._order = replace(self._order, pause=True)
+        if (status.failures or not status.running) and not self._order.over:
+            self._order = replace(self._order, over=True)
+        if commits.attempt == self._state.attempt:
+            self._is_used = True
+            if commits.secured:
+                self._hear_secured(status.node.id, commits.secured, now)
+        return self._is_used and self._order != before
+
+    def _hear_secured(self, node_id: str, secured: Secured, now: float) -> None:
+        before, self._secured[node_id] = self._secured.get(node_id), secured
         self._serials += Counter([secured.commit.serial])
         self._serials -= Counter([before.commit.serial] if before else [])
-        if len(self._secured) < len(self._state.slots) or min(self._serials) <= self._stable:
-            return None
-        return self._advance(min(self._serials))
-
-    def _advance(self, serial: int) -> Commit | None:
+        if (
+            len(self._secured) < len(self._state.slots)
+            or (serial := min(self._serials)) <= self._order.stable
+        ):
+            return
         at = [each for each in self._secured.values() if each.commit.serial == serial]
-        if len(steps := sorted({each.commit.step for each in at})) > 1:
-            self._refusal = different_steps(steps)
-            return None
+        if len(steps := {each.commit.step for each in at}) > 1:
+            self._order = replace(self._order, refusal=different_steps(steps))
+            return
         # A node is ahead only if our predecessor told it of this commit, and all must hear the same interval.
         told = [each.commit.interval for each in self._secured.values() if each.commit.serial > serial]
-        self._stable, self._interval = serial, max(told or [each.proposed_interval for each in at])
-        self.has_paused = any(each.paused for each in at)
-        return at[0].commit
+        interval = max(told or [each.proposed_interval for each in at])
+        self._order, self._has_paused = (
+            replace(self._order, stable=serial, interval=interval),
+            any(e.paused for e in at),
+        )
+        self._state.stable = at[0].commit
+        if self._config.state_dir and now >= self._saved_at + self._config.state_every and not self._saving:
+            self._state.save, self._saved_at = self._take_inventory().save(at[0].commit), now
+
+    @property
+    def needs_new_attempt(self) -> bool:
+        """For `dlaunch restart`, or since the commit to resume from has proved damaged. No failure."""
+        order, resume = self._order, self._state.resume
+        if order.attempt != self._state.attempt:
+            return False
+        is_at_rest = self._has_paused or order.over or not self._is_used
+        return (order.pause and is_at_rest) or (
+            resume is not None and resume.commit.name in self._state.damaged
+        )
+
+    def save_best(self) -> None:
+        """The job is ending, or a node is leaving it."""
+        if self._config.state_dir:
+            self._state.save = self._take_inventory().save()
 
     def order(self) -> CommitOrder | None:
-        state = self._state
-        if not (self.is_used or self._stable or state.save):
-            return None
-        flags = self.wants_pause, self.is_over
-        return CommitOrder(state.attempt, self._stable, self._interval, *flags, self._refusal, state.save)
+        if self._order.attempt != self._state.attempt:
+            self._follow_attempt()
+        in_use = self._is_used or self._order.stable or self._state.save
+        return replace(self._order, save=self._state.save) if in_use else None
+
+    def _take_inventory(self) -> Inventory:
+        statuses = [last.status for last in self._roster]
+        addresses = reachable_addresses([status.node for status in statuses])
+        holders = [
+            (join_host_port(address, status.commits.port), status.commits)
+            for address, status in zip(addresses, statuses, strict=True)
+            if status.commits
+        ]
+        return Inventory(holders, self._state.damaged)
 
 
 def different_steps(steps: Iterable[int]) -> str:
-    return f"the ranks have committed after different steps ({formatting.ranges(steps)}); all must do so alike"
+    return (
+        f"the ranks have committed after different steps ({formatting.ranges(steps)}); all must do so alike"
+    )

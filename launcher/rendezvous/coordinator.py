@@ -16,9 +16,12 @@ import math
 import signal
 from dataclasses import dataclass, field
 
+from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.root_cause import FailureLog
 from dlaunch.launcher.rendezvous import failures
+from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY
+from dlaunch.launcher.rendezvous.commit_tracker import CommitTracker
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
     Halt,
@@ -29,7 +32,7 @@ from dlaunch.launcher.rendezvous.messages import (
     VersionMismatch,
 )
 from dlaunch.launcher.rendezvous.preflight import PreflightRound
-from dlaunch.launcher.rendezvous.roster import Roster, assign_node_ranks
+from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
@@ -46,7 +49,7 @@ HALT_MARGIN = 30.0
 class Decision:
     """What the driver is to do, in this order."""
 
-    endpoints: str = ""  # of a new attempt
+    values: dict[str, bytes] = field(default_factory=dict)  # to put under a new attempt's keys
     commit: bool = False
     orders: dict[str, Order] = field(default_factory=dict)
 
@@ -77,6 +80,7 @@ class Coordinator:
             if slot.id in self._busy:
                 self._roster.hear(Status(slot.node()), now)
         self._failures = FailureLog(state.lost, now)
+        self._commits = CommitTracker(self._config, state, self._roster, now)
         self._gone: dict[str, Failure] = {}  # as their starter told
         self._decision = Decision(commit=True)
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
@@ -198,6 +202,10 @@ class Coordinator:
                 self._failures.add(node.id, failure, now)
             if not status.running:
                 self._busy.discard(node.id)
+            had_state = state.stable is not None
+            if self._commits.hear(status, now):
+                self._decision.commit |= not had_state
+                self._answer_all()
         if status.stop and state.phase != "done":
             self._hear_stop(status, status.stop, now)
 
@@ -228,7 +236,9 @@ class Coordinator:
     def _dismiss(self, node_id: str, outcome: Outcome) -> None:
         self._release(node_id)
         header = (self.state.epoch, self._me.id, self.state.run, self.state.attempt)
-        self._decision.orders[node_id] = Order("done", *header, outcome=outcome)
+        self._decision.orders[node_id] = Order(
+            "done", *header, outcome=outcome, commits=self._commits.order()
+        )
 
     def _lose(self, node_id: str, now: float, failure: Failure | None = None) -> None:
         if node_id in self._busy:
@@ -265,6 +275,7 @@ class Coordinator:
     def _watch_attempt(self, now: float) -> None:
         config, size = self._config, len(self.state.slots)
         usable = len(self._preflight.healthy if config.preflight else self._roster)
+        usable -= sum(node_id in self._roster for node_id in self.state.evictions.marked)
         if self._failures.failed:
             self._cause_due = self._cause_due or now + WAIT_FOR_CAUSE
             known = self._failures.has_cause
@@ -273,7 +284,7 @@ class Coordinator:
                 self._halt(halt, now)
         elif not self._busy:
             self._finish(self.state.ending(None), now)
-        elif (
+        elif self._commits.needs_new_attempt or (
             len(self._busy) == size < min(config.max_nodes, usable)
             and now >= self._last_join + config.last_call
             and self._all_answering(now)
@@ -293,15 +304,16 @@ class Coordinator:
         if state.halts_for_failure and self._failures.failed:
             living = sum(slot.nproc for slot in state.slots if slot.id not in state.lost)
             failed = self._failures.judge(state.attempt + 1, living)
-            if not (failed.cause and failed.cause.retry and state.restarts < self._config.max_restarts):
+            if not ((cause := failed.cause) and cause.retry and state.restarts < self._config.max_restarts):
                 self._finish(failed, now)
                 return
-            backoff = 0 if state.stop else state.spend_restart(self._phase_began - self._attempt_began)
+            backoff = 0 if state.stop else state.spend_restart(cause, self._phase_began - self._attempt_began)
             self._not_before = max(self._not_before, now + backoff)
         state.begin_gather(failed, {last.status.node.id for last in self._roster})
-        for last in [] if state.stop else list(self._roster):
-            if last.status.stop:
-                self._dismiss(last.status.node.id, state.ending(last.status.stop))
+        if leaving := [last.status for last in self._roster if last.status.stop and not state.stop]:
+            self._commits.save_best()
+        for status in leaving:
+            self._dismiss(status.node.id, state.ending(status.stop))
         self._changed(now)
 
     def _gather(self, now: float) -> None:
@@ -337,8 +349,7 @@ class Coordinator:
     def _choose_nodes(self, started: int, now: float) -> None:
         state, config = self.state, self._config
         if not config.preflight:
-            nodes = [last.status.node for last in self._roster]
-            self._begin_attempt(assign_node_ranks(nodes, [s.id for s in state.slots], config.max_nodes), now)
+            self._begin_attempt(state.choose_nodes([last.status.node for last in self._roster], config), now)
             return
         if self._preflight.open_if_due(now):
             self._answer_all()
@@ -349,8 +360,12 @@ class Coordinator:
             self._begin_attempt(chosen, now)
 
     def _begin_attempt(self, nodes: list[Node], now: float) -> None:
-        notes = [*self._preflight.conclude(), *failures.version_warnings(nodes)]
-        self._decision.endpoints = self.state.begin_attempt([self._roster[n.id].status for n in nodes], notes)
+        if isinstance(planned := self._commits.plan_attempt(), Failure):
+            self._finish(self.state.ending(planned), now)
+            return
+        notes = [*self._preflight.conclude(), *failures.version_warnings(nodes), *planned[0]]
+        endpoints = self.state.begin_attempt([self._roster[node.id].status for node in nodes], notes)
+        self._decision.values = {ENDPOINTS_KEY: endpoints.encode(), SOURCES_KEY: planned[1]}
         self._assignments = self.state.assignments()
         self._busy, self._failures = set(self._assignments), FailureLog({}, now)
         self._attempt_began, self._last_join = now, -math.inf  # a restart does not repeat this last call
@@ -361,6 +376,7 @@ class Coordinator:
         self._changed(now)
 
     def _finish(self, outcome: Outcome, now: float) -> None:
+        self._commits.save_best()
         self.state.finish(outcome)
         self._changed(now)
 
@@ -375,10 +391,13 @@ class Coordinator:
 
     def _answer(self, join_status: str) -> None:
         state, due, self._to_answer = self.state, self._to_answer, {}
+        commits = self._commits.order()
         for node_id in filter(self._roster.__contains__, due):
             status = self._roster[node_id].status
             started = status.attempt == state.attempt
-            order = state.order(self._me.id, self._assignments.get(node_id), started, join_status)
+            order = state.order(self._me.id, node_id, self._assignments.get(node_id), started, join_status)
             if self._config.preflight and order.kind == "wait":
                 order = self._preflight.amend(order, state, status)
-            self._decision.orders.setdefault(node_id, order)
+            self._decision.orders.setdefault(
+                node_id, dataclasses.replace(order, commits=commits) if commits else order
+            )

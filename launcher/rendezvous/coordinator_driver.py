@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import threading
 from collections.abc import Sequence
 
-from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher import codec
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
@@ -128,9 +128,9 @@ class CoordinatorDriver:
         return stored == encoded
 
     def _perform(self, coordinator: Coordinator, decision: Decision) -> bool:
-        if decision.endpoints:
-            key = f"{coordinator.state.key_prefix}/{ENDPOINTS_KEY}"
-            persist(lambda: self._store.set(key, decision.endpoints.encode()), self._leaving)
+        store = self._store.prefixed(coordinator.state.key_prefix) if decision.values else self._store
+        for key in filter(decision.values.get, decision.values):
+            persist(functools.partial(store.set, key, decision.values[key]), self._leaving)
         if decision.commit and not self._commit(coordinator.state):
             return False
         self._post(decision.orders)

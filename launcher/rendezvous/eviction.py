@@ -14,16 +14,20 @@ class Evictions:
     suspect: str = ""  # the node that was the cause of the last attempt's failure
     marked: dict[str, str] = field(default_factory=dict)  # hosts, by node id: left out where that is possible
     left_out: list[str] = field(default_factory=list)  # of the current attempt
-    fresh: tuple[str, int | None, str] | None = None  # the node left out just now, with its failure's rank and kind
+    fresh: tuple[str, int | None, str] | None = (
+        None  # the node left out just now, with its failure's rank and kind
+    )
     is_script: bool = False
-    swap: tuple[str, str] | None = None  # in the next attempt, the second node takes the first one's rank back
+    swap: tuple[str, str] | None = (
+        None  # in the next attempt, the second node takes the first one's rank back
+    )
     notes: list[str] = field(default_factory=list)
 
-    def hear(self, node: Node | None, cause: Failure | None) -> None:
-        """How an attempt ended. `node` ran the rank that was the cause, if one was."""
+    def hear(self, node: Node | None, cause: Failure) -> None:
+        """An attempt has failed. `node` ran the rank that was the cause, if one was."""
         fresh, suspect = self.fresh, self.suspect
         self.fresh, self.suspect = None, node.id if node else ""
-        if node is None or cause is None or self.is_script:
+        if node is None or self.is_script:
             return
         if fresh and fresh[0] in self.left_out and fresh[1:] == (cause.rank, cause.kind):
             self.notes.append(

@@ -26,8 +26,8 @@ def _conflict(message: str, host: str, hint: str) -> Failure:
 
 
 def settings_conflict(state: JobState, node: Node) -> Failure | None:
-    for name, ours in state.settings.items():
-        if (theirs := node.settings.get(name)) != ours:
+    for name in {**state.settings, **node.settings}:
+        if (ours := state.settings.get(name)) != (theirs := node.settings.get(name)):
             message = f"nodes disagree on {name}: {state.host} has {ours}, {node.host} has {theirs}"
             hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
             return _conflict(message, node.host, hint)

@@ -22,6 +22,7 @@ from dlaunch.launcher.events import AttemptFailed, Event, Joined, Notice, Waitin
 from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous import failures
+from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
     Assignment,
@@ -71,7 +72,15 @@ class NodeGone:
 
 
 MemberInput = (
-    Connected | LeaderRecord | StatusStored | StoreTrouble | StoreFailed | Order | VersionMismatch | NodeGone
+    Connected
+    | LeaderRecord
+    | StatusStored
+    | StoreTrouble
+    | StoreFailed
+    | Order
+    | VersionMismatch
+    | NodeGone
+    | CommitStatus
 )
 
 
@@ -113,7 +122,7 @@ class Finish:
     outcome: Outcome
 
 
-MemberAction = Send | Elect | Start | Halt | RunPreflight | Finish | Event
+MemberAction = Send | Elect | Start | Halt | RunPreflight | CommitOrder | Finish | Event
 
 
 class Member:
@@ -126,6 +135,7 @@ class Member:
         self._next_heartbeat = self._give_up = math.inf
         self._store_trouble = _NO_ANSWER
         self._halt: Halt | None = None
+        self._commit_order: CommitOrder | None = None
         self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
         self._outcome: Outcome | None = None
@@ -156,6 +166,8 @@ class Member:
                     self._obey(event)
             case VersionMismatch():
                 self._leave(Outcome(failures.protocol_conflict(self.status.node.host, event)))
+            case CommitStatus():
+                self._update(commits=event)
             case NodeGone(served_store=True):  # the job cannot go on, so the ranks need not hurry
                 self._leave_alone(failures.with_store(event.failure), self._config.failure_grace)
             case NodeGone(node_id, failure):
@@ -178,6 +190,9 @@ class Member:
         self._stored, self._store_trouble = now, _NO_ANSWER
 
     def _obey(self, order: Order) -> None:
+        if order.commits and order.commits != self._commit_order:
+            self._commit_order = order.commits
+            self._actions.append(order.commits)
         if order.kind == "done":
             self._leave(order.outcome or Outcome())
             self._next_heartbeat = math.inf  # the coordinator knows, and may be gone
@@ -224,6 +239,9 @@ class Member:
         if self.status.stop is None:
             self._update(stop=reason, stop_signal=signum, stops_job=whole_job)
             self._stop_ranks(Halt(signum, self._config.grace))
+
+    def request_restart(self) -> None:
+        self._update(restart=self.status.attempt)
 
     def fail_node(self, fault: Failure) -> None:
         """This node cannot go on. The others are told why."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus, Resume
 
 PROTOCOL = 2
 FAILURE_GRACE = 3.0
@@ -28,6 +29,8 @@ class RendezvousConfig:
     grace: float = 25.0
     expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
     preflight: bool = False
+    state_dir: str = ""
+    state_every: float = 600.0
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
 
     @property
@@ -79,6 +82,8 @@ class Status:
     leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
     fault: Failure | None = None  # why it leaves, where that lies in the node itself
     gone: dict[str, Failure] = field(default_factory=dict)  # nodes that their starter saw end, by id
+    commits: CommitStatus | None = None
+    restart: int | None = None  # the attempt that `dlaunch restart` has asked to end
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
     preflight_round: list[int] = field(default_factory=list)  # the last that it completed
     preflight_failure: Failure | None = None  # in that round
@@ -97,6 +102,8 @@ class Assignment:
     address: str
     master_address: str
     master_ports: list[int]
+    resume: Resume | None = None
+    first_serial: int = 1  # of the attempt's commits
 
     @property
     def run(self) -> str:
@@ -144,6 +151,7 @@ class Order:
     previous: Outcome | None = None  # how the attempt before ended, if it failed
     notes: list[str] = field(default_factory=list)
     preflight_round: list[int] = field(default_factory=list)  # to take part in: [epoch, number]
+    commits: CommitOrder | None = None
 
 
 @dataclass(frozen=True)

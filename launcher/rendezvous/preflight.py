@@ -18,7 +18,7 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures
 from dlaunch.launcher.rendezvous.messages import Node, Order, RendezvousConfig, Status
-from dlaunch.launcher.rendezvous.roster import Roster, assign_node_ranks, natural
+from dlaunch.launcher.rendezvous.roster import Roster, natural
 from dlaunch.launcher.rendezvous.state import JobState
 
 _NAMED = 4
@@ -78,7 +78,7 @@ class PreflightRound:
         config = self._config
         if self._chosen is None or len(roster) != self._roster_size:
             candidates = [each.status.node for each in roster if each.status.node.id not in self._failed]
-            self._chosen = assign_node_ranks(candidates, [slot.id for slot in state.slots], config.max_nodes)
+            self._chosen = state.choose_nodes(candidates, config)
             self._awaited = {node.id for node in self._chosen} - self._passed
             self._roster_size = len(roster)
         if self._failed and len(self._chosen) < config.max_nodes:

@@ -26,12 +26,12 @@ REFUSAL = (
     "it runs without a token, so anyone could be asking, and a node obeys only those who can read its "
     "record. Run this on the node, as the job's user; or start jobs with the same DLAUNCH_TOKEN on every node"
 )
-_GUARDED = ("stop", "stacks")
+_GUARDED = ("stop", "restart", "stacks")
 
 
 @dataclass(frozen=True)
 class Query:
-    kind: Literal["progress", "status", "stacks", "stop", "stall", "message"]
+    kind: Literal["progress", "status", "stacks", "stop", "restart", "stall", "message"]
     text: str = ""  # of the stall or the message, or who asks for the stop
     reply_to: str = ""
     proof: str = ""

@@ -10,13 +10,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node, Order, Status
+from dlaunch.launcher.rendezvous.commit_messages import Commit, Resume, Save
+from dlaunch.launcher.rendezvous.eviction import Evictions
+from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node, Order, RendezvousConfig, Status
+from dlaunch.launcher.rendezvous.roster import assign_node_ranks
 from dlaunch.store import net
 from dlaunch.store.address import join_host_port
 
@@ -59,15 +63,24 @@ class JobState:
     departed: list[str] = field(default_factory=list)  # nodes that went once their ranks had ended
     outcome: Outcome | None = None  # of the last attempt that failed, or of the job once done
     notes: list[str] = field(default_factory=list)
+    evictions: Evictions = field(default_factory=Evictions)
+    resume: Resume | None = None  # where this attempt began
+    first_serial: int = 1  # of its commits
+    stable: Commit | None = (
+        None  # the latest, or an earlier one: only the first is worth a write to the store
+    )
+    save: Save | None = None
+    damaged: list[str] = field(default_factory=list)  # commits
     earlier_run: str = ""  # a finished run whose nodes may not have heard how it ended
     earlier_outcome: Outcome | None = None
 
     def begin_attempt(self, statuses: Sequence[Status], notes: list[str]) -> str:
         """On these nodes, in this order. Returns all ranks' endpoints."""
         nodes = [status.node for status in statuses]
+        notes = [*self.evictions.conclude(nodes, [slot.id for slot in self.slots]), *notes]
         self.slots = [
             NodeSlot(node.id, node.host, node.nproc, address, node.claimed_rank)
-            for node, address in zip(nodes, _reachable_addresses(nodes), strict=True)
+            for node, address in zip(nodes, reachable_addresses(nodes), strict=True)
         ]
         self.attempt += 1
         # With the epoch in it, a deposed coordinator cannot write into its successor's attempt.
@@ -90,8 +103,20 @@ class JobState:
     def finish(self, outcome: Outcome) -> None:
         self.phase, self.outcome = "done", dataclasses.replace(outcome, whole_job=True)
 
-    def spend_restart(self, ran_for: float) -> float:
+    def choose_nodes(self, candidates: Sequence[Node], config: RendezvousConfig) -> list[Node]:
+        """For the next attempt, in the order of their node ranks."""
+        previous = self.evictions.previous([slot.id for slot in self.slots])
+        return assign_node_ranks(
+            self.evictions.eligible(candidates, config.min_nodes), previous, config.max_nodes
+        )
+
+    def spend_restart(self, cause: Failure, ran_for: float) -> float:
         """Returns how long to wait first. That grows while attempts keep failing at once."""
+        ends = itertools.accumulate(slot.nproc for slot in self.slots)
+        rank = math.inf if cause.rank is None else cause.rank
+        self.evictions.hear(
+            next((slot.node() for slot, end in zip(self.slots, ends, strict=True) if rank < end), None), cause
+        )
         self.restarts += 1
         self.quick_failures = self.quick_failures + 1 if ran_for < QUICK_FAILURE else 0
         return min(MAX_BACKOFF, 0.5 * 2 ** min(self.quick_failures - 2, 10)) if self.quick_failures > 1 else 0
@@ -110,8 +135,9 @@ class JobState:
         sizes = [slot.nproc for slot in self.slots]
         layout = [[len(list(equal)), nproc] for nproc, equal in itertools.groupby(sizes)]
         master = self.slots[0].address
+        header = self.attempt, self.key_prefix, self.restarts
         first = Assignment(
-            self.attempt, self.key_prefix, self.restarts, 0, 0, layout, master, master, self.master_ports
+            *header, 0, 0, layout, master, master, self.master_ports, self.resume, self.first_serial
         )
         return {
             slot.id: dataclasses.replace(first, node_rank=index, first_rank=first_rank, address=slot.address)
@@ -120,7 +146,9 @@ class JobState:
             )
         }
 
-    def order(self, leader: str, assignment: Assignment | None, started: bool, join_status: str) -> Order:
+    def order(
+        self, leader: str, node_id: str, assignment: Assignment | None, started: bool, join_status: str
+    ) -> Order:
         """For one node. `started` says that it has been heard from in this attempt."""
         header = (self.epoch, leader, self.run, self.attempt)
         if self.phase == "done":
@@ -129,6 +157,8 @@ class JobState:
             return Order("wait", *header, join_status=join_status, previous=self.outcome)
         if assignment is None:
             text = f"the job runs on {formatting.count(len(self.slots), 'node')}; this one stands by"
+            if node_id in self.evictions.left_out:
+                text += ", since it was the cause twice running"
             return Order("wait", *header, join_status=text)
         if self.phase == "halt":
             return Order("halt", *header, halt=self.halt)
@@ -137,7 +167,7 @@ class JobState:
         return Order("run", *header, assignment=assignment, previous=self.outcome, notes=self.notes)
 
 
-def _reachable_addresses(nodes: Sequence[Node]) -> list[str]:
+def reachable_addresses(nodes: Sequence[Node]) -> list[str]:
     """A node that reaches the store over loopback is its host, so others reach it as they do the store."""
     local = [not node.address or net.is_loopback(node.address) for node in nodes]
     remote = next((node for node, is_local in zip(nodes, local, strict=True) if not is_local), None)

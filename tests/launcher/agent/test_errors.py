@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from dlaunch.launcher import cgroups
-from dlaunch.launcher.agent.tasks import Tasks, in_thread
 from dlaunch.launcher.failure import classify
 from dlaunch.launcher.failure.memory import OomWatch
+from dlaunch.launcher.tasks import Tasks, in_thread
 
 
 def test_what_a_task_or_its_thread_raises_reaches_the_owner():

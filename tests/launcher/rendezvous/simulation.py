@@ -272,6 +272,8 @@ class SimulatedNode:
                 self.examining, self.passed_at = action, None
                 self.checks.append(job.now)
                 job.after(self.check_time, self.end_check, action, job.now)
+            case io.SettleCommits():
+                self.post(io.CommitsSettled())
             case io.Sweep():
                 self.examining = None
             case events.Joined(_, notes):
