@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from dlaunch.collectives import flags
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.config import devices, preload, program, rank_env
 from dlaunch.launcher.config.job import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
-from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.config.request import LaunchRequest, NodeSettings
 from dlaunch.launcher.errors import UsageError
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from dlaunch.store.address import StoreAddress
@@ -41,7 +41,7 @@ def configure(request: LaunchRequest) -> JobConfig:
             "give dlaunch the Python script itself"
         )
     forks_once = nproc == 1 and not rendezvous.max_restarts and not rendezvous.elastic
-    return JobConfig(
+    config = JobConfig(
         program=command,
         job_id=request.job_id or (SHARED_JOB_ID if rendezvous.max_nodes > 1 else os.urandom(3).hex()),
         nproc=nproc,
@@ -49,23 +49,16 @@ def configure(request: LaunchRequest) -> JobConfig:
         device_library=placement.library,
         device_notice=placement.notice,
         rendezvous=rendezvous,
-        node_rank=request.node_rank,
         store=replace(choose_store(request), if_busy=request.busy_port_hint),
         preload=preload.choose(request.preload, command, forks_once=forks_once),
         env=env,
-        stall_warn=request.stall_warn,
-        stall_timeout=request.stall_timeout,
-        check_collectives=request.check_collectives,
         unified_comm=_unified_comm(env),
+        **{each.name: getattr(request, each.name) for each in fields(NodeSettings)},
+    )
+    return replace(
+        config,
         output=replace(request.output, prefix="") if request.no_prefix else request.output,
         log_dir=writable_folder(request.log_dir, "--log-dir") if request.log_dir else None,
-        verbose=request.verbose,
-        record=request.record,
-        master_address=request.master_address,
-        master_port=request.master_port,
-        role=request.role,
-        error_files=request.error_files,
-        signals_reach_ranks=request.signals_reach_ranks,
     )
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.config.output import OutputConfig
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.program import Program
+from dlaunch.launcher.config.request import NodeSettings
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 
 # On a store that a node of the job serves, nothing else needs telling apart.
@@ -24,7 +24,7 @@ class StoreChoice:
 
 
 @dataclass(frozen=True)
-class JobConfig:
+class JobConfig(NodeSettings):
     program: Program
     job_id: str
     nproc: int = 1
@@ -32,20 +32,7 @@ class JobConfig:
     device_library: str = ""  # "nccl", "oneccl" or "bkcl"; it tells the two makers of XPUs apart
     device_notice: str = ""
     rendezvous: RendezvousConfig = field(default_factory=RendezvousConfig)
-    node_rank: int | None = None
     store: StoreChoice = field(default_factory=StoreChoice)
     preload: Preload = field(default_factory=Preload)
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    stall_warn: float = 300.0
-    stall_timeout: float | None = None
-    check_collectives: bool = False
     unified_comm: bool = True  # the flag, as the ranks will read it
-    output: OutputConfig = field(default_factory=OutputConfig)
-    log_dir: str | None = None
-    verbose: int = 0
-    record: bool = True
-    master_address: str = ""  # empty: that of node 0
-    master_port: int = 0  # 0: a free one
-    role: str = "default"
-    error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
-    signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent

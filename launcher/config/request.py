@@ -9,8 +9,29 @@ from typing import Any
 from dlaunch.launcher.config.output import OutputConfig
 
 
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings:
+    """The part of a request that needs no looking up, and that the job keeps under the same names."""
+
+    node_rank: int | None = None
+    stall_warn: float = 300.0
+    stall_timeout: float | None = None
+    check_collectives: bool = False
+    log_dir: str | None = None
+    verbose: int = 0
+
+    # These have no option.
+    record: bool = True  # keep a record for `dlaunch status`
+    output: OutputConfig = field(default_factory=OutputConfig)
+    master_address: str = ""  # empty: that of node 0
+    master_port: int = 0  # 0: a free one
+    role: str = "default"
+    error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
+    signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
+
+
 @dataclass(frozen=True)
-class LaunchRequest:
+class LaunchRequest(NodeSettings):
     """Dialects, schedulers and ssh make one request from another; `configure` makes a job of the last."""
 
     # The options, under their names and with their defaults: see cli/options.py.
@@ -25,7 +46,6 @@ class LaunchRequest:
     hosts: str | None = None
     hostfile: str | None = None
     nnodes: tuple[int, int] | None = None  # the fewest and the most
-    node_rank: int | None = None
     job_id: str | None = None
     store: str | None = field(default=None, repr=False)
     token_file: str | None = None
@@ -36,12 +56,7 @@ class LaunchRequest:
     max_restarts: int = 0
     preflight: bool = False
     grace: float = 25.0
-    stall_warn: float = 300.0
-    stall_timeout: float | None = None
-    check_collectives: bool = False
     no_prefix: bool = False
-    log_dir: str | None = None
-    verbose: int = 0
 
     # What whoever starts the nodes knows.
     token: str | None = field(default=None, repr=False)  # None: find it as usual
@@ -49,19 +64,12 @@ class LaunchRequest:
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
 
     # Settings that have no option.
-    record: bool = True  # keep a record for `dlaunch status`
-    output: OutputConfig = field(default_factory=OutputConfig)
-    master_address: str = ""  # empty: that of node 0
-    master_port: int = 0  # 0: a free one
-    role: str = "default"
-    error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
     devices: tuple[int, ...] = ()  # the only ones that the ranks see, by the host's numbers
     device_kind: str = ""  # where to look for `devices` first
     rank_per_cpu: bool = False  # without accelerators, an automatic `nproc` counts the CPUs
     omp_threads: int | None = None  # the default for several ranks on a node; None shares out the CPUs
     open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
     busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
-    signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
 
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> LaunchRequest:
