@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import codecs
 import ipaddress
-import itertools
-import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from dlaunch.collectives import slurm
 from dlaunch.launcher.config.job import MAX_NODES
 from dlaunch.launcher.errors import UsageError
 
@@ -121,27 +120,16 @@ def _slots(settings: list[str]) -> int | None:
 
 def _expand(pattern: str) -> list[str]:
     """n[01-03,07] as n01, n02, n03, n07."""
-    parts = re.split(r"\[([^\[\]]*)\]", pattern)
-    choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
-    if math.prod(map(len, choices)) > MAX_NODES:
-        raise ValueError(f"{pattern} names more than {MAX_NODES} hosts")
-    names = ["".join(choice) for choice in itertools.product(*choices)]
+    try:
+        names = slurm.expand(pattern)
+    except ValueError as error:
+        raise ValueError(
+            f"{pattern!r} is not a host's name or a rising range, such as n[01-04,07]: {error}"
+        ) from None
     # A bare number would be taken for an IPv4 address, and a leading dash for an option of ssh.
-    if not re.fullmatch(r"\w[\w.-]*", names[0], re.ASCII) or names[0].isdigit():
+    if not all(re.fullmatch(r"\w[\w.-]*", name, re.ASCII) and not name.isdigit() for name in names):
         raise ValueError(f"{pattern!r} is not a host's name; {_FORMS}")
     return names
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
-            raise ValueError(f"[{ranges}] is not a rising range, such as [01-04,07]")
-        if len(numbers) + last - first >= MAX_NODES:
-            raise ValueError(f"[{ranges}] names more than {MAX_NODES} hosts")
-        numbers += [str(number).zfill(len(match[1])) for number in range(first, last + 1)]
-    return numbers
 
 
 def _merge(entries: list[Host], source: str) -> list[Host]:
