@@ -32,16 +32,12 @@ _ASK_FOR_HOSTS = ("hosts", "hostfile", "nnodes", "store", "nproc", "python", "en
 
 
 def command() -> click.Command:
-    def duration(name: str, default: str, text: str) -> click.Option:
-        kind = options.POSITIVE_DURATION
-        return options.option(name, type=kind, metavar="T", default=default, show_default=True, help=text)
-
     parameters = [
         *(option for option in options.run_options() if option.name in _PLACEMENT),
         *options.cluster_options(),
-        duration("--join-timeout", "30s", "Wait this long for nodes, then check those that came."),
-        duration("--node-timeout", "10s", "Silence after which a node counts as frozen."),
-        duration("--time-limit", "2m", "For the checks, once the nodes have joined."),
+        options.duration("--join-timeout", "30s", "Wait this long for nodes, then check those that came."),
+        options.duration("--node-timeout", "10s", "Silence after which a node counts as frozen."),
+        options.duration("--time-limit", "2m", "For the checks, once the nodes have joined."),
         options.option("--endpoints", metavar="A:P,B:P", help="See that this machine can connect to these."),
         options.option("--json", is_flag=True, help="Print the findings as JSON."),
         options.option("--html", metavar="FILE", help="Also write them as one web page."),

@@ -75,7 +75,7 @@ def option(*names: str, **settings: Any) -> click.Option:
     return click.Option(names, envvar="DLAUNCH_" + long_name[2:].upper().replace("-", "_"), **settings)
 
 
-def _duration(name: str, default: str | None, text: str, kind: Parsed = POSITIVE_DURATION) -> click.Option:
+def duration(name: str, default: str | None, text: str, kind: Parsed = POSITIVE_DURATION) -> click.Option:
     return option(name, type=kind, metavar="T", default=default, show_default=True, help=text)
 
 
@@ -142,9 +142,9 @@ def run_options() -> list[click.Parameter]:
             help="Import once, then fork the ranks.",
         ),
         *cluster_options(),
-        _duration("--join-timeout", "10m", "Wait this long for nodes."),
-        _duration("--last-call", "5s", "With MIN nodes present, wait this long for more.", DURATION),
-        _duration("--node-timeout", "15s", "Silence after which a node is lost."),
+        duration("--join-timeout", "10m", "Wait this long for nodes."),
+        duration("--last-call", "5s", "With MIN nodes present, wait this long for more.", DURATION),
+        duration("--node-timeout", "15s", "Silence after which a node is lost."),
         option(
             "--max-restarts",
             type=click.IntRange(min=0),
@@ -153,9 +153,9 @@ def run_options() -> list[click.Parameter]:
             help="Restarts for the whole job.  [default: 0]",
         ),
         option("--preflight", is_flag=True, help="Check each node before each attempt; leave bad ones out."),
-        _duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
-        _duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),
-        _duration("--stall-timeout", None, "End the attempt when none has for this long.  [default: off]"),
+        duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
+        duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),
+        duration("--stall-timeout", None, "End the attempt when none has for this long.  [default: off]"),
         option(
             "--check-collectives",
             is_flag=True,
