@@ -33,6 +33,7 @@ def test_a_node_whose_output_waits_for_its_reader_is_not_taken_for_frozen(make_c
     assert job.wait() == 0, job.output
 
 
+@pytest.mark.slow
 def test_a_nodes_events_do_not_break_a_progress_bar(tmp_path):
     source = """
         import sys, time
@@ -46,6 +47,7 @@ def test_a_nodes_events_do_not_break_a_progress_bar(tmp_path):
     assert bar.endswith("\rstep 49")
 
 
+@pytest.mark.slow
 def test_a_health_check_names_the_login_that_it_waits_for():
     env = {"DLAUNCH_SSH": "sh -c 'exec sleep 99'"}
     with Job("health-check", "--hosts", "someone-else@localhost", env=env) as job:
