@@ -133,6 +133,12 @@ class NodeRuntime:
 
     def perform(self, action: io.Action) -> None:
         self._trace("does", action)
+        try:
+            self._perform(action)
+        except Exception as error:  # the agent then stops the ranks, and tells the other nodes why
+            self._inbox.post(error)
+
+    def _perform(self, action: io.Action) -> None:
         match action:
             case Send() | Elect():
                 self._driver.perform(action)

@@ -112,6 +112,15 @@ def test_an_error_in_the_agent_in_mid_run_ends_the_job_and_is_no_failure_to_star
     assert cause["kind"] == "internal" and "KeyError: 'planted'" in cause["detail"]
 
 
+def test_an_error_while_ranks_start_is_told_to_the_other_nodes(tmp_path, closed_port):
+    options = ["--nnodes", 2, "--store", f"tcp://127.0.0.1:{closed_port}", "--node-timeout", "5m", WAITER]
+    with Job("--node-rank", 0, *options, cwd=tmp_path) as sound:
+        sound.expect("waiting")
+        run("--node-rank", 1, *options, command=faulty("agent.attempt:Attempt.spawn", "bug"), expect=125)
+        assert sound.wait(30) == 125
+    assert "failed: dlaunch cannot go on: 'planted'" in sound.stderr
+
+
 def test_an_error_in_answering_a_query_ends_neither_the_job_nor_the_answers(tmp_path):
     command = faulty("agent.rank_status.fresh_views", "bug")
     with Job("--job-id", "faulty", WAITER, command=command, cwd=tmp_path) as job:

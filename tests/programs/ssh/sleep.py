@@ -16,4 +16,5 @@ def note(signum, _):
 for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
     signal.signal(signum, note)
 print("up", os.uname().nodename, os.getpid())
-time.sleep(100)
+for _ in range(1000):  # a signal that comes just before a sleep is handled only after it
+    time.sleep(0.1)
