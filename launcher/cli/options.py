@@ -153,7 +153,7 @@ def run_options() -> list[click.Parameter]:
             help="Restarts for the whole job.  [default: 0]",
         ),
         option("--state-dir", metavar="DIR", help="Also keep dlaunch.State here, and resume from it."),
-        _duration("--state-every", None, "Write to --state-dir this often.  [default: 10m]"),
+        duration("--state-every", None, "Write to --state-dir this often.  [default: 10m]"),
         option("--preflight", is_flag=True, help="Check each node before each attempt; leave bad ones out."),
         duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
         duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),

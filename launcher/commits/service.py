@@ -107,6 +107,8 @@ class CommitService:
         self._attempt_tasks.cancel()
         if not (self._holder and (folder := self._holder.folder)):
             return None
+        if self._channels and self._holder.status.attempt < 0 and outcome.cause is None:
+            self._publish(Notice("warning: --state-dir has had no effect: the script made no dlaunch.State"))
         kind, order = outcome.cause and outcome.cause.kind, self._order
         heard = order.save is not None and order.save.with_copies and order.attempt == outcome.attempts - 1
         await self._holder.finish_saving(without_verdict=not heard and kind in ("store-lost", "stopped"))
