@@ -91,6 +91,11 @@ class Inventory:
             f"step {commit.step} in {folder} is {'damaged' if commit.name in self._damaged else 'incomplete'}"
             for commit in newer
         ]
+        # A successor may know only of an early stable commit, but nodes keep none from before the latest.
+        held = [
+            each.commit for each in self._in_memory.values() if stable and each.commit.serial >= stable.serial
+        ]
+        stable = min(held, key=lambda commit: commit.serial, default=stable)
         if stable and stable not in newer and (not best or stable.serial > best.serial):
             problems.append(f"step {stable.step} in memory is {self._loss(stable)}")
         if best:

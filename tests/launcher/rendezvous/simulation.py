@@ -5,6 +5,7 @@ The rules that must hold at every moment are checked as the job goes.
 """
 
 import collections
+import dataclasses
 import heapq
 import itertools
 import random
@@ -17,6 +18,7 @@ from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
+from dlaunch.launcher.rendezvous.commit_messages import Commit, CommitOrder, CommitStatus, Holding, Secured
 from dlaunch.launcher.rendezvous.coordinator_driver import CoordinatorDriver
 from dlaunch.launcher.rendezvous.member import Connected, Elect, NodeGone, RunPreflight, Send, StatusStored
 from dlaunch.launcher.rendezvous.messages import LeaderRecord, Node, Order
@@ -144,6 +146,63 @@ class Processes:
             self.exit(self.attempt, rank, 137)
 
 
+class Commits:
+    """One node's ranks, committing a step as soon as they may, and what its agent holds of that."""
+
+    def __init__(self, agent):
+        self.agent, self.job = agent, agent.job
+        self.held = collections.defaultdict(set)  # node ranks, and "shared", by commit
+        self.commits, self.status, self.serial, self.step = {}, CommitStatus(), 0, 0
+
+    def perform(self, action):
+        place = self.agent.running
+        match action:
+            case io.PrepareAttempt():
+                resumed = place.resume and place.resume.commit
+                self.job.check_resume(place, resumed)
+                self.held = collections.defaultdict(
+                    set, {k: v for k, v in self.held.items() if self.commits[k] == resumed}
+                )
+                self.serial, self.step = place.first_serial, resumed.step if resumed else 0
+                self.report(attempt=place.attempt, secured=None)
+                self.job.after(self.job.step_time, self.commit, place, 1)
+            case CommitOrder(attempt, stable, interval):
+                assert not action.refusal, "all ranks hear the same intervals"
+                for name in [name for name in self.held if self.commits[name].serial < stable]:
+                    del self.held[name]
+                if place and attempt == place.attempt and stable >= self.serial:
+                    self.job.stable[place.run] = max(self.job.stable[place.run], self.step)
+                    self.serial = stable + 1
+                    self.job.after(self.job.step_time, self.commit, place, interval)
+
+    def commit(self, place, interval):
+        agent, members = self.agent, self.job.attempts[place.run, place.attempt]
+        if agent.running is not place or len(agent.processes.living) < agent.node.nproc:
+            return
+        buddy, _ = members.get((place.node_rank + 1) % place.nnodes, (None, None))
+        if not (buddy and buddy.active) or self.job.now < max(agent.reachable_at, buddy.reachable_at):
+            self.job.after(self.job.step_time, self.commit, place, interval)
+            return
+        self.step += interval
+        commit = Commit(self.serial, self.step, place.key_prefix.replace("/", "-"), place.layout, interval)
+        buddy.commits.add(commit, {place.node_rank})
+        self.add(commit, {place.node_rank, "shared"})
+        self.report(secured=Secured(commit, self.job.random.randint(1, 3)))
+
+    def add(self, commit, pieces):
+        self.commits[commit.name] = commit
+        self.held[commit.name] |= pieces
+        self.report()
+
+    def report(self, **changes):
+        holdings = [
+            Holding(self.commits[name], sorted(pieces - {"shared"}), int("shared" in pieces))
+            for name, pieces in self.held.items()
+        ]
+        self.status = dataclasses.replace(self.status, holdings=holdings, **changes)
+        self.agent.post(self.status)
+
+
 class SimulatedNode:
     """The real agent's runtime."""
 
@@ -152,7 +211,7 @@ class SimulatedNode:
         self.link = Link(job, self)
         self.store = Store(self.link)
         self.now = Clock(rules.heartbeat_interval, lambda: job.now).now
-        self.processes = Processes(self)
+        self.processes, self.commits = Processes(self), Commits(self)
         self.alive, self.disturbed, self.signalled = True, False, False
         self.frozen_until = self.cut_until = 0.0
         self.fatal_commit = b""  # it dies on committing a state that holds these bytes, before any order
@@ -283,6 +342,8 @@ class SimulatedNode:
             case events.Waiting(text):
                 self.waits.append(text)
         self.processes.perform(action)
+        if job.step_time:
+            self.commits.perform(action)
 
     def end_check(self, request, began):
         if self.examining is request:
@@ -344,7 +405,7 @@ class Leader:
 
 
 class Job:
-    def __init__(self, rules, seed=0, work=10.0, delay=0.001, loss=0.0, exit_time=0.1):
+    def __init__(self, rules, seed=0, work=10.0, delay=0.001, loss=0.0, exit_time=0.1, step_time=0):
         self.rules, self.random = rules, random.Random(seed)
         self.work, self.delay, self.loss, self.exit_time = work, delay, loss, exit_time
         self.now, self.events, self.numbers = 0.0, [], itertools.count()
@@ -352,6 +413,8 @@ class Job:
         self.just_lost, self.ports = set(), itertools.count(10000)
         self.messages = self.bytes = 0
         self.agents = []
+        self.step_time = step_time  # 0: the ranks have no State
+        self.stable = collections.Counter()  # the last step that a node has heard to be, by run
         self.attempts = {}  # (run, attempt) -> {node rank: (agent, assignment)}
 
     def join(self, host=None, nproc=2, rank=None, rules=None, **details):
@@ -412,12 +475,15 @@ class Job:
         assert place.node_rank not in members, "an attempt has one membership"
         for other, theirs in itertools.islice(members.values(), 1):
             assert other is not agent
-            for name in ("key_prefix", "layout", "restarts", "master_address", "master_ports"):
+            for name in ("key_prefix", "layout", "restarts", "master_address", "master_ports", "resume"):
                 assert getattr(theirs, name) == getattr(place, name), "members agree"
         members[place.node_rank] = (agent, place)
         for other in self.agents:
             if other.running and other.running.run == place.run and not other.disturbed:
                 assert other.running.attempt >= place.attempt, "the attempt before has ended"
+
+    def check_resume(self, place, commit):
+        assert (commit.step if commit else 0) >= self.stable[place.run], "no stable commit is lost in silence"
 
     def check_endings(self):
         for run in {run for run, _ in self.attempts}:

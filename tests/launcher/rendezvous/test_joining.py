@@ -19,7 +19,7 @@ from dlaunch.launcher.rendezvous.messages import (
 from .simulation import Job
 
 
-def seating(job):
+def hosts_in_order(job):
     members = job.attempts[max(job.attempts)]
     return [members[place][0].node.host for place in sorted(members)]
 
@@ -116,12 +116,12 @@ def test_different_versions_are_a_warning():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_seats_go_by_claim_then_to_the_stores_host_then_by_name(seed):
+def test_node_ranks_go_by_claim_then_to_the_stores_host_then_by_name(seed):
     job = Job(RendezvousConfig(4, 4), seed)
     for host, details in {"n10": {}, "n9": {}, "z": {"serves_store": True}, "y": {"rank": 1}}.items():
         job.after(job.random.random(), lambda host=host, details=details: job.join(host, **details))
     job.finish()
-    assert seating(job) == ["z", "y", "n9", "n10"]
+    assert hosts_in_order(job) == ["z", "y", "n9", "n10"]
 
 
 def test_nodes_may_differ_in_their_number_of_ranks():
@@ -145,7 +145,7 @@ def test_a_deposed_leader_sends_its_nodes_to_the_successor():
     job.after(6, job.join)
     job.run(7)
     assert job.leader() is not leader
-    assert len(seating(job)) == 4
+    assert len(hosts_in_order(job)) == 4
 
 
 def test_traffic_grows_linearly_with_nodes():

@@ -55,7 +55,7 @@ def change_health(job, chance):
         agent.healthy, agent.check_time = chance.random() < 0.5, chance.choice([0.01, 0.5, 4, 9])
 
 
-def play(seed, preflight=False):
+def play(seed, preflight=False, step_time=0):
     chance = random.Random(seed)
     least = chance.randint(1, 3)
     most = least + chance.choice([0, 0, 1, 2])
@@ -67,6 +67,7 @@ def play(seed, preflight=False):
     job = Job(
         rules, seed, work=chance.uniform(2, 10), delay=delay, loss=loss, exit_time=chance.choice([0.1, 3])
     )
+    job.step_time = step_time
     claiming = chance.choice([0, 0.5, 1])
     for number in range(chance.randint(least, most + 1)):
         rank = number if number < most and chance.random() < claiming else None
@@ -105,3 +106,16 @@ def test_no_schedule_seats_a_node_without_a_fresh_preflight(batch):
         left_out += any(agent.notices for agent in job.agents)
         refusals += any("is ill" in str(agent.outcome) for agent in job.agents)
     assert min(recoveries, left_out, refusals) >= 2, "the faults must bite"
+
+
+@pytest.mark.parametrize("batch", range(BATCHES // 2))
+def test_no_schedule_loses_a_stable_commit_in_silence_or_makes_ranks_commit_apart(batch):
+    resumed = lost = 0
+    for seed in range(batch * SEEDS_IN_BATCH, (batch + 1) * SEEDS_IN_BATCH):
+        try:
+            job = play(seed, step_time=0.4)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+        resumed += any(place.resume for agent in job.agents for _, place in agent.starts)
+        lost += any("state is lost" in str(agent.outcome) for agent in job.agents)
+    assert resumed >= 5 and lost < resumed, "the faults must bite"
