@@ -25,7 +25,7 @@ def set_flags(flags: Mapping[str, bool | int | str]) -> None:
     """Set flags for this process, over the environment. If one is refused, none changes."""
     if not isinstance(flags, Mapping):
         raise UsageError(f"set_flags takes a dict such as {{{UNIFIED_COMM!r}: False}}, not {flags!r}")
-    _overrides.update({_known(name): _parse(name, value) for name, value in flags.items()})
+    _overrides.update({_known(name): parse(name, value) for name, value in flags.items()})
 
 
 def unified_comm() -> bool:
@@ -41,10 +41,10 @@ def _known(name: object) -> str:
 def _current(name: str) -> bool:
     if name in _overrides:
         return _overrides[name]
-    return _parse(name, os.environ.get(name, _DEFAULTS[name]))
+    return parse(name, os.environ.get(name, _DEFAULTS[name]))
 
 
-def _parse(name: str, value: object) -> bool:
+def parse(name: str, value: object) -> bool:
     try:
         return _WORDS[str(value).lower()]
     except KeyError:

@@ -76,7 +76,7 @@ def _place(request: LaunchRequest, env: Mapping[str, str]) -> devices.Placement:
 
 def _unified_comm(env: Mapping[str, str]) -> bool:
     name = flags.UNIFIED_COMM
-    return flags._parse(name, env[name]) if name in env else flags.unified_comm()
+    return flags.parse(name, env[name]) if name in env else flags.unified_comm()
 
 
 def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:

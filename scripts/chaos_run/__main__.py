@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 import faults
 from victim import Victim
 
-from dlaunch.launcher.rendezvous.coordinator import QUICK_FAILURE
+from dlaunch.launcher.rendezvous.state import QUICK_FAILURE
 
 SHAPES = [("redis", "3"), ("served", "2:3"), ("embedded", "3"), ("redis", "2:3"), ("served", "3")]
 SHAPES += [("embedded", "2:3")]
