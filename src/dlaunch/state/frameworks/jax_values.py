@@ -1,0 +1,142 @@
+"""JAX's arrays, which cannot be changed: restoring one makes another like it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlaunch.collectives.arrays.buffer import DTYPES, dtype_named
+from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.reshard.boxes import Box, whole
+from dlaunch.state.parts import Bits
+from dlaunch.state.values import Array, Defer, Examples, Generator, Node, Read, Sharding, Target, Wrapped
+
+jax = importlib.import_module("jax")  # by name, so that type checking needs no JAX
+
+
+class JaxArray(Array):
+    library = "jax"
+
+    def __init__(self, value: Any) -> None:
+        if value.is_deleted():
+            raise UsageError("it was donated or deleted; store each step's result, as state[key] = result")
+        self.value = value
+        self._is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        self._data = data = jax.random.key_data(value) if self._is_key else value
+        self.dtype, self.shape = dtype_named(data.dtype.name), tuple(data.shape)
+        if len(data.sharding.device_set) > 1 or isinstance(data.sharding, jax.sharding.NamedSharding):
+            self.sharding = _sharding(data.sharding, self.shape)
+            if data.is_fully_addressable and jax.process_count() > 1:
+                self.sharding = None  # over this rank's devices alone, so its own
+
+    def traits(self) -> dict[str, Node]:
+        if self._is_key:
+            return {"key": str(jax.random.key_impl(self.value))}
+        return {"weak": True} if self.value.weak_type else {}
+
+    def savers(self) -> Sequence[Callable[[Bits], None]]:
+        if not self.sharding:
+            return [functools.partial(_save, self._data)]
+        shards = {_box(shard.index, self.shape): shard.data for shard in self._data.addressable_shards}
+        return [
+            functools.partial(_save, shards[box]) for box in self.sharding.boxes.get(jax.process_index(), ())
+        ]
+
+
+class _Blank(Target):
+    library = "jax"
+
+    def __init__(self, node: Node, placement: Any) -> None:
+        self._node, self._placement = node, placement
+        self.dtype, self.shape = DTYPES[node["dtype"]], tuple(node["shape"])
+
+    def savers(self) -> Sequence[Callable[[Bits], None]]:
+        return ()
+
+    def restore(self, read: Read, defer: Defer) -> Any:
+        def piece(box: Box) -> Any:
+            return read(box).view(jax.numpy.dtype(self.dtype.name)).copy()  # JAX may keep this memory
+
+        if self._placement is not None:
+            value = jax.make_array_from_callback(
+                self.shape, self._placement, lambda index: piece(_box(index, self.shape))
+            )
+        elif self._node.get("weak") and not self.shape:
+            value = jax.numpy.asarray(piece(()).item())
+        else:
+            value = jax.device_put(piece(whole(self.shape)))
+        return jax.random.wrap_key_data(value, impl=self._node["key"]) if "key" in self._node else value
+
+
+def wrapper(kind: type) -> Callable[[Any], Wrapped] | None:
+    # jax.Array answers only isinstance, and for tracers too.
+    return (
+        JaxArray
+        if kind.__name__ in ("ArrayImpl", "PRNGKeyArray") and kind.__module__.startswith("jax")
+        else None
+    )
+
+
+def blank(node: Node, examples: Examples) -> Target:
+    """Placed as the script's own array is, or else as the committed one was."""
+    given = examples.like._data if isinstance(examples.like, JaxArray) else None
+    if given is not None and (
+        len(given.sharding.device_set) > 1 or (not node["sharding"] and given.committed)
+    ):
+        return _Blank(node, given.sharding)
+    if not node["sharding"]:
+        return _Blank(node, None)
+    try:
+        return _Blank(node, _named_sharding(node["sharding"]))
+    except LookupError:
+        if given is None:
+            raise
+        return _Blank(node, None)
+
+
+def global_generators() -> dict[str, Generator]:
+    return {}
+
+
+def _save(array: Any, target: Bits) -> None:
+    np.copyto(target, np.asarray(array).view(target.dtype))
+
+
+def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _sharding(placement: Any, shape: tuple[int, ...]) -> Sharding:
+    boxes: dict[int, dict[Box, None]] = {}
+    for device, index in placement.devices_indices_map(shape).items():
+        boxes.setdefault(device.process_index, {})[_box(index, shape)] = None
+    traits = {}
+    if isinstance(placement, jax.sharding.NamedSharding):
+        mesh = placement.mesh
+        traits = {
+            "devices": mesh.device_ids.tolist(),
+            "of": jax.device_count(),
+            "axes": [str(name) for name in mesh.axis_names],
+            "types": [kind.name for kind in mesh.axis_types],
+            "spec": list(placement.spec),
+        }
+    return Sharding({rank: list(own) for rank, own in boxes.items()}, shape, False, traits)
+
+
+def _named_sharding(node: Node) -> Any:
+    """On the committed mesh; with other devices, only a line of them all has a counterpart."""
+    ids, devices = np.array(node["devices"]), {device.id: device for device in jax.devices()}
+    if node["of"] != len(devices):
+        if ids.shape != (node["of"],):
+            raise LookupError
+        ids = np.array(list(devices))
+    grid = np.array([devices[number] for number in ids.ravel().tolist()]).reshape(ids.shape)
+    types = tuple(jax.sharding.AxisType[name] for name in node["types"])
+    spec = [tuple(axes) if isinstance(axes, list) else axes for axes in node["spec"]]
+    mesh = jax.sharding.Mesh(grid, tuple(node["axes"]), axis_types=types)
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
