@@ -74,17 +74,20 @@ def main() -> None:
     velocities = [np.zeros_like(weight) for weight in weights]
     sync = dlaunch.GradientSync(comm, weights)  # the gradients will have the weights' shapes
 
-    for step in range(1, options.steps + 1):
+    values = {"weights": weights, "velocities": velocities, "data": data}
+    state = dlaunch.State(values, replicated=values.keys())  # after a restart, this restores them
+
+    for step in state.steps(options.steps):
         gradients = summed_gradients(weights, *share(comm, *spirals(data, BATCH)))
         sync(gradients)
         for weight, velocity, gradient in zip(weights, velocities, gradients, strict=True):
             velocity *= MOMENTUM
             velocity += gradient / (BATCH / comm.size)  # the mean sum, over the mean share
             weight -= LEARNING_RATE * velocity
-        if step == 1 or step % 50 == 0:
+        if step == 0 or (step + 1) % 50 == 0:
             score = evaluate(comm, weights, *held_out)
             if comm.rank == 0:
-                print(f"step {step:4}  {score}")
+                print(f"step {step + 1:4}  {score}")
 
     score = evaluate(comm, weights, *held_out)
     if comm.rank == 0:

@@ -86,8 +86,8 @@ class Snapshot:
             self.named.add(path)
             scope = Scope.REPLICATED
         if (node := plain.encode_scalar(value)) is not plain.NOT_A_SCALAR:
-            if scope is Scope.OWN and not owner:
-                self._note_own(path)
+            if scope is Scope.OWN:
+                self._note_own(owner or path)
             return node
         if isinstance(value, dict | list | tuple) and not Stateful.accepts(value):
             return self._encode_container(value, path, scope, owner)
@@ -123,11 +123,11 @@ class Snapshot:
                 items.append((node, self._encode(item, f"{path}/{key}", scope, owner)))
             return {"dict": items} if type(value) is dict else {"dict": items, **plain.dict_traits(value)}
         nodes = [plain.encode_scalar(item) for item in value]
-        for index, node in enumerate(nodes):
-            if node is plain.NOT_A_SCALAR:
-                nodes[index] = self._encode(value[index], f"{path}/{index}", scope, owner or path)
-            elif scope is Scope.OWN and not owner:
-                self._note_own(path)
+        others = [index for index, node in enumerate(nodes) if node is plain.NOT_A_SCALAR]
+        for index in others:
+            nodes[index] = self._encode(value[index], f"{path}/{index}", scope, owner or path)
+        if scope is Scope.OWN and len(others) < len(nodes):
+            self._note_own(owner or path)
         return nodes if isinstance(value, list) else {"tuple": nodes, **plain.tuple_traits(value)}
 
     def _encode_object(self, wrapped: Stateful, path: str, scope: Scope, owner: str) -> Node:

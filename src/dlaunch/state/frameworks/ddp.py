@@ -16,6 +16,10 @@ from dlaunch.state.values import Node
 
 torch = importlib.import_module("torch")  # by name, so that type checking needs no torch
 
+# These are private to torch. Without them a job still resumes, and says that it may round differently.
+_OLDER_BUILD = "_build_parameters_for_reducer"
+_REDUCER_METHODS = ("_remove_autograd_hooks", "_push_all_rebuilt_params", "_rebuild_buckets")
+
 
 class Replica:
     def __init__(self, ddp: Any) -> None:
@@ -68,7 +72,10 @@ class Replica:
         Unlike a pretended backward pass, this sends no gradients and runs none of the script's hooks.
         """
         ddp, dist = self._ddp, torch.distributed
-        parameters, is_sparse = ddp._build_parameters_for_reducer()
+        build = getattr(ddp, "_build_params_for_reducer", None) or getattr(ddp, _OLDER_BUILD, None)
+        if not build or not all(hasattr(ddp.reducer, name) for name in _REDUCER_METHODS):
+            return False
+        parameters, is_sparse = build()
         has_builtin_hook = "comm_hook" in ddp._get_ddp_logging_data() and not ddp._comm_hooks
         if len(parameters) != len(order) or has_builtin_hook or ddp.mixed_precision is not None:
             return False
