@@ -9,7 +9,6 @@ import socket
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from support import needs
@@ -122,9 +121,7 @@ def test_only_the_jobs_own_agents_are_answered(site):
     command = ["--nnodes", 2, ADD, 9, "--hold", 5]
     jobs = [site.start(number, "--node-rank", number, *command) for number in range(2)]
     jobs[0].expect("holding")
-    (port,) = {
-        c.laddr.port for c in psutil.Process(jobs[0].process.pid).net_connections() if c.status == "LISTEN"
-    }
+    (port,) = re.findall(rf":(\d+) .*pid={jobs[0].process.pid},", site.hosts[0].sh("ss -Hltnp"))
     asker = site.hosts[2].sh(f"{sys.executable} {program('commits/ask_without_secret.py')} node0 {port}")
     assert asker.strip() == "16 bytes, then the end"
     (site.folder / "go").touch()
@@ -134,6 +131,7 @@ def test_only_the_jobs_own_agents_are_answered(site):
 # --state-dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("TERM", 143), ("failure", 137)])
 @pytest.mark.parametrize("nodes", [["--nproc", 2], TWO_NODES], ids=["one node", "two"])
 def test_a_new_launch_resumes_where_a_stopped_or_failed_one_was(tmp_path, nodes, ending, status):
@@ -145,6 +143,7 @@ def test_a_new_launch_resumes_where_a_stopped_or_failed_one_was(tmp_path, nodes,
     assert starts(again) == [5, 5] and again.stdout.count(sums(9)) == 2
 
 
+@pytest.mark.slow
 def test_it_is_written_while_the_job_runs_and_only_the_last_two_stay(tmp_path):
     with Job(
         *TWO_NODES, "--state-dir", "state", "--state-every", "50ms", ADD, 10**6, "--slow", cwd=tmp_path
@@ -167,6 +166,7 @@ def flip_a_bit(folder):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "word"),
     [
