@@ -21,7 +21,6 @@ from dlaunch.launcher.child.channel import STATE_FD
 from dlaunch.launcher.commits.service import CommitService
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
-from dlaunch.launcher.config.preload import packages_of
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import AttemptStarted, Event, Notice
 from dlaunch.launcher.failure.memory import OomWatch
@@ -76,7 +75,7 @@ class Attempt:
             endpoints=await self._fetch_endpoints(),
             interfaces=network.interface_variables(assignment.address, services.env) if several_nodes else {},
         )
-        await services.spawner.ready.wait()
+        await services.spawner.prepare()
         self._manager = PmiManager(
             services.store.job_store.prefixed(assignment.key_prefix),
             facts.shm_prefix,
@@ -98,8 +97,8 @@ class Attempt:
         return endpoints.decode() if len(endpoints) <= rank_env.LONGEST_VALUE else ""
 
     def announcements(self) -> Iterator[Event]:
-        config, assignment, spawner = self._config, self.assignment, self._services.spawner
-        preloaded, first = packages_of(spawner.preloaded), assignment.first_rank
+        config, assignment, preloader = self._config, self.assignment, self._services.spawner.preloader
+        preloaded, first = preloader.packages, assignment.first_rank
         yield AttemptStarted(
             config.job_id,
             assignment.attempt,
@@ -113,11 +112,11 @@ class Attempt:
         )
         if config.device_notice:
             yield Notice(config.device_notice)
-        if spawner.preload_problem and (config.verbose or not config.preload.auto):
-            dropped = [name for name in config.preload.packages if name not in preloaded]
-            yield Notice(f"not preloading {', '.join(dropped)}: {spawner.preload_problem}")
+        if preloader.problem and (config.verbose or not config.preload.auto):
+            dropped = [name for name in preloader.choice.packages if name not in preloaded]
+            yield Notice(f"not preloading {', '.join(dropped)}: {preloader.problem}")
         elif config.verbose:
-            yield Notice(f"preloading {'stops' if preloaded else 'nothing'}: {config.preload.reason}")
+            yield Notice(f"preloading {'stops' if preloaded else 'nothing'}: {preloader.choice.reason}")
 
     def obstacle(self) -> Failure | None:
         port = self._config.master_port
@@ -145,7 +144,7 @@ class Attempt:
             route = routing.route(config, assignment, local_rank, stream)
             fds[stream] = rank.open_stream(services.console, stream, route, has_stdin=number == 0)
         if config.program.is_python:
-            fds |= rank.open_monitor()
+            fds |= rank.open_monitor(services.spawner.preloader.hear)
         services.spawner.spawn_rank(rank, env, fds)
         for fd in fds.values():
             os.close(fd)

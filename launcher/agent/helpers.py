@@ -17,11 +17,14 @@ from dlaunch.launcher import child
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.preload import KNOWN_PACKAGES, Preload
 from dlaunch.launcher.errors import UsageError
 from dlaunch.store import net
 
 BOOT = os.path.join(os.path.dirname(child.__file__), "boot.py")
-FORK_SERVER_TAG = -1
+FIRST_FORK_SERVER_TAG = -1  # later ones count down
+# They differ between ranks or attempts.
+RANK_VARIABLES = [*rank_env.IDENTITY, *network.VARIABLES]
 _FDS_PER_RANK = 8
 _FDS_SPARE = 64
 _SEND_PATIENCE = 60
@@ -34,7 +37,7 @@ class HelperProcesses:
     def __init__(self, config: JobConfig, node_id: str) -> None:
         self.node_id = node_id
         self.shm_prefixes: list[str] = []
-        self.fork_server_pid = 0
+        self._program = config.program
         self.env = rank_env.node_environment(config, self.node_id, os.environ)
         self.guardian, theirs = _socket_pair()
         with theirs:
@@ -52,27 +55,29 @@ class HelperProcesses:
         self.fork_server: socket.socket | None = None
         self.fork_server_output = -1
         if config.preload.modules:
-            self._start_fork_server(config)
+            self.fork_server_output, output = os.pipe()
+            self.fork_server = self.start_fork_server(config.preload, FIRST_FORK_SERVER_TAG, output)
 
-    def _start_fork_server(self, config: JobConfig) -> None:
-        preload = config.preload
+    def start_fork_server(self, preload: Preload, tag: int, output: int) -> socket.socket:
+        """It takes over the descriptor `output`."""
         setup = {
             "modules": preload.modules,
             "fallback": preload.fallback,
             "auto": preload.auto,
-            "rank_variables": [*rank_env.IDENTITY, *network.VARIABLES],
+            "rank_variables": RANK_VARIABLES,
+            "known": KNOWN_PACKAGES,
         }
-        argv = [config.program.python, BOOT, "forkserver", json.dumps(setup), *config.program.words]
-        request = {"do": "spawn", "tag": FORK_SERVER_TAG, "argv": argv, "env": {}, "keep": True}
-        self.fork_server, theirs = _socket_pair()
-        self.fork_server_output, output = os.pipe()
-        with theirs:
+        argv = [self._program.python, BOOT, "forkserver", json.dumps(setup), *self._program.words]
+        request = {"do": "spawn", "tag": tag, "argv": argv, "env": {}, "keep": True}
+        ours, theirs = _socket_pair()
+        with theirs, contextlib.suppress(OSError):  # without a guardian, the server's end closes at once
             channel.send(
                 self.guardian,
                 {**request, "fds": [1, 2, channel.CONTROL_FD]},
                 [output, output, theirs.fileno()],
             )
         os.close(output)
+        return ours
 
     def signal_guardian(self, signum: int) -> None:
         if self._pid is not None:

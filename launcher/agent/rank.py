@@ -48,11 +48,11 @@ class Rank:
         self.streams.append(RankStream(console, ours, stream, has_stdin=has_stdin, **vars(route)))
         return theirs
 
-    def open_monitor(self) -> dict[int, int]:
+    def open_monitor(self, on_import: Callable[[ChildMessage], None]) -> dict[int, int]:
         """Returns the rank's ends, by the numbers that it is to know them by."""
         control, their_control = socket.socketpair()
         dumps, their_dumps = os.pipe()
-        self.monitor = RankMonitor(control, dumps, self._reported)
+        self.monitor = RankMonitor(control, dumps, self._reported, on_import)
         return {channel.CONTROL_FD: their_control.detach(), channel.STACK_FD: their_dumps}
 
     def close(self) -> None:

@@ -24,10 +24,16 @@ _DUMP_LIMIT = 1 << 18
 class RankMonitor:
     """Talks to the runner in a Python rank."""
 
-    def __init__(self, control: socket.socket, dumps: int, on_report: Callable[[ChildMessage], None]) -> None:
+    def __init__(
+        self,
+        control: socket.socket,
+        dumps: int,
+        on_report: Callable[[ChildMessage], None],
+        on_import: Callable[[ChildMessage], None],
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._channel = ChildChannel(control, self._on_message)
-        self._dumps, self._on_report = dumps, on_report
+        self._dumps, self._on_report, self._on_import = dumps, on_report, on_import
         self._dump = bytearray()
         self._dump_grew = asyncio.Event()
         self._answered = asyncio.Event()
@@ -97,6 +103,8 @@ class RankMonitor:
     def _on_message(self, message: ChildMessage) -> None:
         if message["event"] == "probe":
             self._thread = message["thread"]
+        elif message["event"] in ("import", "mislearned"):
+            self._on_import(message)
         elif message["event"] == "sample":
             self._answered.set()
             counted, self._sample = self.count, message

@@ -76,7 +76,9 @@ class NodeRuntime:
             (reporter or StatusReporter)(self._console), self._recorder, self._status.on_event
         )
         self._store = StoreHost(config.store, config.job_id, handover.listener)
-        self._spawner = Spawner(config, helpers, self._console, self._inbox.post)
+        self._spawner = Spawner(
+            config, helpers, self._console, self._inbox.post, self.perform, self._node_tasks
+        )
         self._commits = CommitService(config, lambda: self._store.job_store, self._inbox.post, self.perform)
         self._services = AgentServices(
             config,

@@ -112,7 +112,8 @@ def _configure(folder: CallFolder) -> JobConfig:
     config = configure.configure(schedulers.in_this_step(LaunchRequest.from_options(values)))
     if values["preload"] == "auto" and config.nproc > 1:
         return dataclasses.replace(config, preload=_choose_preload(request))
-    return config
+    # Every function is run by the same script, so what one imports says nothing of the next.
+    return dataclasses.replace(config, preload=dataclasses.replace(config.preload, learns=False))
 
 
 def _choose_preload(request: CallRequest) -> Preload:

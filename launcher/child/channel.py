@@ -20,6 +20,9 @@ CONTROL_FD = 201
 STACK_FD = 202
 STATE_FD = 203
 
+# It holds the rules by which a rank reports its imports, and is gone before the script starts.
+LEARNING_VARIABLE = "_DLAUNCH_LEARNING"
+
 # People and schedulers aim these at the job. Its helpers must outlast them.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 

@@ -9,8 +9,9 @@ import signal
 import sys
 import warnings
 
-from . import channel, imports, linux, runner
+from . import channel, files, import_watch, imports, linux, runner  # noqa: F401 (for the runner)
 from .imports import Unsafe
+from .learner import Learner
 from .parent import Parent
 
 TYPE_CHECKING = False
@@ -36,7 +37,7 @@ def _start_over(setup: Message, program: list[str], environment: dict[str, str],
     os.execve(sys.executable, [sys.executable, boot, "forkserver", json.dumps(setup), *program], environment)
 
 
-def _serve(parent: Parent) -> None:
+def _serve(parent: Parent, learner: Learner) -> None:
     """Returns in each forked rank; the server itself never does."""
     while True:
         if not parent.wait()[0]:
@@ -44,6 +45,9 @@ def _serve(parent: Parent) -> None:
         if (received := channel.receive(parent.socket)) is None:
             os._exit(0)
         request, fds = received
+        if request["do"] == "learn":
+            parent.tell({"event": "learned", **learner.learn(request)})
+            continue
         reply = {"event": "spawned", "tag": request["tag"]}
         try:
             with warnings.catch_warnings():
@@ -63,8 +67,9 @@ def main(arguments: list[str]) -> None:
     setup, program = json.loads(arguments[0]), arguments[1:]
     folder = runner.prepare(program)
     gc.disable()  # nothing that an import makes is garbage, and collecting is a tenth of its time
-    environment, problem = dict(os.environ), ""
+    environment, problem, stamps = dict(os.environ), "", files.stamp_installation()
     preloaded = imports.Imports(setup["rank_variables"], folder if setup["auto"] else "")
+    before = set(sys.modules)
     try:
         preloaded.load(setup["modules"])
     except Unsafe as unsafe:
@@ -81,14 +86,17 @@ def main(arguments: list[str]) -> None:
             "event": "ready",
             "modules": [] if problem else setup["modules"],
             "problem": problem or setup.get("dropped", ""),
+            "exits": bool(problem),
+            "stamps": stamps | files.stamp_modules([name for name in sys.modules if name not in before]),
         }
     )
     if problem:
         os._exit(0)
-    _serve(parent)
+    learner = Learner(preloaded, setup["known"])
+    _serve(parent, learner)
     preloaded.adapt_to_rank()
     if "torch" in sys.modules:
         # Its C++ destructors unregister every operator, copying each page that they touch.
         linux.skip_earlier_exit_handlers()
     runner.reopen_streams()
-    runner.run(program)
+    runner.run(program, learner.learned)

@@ -28,7 +28,8 @@ class Guardian:
     def __init__(self, fd: int, mark: str) -> None:
         self._family = system.Family(mark)
         self._parent = Parent(fd)
-        self._kept: set[int] = set()  # the fork server, which outlives attempts
+        self._kept: set[int] = set()  # the fork servers, which outlive attempts
+        self._importing = 0  # the process group of one of them, whose imports may be running programs
         self._shm_prefixes: list[str] = []
         self._awaited = False
 
@@ -46,10 +47,11 @@ class Guardian:
                     self._awaited = False
                     self._parent.tell({"event": "alone"})
         finally:
-            self._kept.clear()
+            self._kept, self._importing = set(), 0
             self._sweep()
 
     def _obey(self, request: Message, fds: list[int]) -> None:
+        self._importing = request.get("importing", self._importing)
         if request["do"] == "spawn":
             self._spawn(request, fds)
         elif request["do"] == "own-shm":
@@ -92,7 +94,8 @@ class Guardian:
     def _others(self) -> dict[int, int]:
         living = self._family.living()
         self._kept &= living.keys()
-        return {pid: group for pid, group in living.items() if pid not in self._kept}
+        spared = self._kept & {self._importing}
+        return {pid: group for pid, group in living.items() if pid not in self._kept and group not in spared}
 
     def _sweep(self) -> list[int]:
         began = time.monotonic()

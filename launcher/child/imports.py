@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 
-from . import linux, runner
+from . import files, linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,10 +41,12 @@ def package_of(name: str) -> str:
 
 
 class Imports:
+    EVERY_VARIABLE = "*"  # among those read, when the environment was listed
+
     def __init__(self, rank_variables: list[str], script_folder: str) -> None:
         """No module may come from `script_folder`, unless that is empty."""
         self._rank_variables, self._script_folder = set(rank_variables), script_folder
-        self._own_names = runner.names_in(script_folder)
+        self._own_names = files.names_in(script_folder)
         self._read: set[str] = set()
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
 
@@ -57,11 +59,18 @@ class Imports:
                     imported = importlib.import_module(module)
                     if attribute and not hasattr(imported, attribute):
                         importlib.import_module(f"{module}.{attribute}")
-                    problem = self._problem()
+                    problem = self.problem()
                 except BaseException as error:
                     problem = f"importing failed: {type(error).__name__}: {error}"
                 if problem:
                     raise Unsafe(package_of(name), problem)
+
+    @contextlib.contextmanager
+    def noting_reads(self, read: set[str]) -> Iterator[None]:
+        """For a later import: the variables that it reads are added to `read`."""
+        self._read = read
+        with self._watching_environment(), self._watching_generators():
+            yield
 
     def adapt_to_rank(self) -> None:
         # A fresh process seeds these from the system; a fork would copy the parent's streams.
@@ -75,7 +84,7 @@ class Imports:
             if keeper := sys.modules.get(name):
                 keeper.rank_zero_only.rank = int(os.environ[variable])
 
-    def _problem(self) -> str:
+    def problem(self) -> str:
         if per_rank := sorted(self._read & self._rank_variables):
             return f"{per_rank[0]}, which differs between ranks or attempts, is read on import"
         for name in _BINDING_MODULES:
@@ -94,7 +103,7 @@ class Imports:
     @contextlib.contextmanager
     def _watching_environment(self) -> Iterator[None]:
         kind = type(os.environ)
-        original = kind.__getitem__
+        original, original_iter = kind.__getitem__, kind.__iter__
 
         def look_up(environ: os._Environ[str], name: str) -> str:
             reader = sys._getframe(1)
@@ -106,11 +115,15 @@ class Imports:
                     self._read.add(os.fsdecode(name))
             return original(environ, name)
 
-        kind.__getitem__ = look_up  # type: ignore[method-assign]
+        def list_names(environ: os._Environ[str]) -> Iterator[str]:
+            self._read.add(self.EVERY_VARIABLE)
+            return original_iter(environ)
+
+        kind.__getitem__, kind.__iter__ = look_up, list_names  # type: ignore[method-assign]
         try:
             yield
         finally:
-            kind.__getitem__ = original  # type: ignore[method-assign]
+            kind.__getitem__, kind.__iter__ = original, original_iter  # type: ignore[method-assign]
 
     @contextlib.contextmanager
     def _watching_generators(self) -> Iterator[None]:

@@ -15,17 +15,14 @@ if TYPE_CHECKING:
 
 # JAX only looks whether it is set, since JAX_COORDINATOR_ADDRESS gives the address.
 MARK = "OMPI_MCA_orte_hnp_uri"
+RANK_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 # Not "jax", which libraries look up just to learn whether it is installed.
-_TRIGGER = "jax._src"
+TRIGGER = "jax._src"
 
 
 def variables(rank_environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        MARK: "dlaunch",
-        "OMPI_COMM_WORLD_SIZE": rank_environment["WORLD_SIZE"],
-        "OMPI_COMM_WORLD_RANK": rank_environment["RANK"],
-        "OMPI_COMM_WORLD_LOCAL_RANK": rank_environment["LOCAL_RANK"],
-    }
+    values = (rank_environment[name] for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
+    return {MARK: "dlaunch", **dict(zip(RANK_VARIABLES, values, strict=True))}
 
 
 class _ImportWatcher:
@@ -35,12 +32,12 @@ class _ImportWatcher:
         self._pending = pending
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name == _TRIGGER:
+        if name == TRIGGER:
             os.environ.update(self._pending)
 
 
 def announce_on_import() -> None:
-    if _TRIGGER in sys.modules:
+    if TRIGGER in sys.modules:
         os.environ.update(variables(os.environ))
     else:
         sys.meta_path.insert(0, _ImportWatcher(variables(os.environ)))

@@ -11,24 +11,19 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel, jax_cluster, slurm
+from . import channel, files, jax_cluster, slurm
 from .probe import RankProbe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from types import TracebackType
 
     from .channel import Message
+    from .learned_import import LearnedImport
 
 _FOLDER = os.path.dirname(__file__)
 _TRACEBACK_LIMIT = 8000
-
-
-def names_in(folder: str) -> set[str]:
-    try:
-        return {name.partition(".")[0] for name in os.listdir(folder)}
-    except OSError:
-        return set()
 
 
 def prepare(program: list[str]) -> str:
@@ -43,7 +38,7 @@ def prepare(program: list[str]) -> str:
     sys.path.insert(0, folder)
     # The script's own json.py or select.py must win over what we imported for ourselves.
     ours = sys.modules.keys() - sys.modules[__name__.partition(".")[0]].modules_at_start
-    shadowed = {name for name in names_in(folder) & ours if _is_module(os.path.join(folder, name))}
+    shadowed = {name for name in files.names_in(folder) & ours if _is_module(os.path.join(folder, name))}
     for name in ours:
         if name.partition(".")[0] in shadowed - set(sys.builtin_module_names):
             del sys.modules[name]
@@ -62,7 +57,7 @@ def reopen_streams() -> None:
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
 
 
-def run(program: list[str]) -> None:
+def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     os.set_inheritable(channel.CONTROL_FD, False)
     pid, control = os.getpid(), os.fstat(channel.CONTROL_FD)
 
@@ -76,6 +71,10 @@ def run(program: list[str]) -> None:
 
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
+    if rules := os.environ.pop(channel.LEARNING_VARIABLE, ""):
+        from .import_watch import ImportWatch
+
+        ImportWatch(rules, learned, report)
     jax_cluster.announce_on_import()
     RankProbe(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
@@ -155,5 +154,7 @@ def _execute(program: list[str]) -> None:
 
 
 def main(program: list[str]) -> None:
+    if channel.LEARNING_VARIABLE in os.environ:
+        from . import import_watch  # noqa: F401 (now, before the script's folder can shadow what it imports)
     prepare(program)
     run(program)

@@ -44,6 +44,12 @@ _PASSED_OVER: dict[str, list[str]] = {
     **{name: ["jax"] for name in ("flax", "optax")},
 }
 
+# Ranks' imports from these are learned, with whatever they import in turn.
+_LEARNABLE = sorted({*_SAFE, "sympy", "mpmath"} - {"dlaunch"})
+# When these load their native code makes no difference to the learnable ones.
+KNOWN_PACKAGES = sorted({*_SAFE, *_PASSED_OVER, "jaxlib", "ml_dtypes"})
+LEARNING_RULES = {"learnable": _LEARNABLE, "except": _UNSAFE_PARTS, "known": KNOWN_PACKAGES}
+
 
 @dataclass
 class Preload:
@@ -51,6 +57,7 @@ class Preload:
     auto: bool = True
     reason: str = ""  # why there is no more
     passed_over: dict[str, None] = field(default_factory=dict)  # an ordered set of packages
+    learns: bool = False  # what the ranks import beyond `modules`
 
     @property
     def packages(self) -> list[str]:
@@ -83,7 +90,7 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
         return Preload(reason="the command is not a Python script")
     if forks_once:
         return Preload(reason="a single rank gains nothing")
-    preload = Preload(reason="the script has nothing but imports")
+    preload = Preload(reason="the script has nothing but imports", learns=True)
     for path in program.sources():
         if reason := _take_leading_imports(path, program.folder, preload):
             preload.reason = reason
