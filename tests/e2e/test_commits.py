@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import needs
-from support.jobs import Job, alive, eventually, pids, run, write_script
+from support.jobs import ROOT, Job, alive, eventually, pids, run, write_script
 from support.programs import copy_program, program
 from support.sshd import Logins
 
@@ -284,3 +284,13 @@ def test_the_job_moves_off_a_bad_host_unless_the_failure_follows(make_cluster, f
     assert job.stderr.count("node1 was the cause twice running; node2 takes its place") == 1
     assert ("node1 is taken back" in job.stderr) == (fault == "rank")
     assert ("restart 2 ran on node2;" if fault == "host" else "restart 3 ran on node1;") in job.stdout
+
+
+@pytest.mark.slow
+def test_the_guides_two_examples_reach_the_same_loss(tmp_path):
+    needs.package("torch")
+    options, examples = ["--nproc", 4, "--max-restarts", 1], ROOT / "scripts" / "examples"
+    saving = run(*options, examples / "ddp.py", "--fail-at", 150, "--checkpoint", "ddp.pt", cwd=tmp_path)
+    keeping = run(*options, examples / "ddp_state.py", "--fail-at", 150)
+    assert re.search("resuming after step 14[89]", keeping.stderr)
+    assert keeping.stdout == saving.stdout and "step 300" in keeping.stdout
