@@ -40,6 +40,10 @@ class ForkServer:
     def is_alive(self) -> bool:
         return self.channel.is_open
 
+    @property
+    def is_useful(self) -> bool:
+        return self.is_alive and bool(self.preloaded or self.learned)
+
     def started(self, pid: int) -> None:
         self.pid = pid
         if self._is_standby:

@@ -19,13 +19,14 @@ _FORMAT = 1
 _MOST_IMPORTS = 300
 _MOST_FILES = 64
 _LARGEST_FILE = 1 << 20
+# Patterns for source code, compiled only if they are needed.
 _NAME = r"""\s*["'](\w+)["']"""
-_ASSIGNMENT = re.compile(
+_ASSIGNMENT = (
     rf"environ\[{_NAME}\s*\]\s*\+?=(?!=)|(?:environ\.setdefault|environ\.pop|putenv)\({_NAME}"
     rf"|del\s+[\w.]*environ\[{_NAME}"
 )
-_UPDATE = re.compile(r"environ(?:\.update\(|\s*\|=)([^)]{0,2000})")
-_SET_UP = re.compile(
+_UPDATE = r"environ(?:\.update\(|\s*\|=)([^)]{0,2000})"
+_SET_UP = (
     r"environ\[[^\n]*\]\s*\+?=(?!=)|environ\.(?:setdefault|pop|update)|environ\s*\|=|putenv|dotenv"
     r"|sys\.(?:path|meta_path)|sys\.modules\[[^\n]*\]\s*=(?!=)|chdir|set_default_"
 )
@@ -86,8 +87,8 @@ class ImportHistory:
         """Those that the sources may set, on whichever branch."""
         names: set[str] = set()
         for text in map(_text, self.sources):
-            names.update("".join(groups) for groups in _ASSIGNMENT.findall(text))
-            names.update(re.findall(r"\w+", " ".join(_UPDATE.findall(text))))
+            names.update("".join(groups) for groups in re.findall(_ASSIGNMENT, text))
+            names.update(re.findall(r"\w+", " ".join(re.findall(_UPDATE, text))))
         return sorted(names)
 
     def recall(self, env: Mapping[str, str]) -> ImportHistory | None:
@@ -106,7 +107,7 @@ class ImportHistory:
         if any(_digest(env.get(name)) != value for name, value in earlier.variables.items()):
             return None
         # Other arguments may lead such a script to set up its imports in another way.
-        if earlier.arguments != self.arguments and any(_SET_UP.search(_text(s)) for s in earlier.sources):
+        if earlier.arguments != self.arguments and any(re.search(_SET_UP, _text(s)) for s in earlier.sources):
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path())  # the least recently used go first

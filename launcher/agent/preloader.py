@@ -155,7 +155,7 @@ class Preloader:
 
     async def _must_start_anew(self) -> bool:
         standby = self._standby
-        if standby and standby.is_alive and not self._is_learning and not self._next_for(standby):
+        if standby and standby.is_useful and not self._is_learning and not self._next_for(standby):
             standby.set_standby(False)
             self._drop_current()
             self._current, self._standby = standby, None
@@ -181,7 +181,8 @@ class Preloader:
                     return
                 self._current = self._start(self._sound_choice)
             server = self._current
-            if await self._teach(server, passed) and (server.preloaded or server.learned):
+            await self._teach(server, passed)
+            if server.is_useful:
                 return
             passed = list(server.learned)
             self._drop_current()
@@ -213,7 +214,8 @@ class Preloader:
                 standby = self._standby = self._standby or self._start(self._sound_choice)
                 standby.set_standby(True)
                 known = set(standby.learned) | set(self._current.learned if self._current else ())
-                if await self._teach(standby) and (standby.preloaded or standby.learned):
+                await self._teach(standby)
+                if standby.is_useful:
                     if news := [name for name in standby.learned if name not in known]:
                         self._tell(f"learned for the next attempt: {formatting.some(news)}")
                 elif standby is self._standby:
@@ -223,8 +225,7 @@ class Preloader:
         finally:
             self._is_learning = False
 
-    async def _teach(self, server: ForkServer, only: list[str] | None = None) -> bool:
-        """Returns whether the server is still good."""
+    async def _teach(self, server: ForkServer, only: list[str] | None = None) -> None:
         await server.ready.wait()
         # A standby that was merely killed says nothing about the modules.
         is_telling = server is self._current or (server is self._standby and server.stamps)
@@ -249,7 +250,6 @@ class Preloader:
                 for other in [other for other in history.imports if other not in server.learned]:
                     self._leave_out(history, other, "too many imports before it were left out", [])
             self._save()
-        return server.is_alive
 
     def _next_for(self, server: ForkServer | None, only: list[str] | None = None) -> str:
         """The next import that the server has to make, or to check against new changes."""

@@ -6,6 +6,7 @@ Until then they are hidden, so the rank can check that it has changed nothing th
 from __future__ import annotations
 
 import _thread
+import contextlib
 import json
 import sys
 from importlib.machinery import ModuleSpec
@@ -54,8 +55,9 @@ class ImportWatch:
             return None
         if holder and self._may_hand_over(name, holder):
             return ModuleSpec(name, _Loader(holder.modules[name], lambda: self._reveal(name, holder)))  # type: ignore[arg-type]
-        if self._is_learnable(name) and not self._is_nested(importer):
-            self._report_import(name)
+        with contextlib.suppress(Exception):  # a script may have mocked anything that is looked at
+            if self._is_learnable(name) and not self._is_nested(importer):
+                self._report_import(name)
         return None
 
     def _is_learnable(self, name: str) -> bool:

@@ -6,6 +6,7 @@ exit alone would come too late to show who failed first.
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import os
 import sys
@@ -60,12 +61,16 @@ def reopen_streams() -> None:
 def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     os.set_inheritable(channel.CONTROL_FD, False)
     pid, control = os.getpid(), os.fstat(channel.CONTROL_FD)
+    reporting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
     def report(message: Message) -> None:
         try:
             # Not from a child that the script forked, and not into a file that took our number.
             if os.getpid() == pid and os.path.samestat(control, os.fstat(channel.CONTROL_FD)):
-                os.write(channel.CONTROL_FD, channel.frame(message))
+                data = channel.frame(message)
+                with reporting:  # a long one goes in pieces, between which the probe must not write
+                    while data:
+                        data = data[os.write(channel.CONTROL_FD, data) :]
         except OSError:
             return
 

@@ -168,6 +168,14 @@ def test_a_rank_that_takes_another_branch_imports_afresh(project):
     assert (report["warm"], report["mode"]) == (COLD, "special")
 
 
+def test_a_learned_submodule_is_there_for_code_that_uses_it_without_an_import(project):
+    project.set_up("import accelerate\nif 'USE' in os.environ: print(accelerate.late.PID != os.getpid())")
+    project.launch()
+    with project.start(USE="1") as job:
+        assert job.wait() == 0, job.output
+    assert job.stdout.startswith("True\n")
+
+
 def test_a_rank_that_cannot_import_afresh_says_so_once_and_the_next_launch_is_right(project):
     copy_program(project.folder, "warm/native_after_set_up.py")
     project.set_up("if 'BRANCH' in os.environ: os.environ['any'.upper()] = '1'")
