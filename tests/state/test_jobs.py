@@ -89,7 +89,7 @@ def test_ddp_on_four_ranks_resumes_exactly_before_and_after_it_rebuilds_its_buck
 def test_fsdp_resumes_exactly_and_then_in_another_size(tmp_path):
     needs.package("torch")
     options = ["--state-dir", tmp_path]
-    before = check_resumes_exactly("torch_fsdp", 3, kills=[3], options=options)
+    before = check_resumes_exactly("torch_fsdp", 4, kills=[3], options=options)
     job, after = train("torch_fsdp", 2, options=options)
     assert [(report["first"], report["restored"]) for report in after] == [(6, before[0]["result"])] * 2
     assert "carry over" not in job.stderr
@@ -120,10 +120,16 @@ def test_jax_resumes_exactly_and_then_in_another_size(tmp_path):
     before = check_resumes_exactly("jax_sharded", 2, kills=[3], options=options)
     assert {"weights", "half"} <= set(tensor_names(tmp_path, "shared-*.safetensors"))
     _, (after,) = train("jax_sharded", 1, options=options)
-    assert (after["first"], after["result"], after["weak"]) == (6, before[0]["result"], True)
+    assert (after["first"], after["result"]) == (6, before[0]["result"])
+
+
+@pytest.mark.slow
+def test_tensors_of_every_kind_resume_exactly():
+    needs.package("torch")
+    check_resumes_exactly("torch_tensors", 1, "cpu", kills=[3])
 
 
 @pytest.mark.slow
 def test_tensors_and_generators_on_a_gpu_resume_exactly(gpus):
     needs.package("torch")
-    check_resumes_exactly("torch_gpu", 1, kills=[3])
+    check_resumes_exactly("torch_tensors", 1, "cuda", kills=[3])

@@ -13,7 +13,7 @@ from dlaunch.state.commit_reader import CommitReader
 from dlaunch.state.parts import PartWriter, to_json
 from dlaunch.state.restore import Restorer
 from dlaunch.state.snapshot import Snapshot, Wrappers
-from dlaunch.state.values import Generator, Node
+from dlaunch.state.values import Array, Generator, Node
 
 
 class Contents:
@@ -91,12 +91,13 @@ class Contents:
                 "For a value that comes later, give None at first"
             )
 
-    def parts(self, local_rank: int, local_size: int) -> tuple[PartWriter, PartWriter]:
+    def parts(self, local_rank: int, local_size: int) -> tuple[tuple[PartWriter, PartWriter], list[Array]]:
+        """The rank's own part and its shared one, and the arrays that they will be copied from."""
         self._initial_json = self._initial_json or to_json(self._initial)
         with self._generators_as_committed():
             snapshot = self._snapshot(self._values)
             self._wrappers.keep_only(snapshot.objects)
-            return snapshot.parts(local_rank, local_size, {"initial": self._initial_json})
+            return snapshot.parts(local_rank, local_size, {"initial": self._initial_json}), snapshot.arrays
 
     def _snapshot(self, values: dict[str, Any]) -> Snapshot:
         return Snapshot(values, self._replicated, self._wrappers, self._rank, self._size)

@@ -19,8 +19,8 @@ class IntervalEstimate:
         self._step_times: deque[float] = deque(maxlen=2)
         self._steps, self._seconds = 0, 0.0
 
-    def add_step(self, seconds: float) -> None:
-        self._steps += 1
+    def add_time(self, seconds: float, steps: int) -> None:
+        self._steps += steps
         self._seconds += seconds
 
     def propose(self, *, preparing: float, waiting: float, copying: float) -> int:

@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
+from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.launcher.commits.client import StateError
 from dlaunch.state import frameworks, plain
@@ -45,7 +46,7 @@ class Snapshot:
         self.arrays: list[Array] = []  # these also keep temporary arrays' addresses from being used again
         self.objects: set[int] = set()
         self.named: set[str] = set()  # those of `replicated` that were found
-        self._own: list[Tensor] = []
+        self._own: dict[str, Tensor] = {}
         self._shared: list[Tensor] = []
         self._names = {METADATA}
         self._nodes: dict[Hashable, Node] = {}
@@ -60,6 +61,12 @@ class Snapshot:
     def parts(
         self, local_rank: int, local_size: int, metadata: dict[str, str]
     ) -> tuple[PartWriter, PartWriter]:
+        for sharding in self._shardings:
+            if sharding.rank != self._rank:
+                raise StateError(
+                    f"rank {self._rank} has a sharded array whose framework calls it rank {sharding.rank}; "
+                    "initialise the framework with dlaunch's RANK and WORLD_SIZE"
+                )
         generators = {
             name: self._encode(generator.get(), f"{GENERATORS}/{name}", Scope.INTERCHANGEABLE, GENERATORS)
             for framework in frameworks.in_use()
@@ -72,7 +79,7 @@ class Snapshot:
             "own": to_json(list(self._own_paths)),
         }
         share = divide(self._shared, local_size)[local_rank]
-        return PartWriter(self._own, described | metadata), PartWriter(share, {})
+        return PartWriter(self._own.values(), described | metadata), PartWriter(share, {})
 
     def _encode_value(self, key: str, value: object) -> Node:
         try:
@@ -89,12 +96,15 @@ class Snapshot:
             if scope is Scope.OWN:
                 self._note_own(owner or path)
             return node
-        if isinstance(value, dict | list | tuple) and not Stateful.accepts(value):
+        if isinstance(value, dict | list | tuple) and not hasattr(type(value), "state_dict"):
             return self._encode_container(value, path, scope, owner)
         try:
             wrapped = self._wrappers.wrap(value)
+        except UsageError as error:  # of the collectives' array libraries, whose advice is for sending
+            reason = str(error).partition(";")[0].replace("be sent", "be kept")
+            raise StateError(f"State cannot keep {path}: {reason}") from None
         except Exception as error:
-            raise StateError(f"State cannot keep {path}: {error}".replace("be sent", "be kept")) from error
+            raise StateError(f"State cannot keep {path}: {error}") from error
         if isinstance(wrapped, Array):
             return self._encode_array(wrapped, path, scope, owner)
         if isinstance(wrapped, Generator):
@@ -137,6 +147,7 @@ class Snapshot:
         else:
             is_named = scope is Scope.REPLICATED
             self._replicated_addresses.update(wrapped.replicated_addresses(self._size, is_named=is_named))
+            self._replicated_addresses.discard(0)  # of an empty parameter
             self._fill(node, wrapped, path, scope, owner)
         return node
 
@@ -153,33 +164,31 @@ class Snapshot:
             node["extras"] = extras
 
     def _encode_array(self, array: Array, path: str, scope: Scope, owner: str) -> Node:
-        sharding = array.sharding
-        if sharding:
-            is_shared = sharding.copies == self._size
+        if sharding := array.sharding:
+            is_shared = sharding.copies == self._size and bool(sharding.own_boxes)
         else:
             is_shared = scope is Scope.REPLICATED or array.address in self._replicated_addresses
             if scope is Scope.OWN and not is_shared:
                 self._note_own(owner or path)
         is_shared = is_shared and 0 not in array.shape
-        identity = array.identity, is_shared
-        if identity in self._nodes:
-            return self._nodes[identity]
-        self.arrays.append(array)
+        if (node := self._nodes.get(identity := array.identity)) is None:
+            node = self._nodes[identity] = {"array": array.library, "name": ""}
+            self.arrays.append(array)
+        elif "shared" in node or not is_shared:
+            return node
+        else:  # every rank must find it replicated under the same name
+            self._own.pop(node["name"])
         name = self._unique(path)
-        node: Node = {"array": array.library, "name": name, "dtype": array.dtype.name, "shape": array.shape}
-        self._nodes[identity] = node
-        node |= array.traits()
+        node.update(array.traits(), name=name, dtype=array.dtype.name, shape=array.shape)
         if sharding:
             node["sharding"] = self._shardings.setdefault(sharding, len(self._shardings))
         if is_shared:
             node["shared"] = True
             self._shared.append(Tensor(name, array.dtype, array.shape, array.savers()[0]))
-        elif sharding:
-            boxes = sharding.boxes.get(self._rank, ())
-            for index, (box, save) in enumerate(zip(boxes, array.savers(), strict=True)):
-                self._own.append(Tensor(piece_name(name, index), array.dtype, shape_of(box), save))
         else:
-            self._own.append(Tensor(name, array.dtype, array.shape, array.savers()[0]))
+            shapes = map(shape_of, sharding.own_boxes) if sharding else [array.shape]
+            for index, (shape, save) in enumerate(zip(shapes, array.savers(), strict=True)):
+                self._own[piece_name(name, index)] = Tensor(piece_name(name, index), array.dtype, shape, save)
         return node
 
     def _unique(self, path: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import operator
 import os
@@ -12,6 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 from dlaunch.collectives.environment import JobEnvironment
+from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.launcher_env import find_launcher
 from dlaunch.launcher.commits.client import CommitClient, StateError
 from dlaunch.state.batches import Batches, Start
 from dlaunch.state.commit_reader import CommitReader
@@ -140,7 +143,7 @@ class State(MutableMapping[str, Any]):
             finally:
                 self._running = None
             self._step = step + 1
-            self._estimate.add_step(time.perf_counter() - began - self._committing)
+            self._estimate.add_time(time.perf_counter() - began - self._committing, steps=1)
             if not self._has_finished_a_step:
                 self._contents.check_replicated()
                 self._has_finished_a_step = True
@@ -156,8 +159,14 @@ class State(MutableMapping[str, Any]):
             return
         self._finish_reading()
         began = time.perf_counter()
-        parts = self._contents.parts(self._job.local_rank, self._job.local_size)
+        parts, arrays = self._contents.parts(self._job.local_rank, self._job.local_size)
         prepared = time.perf_counter()
+        for array in arrays:
+            array.wait()
+        computed = time.perf_counter()
+        self._estimate.add_time(
+            computed - prepared, steps=0
+        )  # a device that runs behind is still at the steps
         if (buffers := self._client.begin(parts[0].size, parts[1].size)) is None:
             self._client = None
             return
@@ -166,7 +175,7 @@ class State(MutableMapping[str, Any]):
             part.write(buffer)
         copied = time.perf_counter()
         proposal = self._estimate.propose(
-            preparing=prepared - began, waiting=admitted - prepared, copying=copied - admitted
+            preparing=prepared - began, waiting=admitted - computed, copying=copied - admitted
         )
         self._due = self._step + self._client.interval
         self._committing += copied - began
@@ -181,6 +190,9 @@ class State(MutableMapping[str, Any]):
             return distributed.get_rank(), distributed.get_world_size()
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        with contextlib.suppress(UsageError):  # a launcher's variables are incomplete
+            if launcher := find_launcher():
+                return launcher.rank, launcher.size
         return 0, 1
 
 

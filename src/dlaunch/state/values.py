@@ -29,9 +29,14 @@ class Sharding:
     """Which ranks hold which boxes of an array. Two boxes are equal or apart."""
 
     boxes: dict[int, list[Box]]
+    rank: int  # of this process, as the framework counts
     shape: tuple[int, ...]
     is_partial: bool  # equal boxes are terms of a reduction, not copies
     traits: dict[str, Node] = field(default_factory=dict)  # for the framework to lay out another like it
+
+    @property
+    def own_boxes(self) -> list[Box]:
+        return self.boxes.get(self.rank, [])
 
     @functools.cached_property
     def json(self) -> str:
@@ -61,6 +66,9 @@ class Array(ABC):
     def traits(self) -> dict[str, Node]:
         """What the framework's `blank` needs, beside the dtype and the shape."""
         return {}
+
+    def wait(self) -> None:  # noqa: B027 (optional)
+        """Until its device has finished computing it."""
 
     @abstractmethod
     def savers(self) -> Sequence[Callable[[Bits], None]]:
@@ -117,7 +125,8 @@ class Stateful:
         return self.value.state_dict()
 
     def load(self, state: Any) -> None:
-        (getattr(self.value, "load_state_dict", None) or self.value.set_state_dict)(state)
+        # Paddle's layers have both, but DataParallel's load_state_dict raises.
+        (getattr(self.value, "set_state_dict", None) or self.value.load_state_dict)(state)
 
     def replicated_addresses(self, world_size: int, *, is_named: bool) -> Iterable[int]:
         """Of its parameters that are the same on all ranks. `is_named`: the script says that it is."""

@@ -54,4 +54,4 @@ for step, batch in zip(state.steps(6), state.batches(50, 12), strict=False):
     state["half"] += 0.3
     jax.block_until_ready(state["weights"])
     maybe_die(step)
-report(first=first, result=whole(), weak=state["momentum"].count.weak_type)
+report(first=first, result=[whole(), state["momentum"].count.weak_type])

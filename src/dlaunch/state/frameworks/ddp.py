@@ -62,9 +62,7 @@ class Replica:
             if self._order:
                 return self._order
         times = ddp.reducer.get_backward_stats()
-        if not any(times) or (ddp.static_graph and ddp._get_ddp_logging_data().get("iteration", 0) < 1):
-            return None
-        return sorted(range(len(times)), key=times.__getitem__)
+        return sorted(range(len(times)), key=times.__getitem__) if any(times) else None
 
     def _regroup(self, order: list[int]) -> bool:
         """Give DDP a new reducer, as unpickling does, but with the parameters in that order.

@@ -10,9 +10,9 @@ from typing import Any
 
 from dlaunch.collectives.arrays.buffer import HOST, address_of
 from dlaunch.collectives.arrays.library import library_named
-from dlaunch.collectives.reshard.boxes import Box, whole
+from dlaunch.collectives.reshard.boxes import whole
 from dlaunch.state.parts import Bits
-from dlaunch.state.values import Defer, Node, Read, Target
+from dlaunch.state.values import Defer, Node, Read, Sharding, Target
 
 
 class Dense(Target):
@@ -78,9 +78,10 @@ class Dense(Target):
 
 
 class Sharded(Target):
-    def __init__(self, value: Any, piece: Dense | None, box: Box | None) -> None:
+    def __init__(self, value: Any, sharding: Sharding, piece: Dense | None) -> None:
         """A rank outside the array's mesh has no piece."""
-        self.value, self._piece, self._box = value, piece, box
+        self.value, self.sharding, self.shape = value, sharding, sharding.shape
+        self._piece, self._boxes = piece, sharding.own_boxes
         if piece:
             self.device = piece.device
 
@@ -92,12 +93,16 @@ class Sharded(Target):
     def traits(self) -> dict[str, Node]:
         return self._piece.traits() if self._piece else {}
 
+    def wait(self) -> None:
+        if self._piece:
+            self._piece.wait()
+
     def savers(self) -> Sequence[Callable[[Bits], None]]:
         return self._piece.savers() if self._piece else ()
 
     def restore(self, read: Read, defer: Defer) -> Any:
-        if self._piece and (box := self._box) is not None:
-            self._piece.restore(lambda _: read(box), defer)
+        if self._piece:
+            self._piece.restore(lambda _: read(self._boxes[0]), defer)
         return self.value
 
 

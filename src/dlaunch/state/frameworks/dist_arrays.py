@@ -9,7 +9,6 @@ from typing import Any
 from dlaunch.collectives.arrays.buffer import DTYPES
 from dlaunch.collectives.arrays.library import library_named
 from dlaunch.collectives.arrays.staging import ArraySpec
-from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.collectives.reshard.dist_array import DistArray
 from dlaunch.collectives.reshard.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
@@ -23,13 +22,12 @@ class ShardedArray(Sharded):
     library = "dlaunch"
 
     def __init__(self, value: DistArray) -> None:
-        self.shape, self.dtype = value.shape, value._spec.dtype
-        self.sharding = _sharding(value._layout)
+        self.dtype = value._spec.dtype
         piece = None if value.local is None else frameworks.wrap(value.local)
         if value.local is not None and not isinstance(piece, Dense):
-            raise UsageError("its piece must be a NumPy array, or a torch or Paddle tensor")
-        (box,) = self.sharding.boxes.get(value._world.rank, [None])
-        super().__init__(value, piece if isinstance(piece, Dense) else None, box)
+            raise ValueError("its piece must be a NumPy array, or a torch or Paddle tensor")
+        sharding = _sharding(value._layout, value._world.rank, value._world.size)
+        super().__init__(value, sharding, piece if isinstance(piece, Dense) else None)
 
     @property
     def is_writable(self) -> bool:
@@ -66,14 +64,14 @@ def global_generators() -> dict[str, Generator]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sharding(layout: Layout) -> Sharding:
+def _sharding(layout: Layout, rank: int, size: int) -> Sharding:
     grid: list[Any] = list(layout.mesh.ranks)
     for length in layout.mesh.shape[:0:-1]:
         grid = [grid[start : start + length] for start in range(0, len(grid), length)]
     placements = [p.axis if isinstance(p, Shard) else getattr(p, "op", None) for p in layout.placements]
-    traits = {"mesh": grid, "placements": placements, "world": init().size}
-    boxes = {rank: [box] for rank, box in layout.boxes().items()}
-    return Sharding(boxes, layout.shape, bool(layout.partials), traits)
+    traits = {"mesh": grid, "placements": placements, "world": size}
+    boxes = {holder: [box] for holder, box in layout.boxes().items()}
+    return Sharding(boxes, rank, layout.shape, bool(layout.partials), traits)
 
 
 def _placement(node: int | str | None) -> Placement:

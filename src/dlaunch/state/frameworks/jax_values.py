@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dlaunch.collectives.arrays.buffer import DTYPES, dtype_named
-from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.reshard.boxes import Box, whole
 from dlaunch.state.parts import Bits
 from dlaunch.state.values import Array, Defer, Examples, Generator, Node, Read, Sharding, Target, Wrapped
@@ -23,15 +23,18 @@ class JaxArray(Array):
 
     def __init__(self, value: Any) -> None:
         if value.is_deleted():
-            raise UsageError("it was donated or deleted; store each step's result, as state[key] = result")
+            raise ValueError("it was donated or deleted; store each step's result, as state[key] = result")
         self.value = value
         self._is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         self._data = data = jax.random.key_data(value) if self._is_key else value
         self.dtype, self.shape = dtype_named(data.dtype.name), tuple(data.shape)
-        if len(data.sharding.device_set) > 1 or isinstance(data.sharding, jax.sharding.NamedSharding):
+        is_spread = len(data.sharding.device_set) > 1 or isinstance(data.sharding, jax.sharding.NamedSharding)
+        # Among several ranks, an array on one rank's devices alone is that rank's own.
+        if not data.is_fully_addressable or (is_spread and _is_only_rank()):
             self.sharding = _sharding(data.sharding, self.shape)
-            if data.is_fully_addressable and jax.process_count() > 1:
-                self.sharding = None  # over this rank's devices alone, so its own
+
+    def wait(self) -> None:
+        self._data.block_until_ready()
 
     def traits(self) -> dict[str, Node]:
         if self._is_key:
@@ -42,9 +45,7 @@ class JaxArray(Array):
         if not self.sharding:
             return [functools.partial(_save, self._data)]
         shards = {_box(shard.index, self.shape): shard.data for shard in self._data.addressable_shards}
-        return [
-            functools.partial(_save, shards[box]) for box in self.sharding.boxes.get(jax.process_index(), ())
-        ]
+        return [functools.partial(_save, shards[box]) for box in self.sharding.own_boxes]
 
 
 class _Blank(Target):
@@ -65,41 +66,41 @@ class _Blank(Target):
             value = jax.make_array_from_callback(
                 self.shape, self._placement, lambda index: piece(_box(index, self.shape))
             )
-        elif self._node.get("weak") and not self.shape:
-            value = jax.numpy.asarray(piece(()).item())
         else:
             value = jax.device_put(piece(whole(self.shape)))
+        if self._node.get("weak"):  # as Python's scalars are, which decides the dtype of results
+            value = jax.lax.convert_element_type_p.bind(
+                value, new_dtype=value.dtype, weak_type=True, sharding=None
+            )
         return jax.random.wrap_key_data(value, impl=self._node["key"]) if "key" in self._node else value
 
 
 def wrapper(kind: type) -> Callable[[Any], Wrapped] | None:
     # jax.Array answers only isinstance, and for tracers too.
-    return (
-        JaxArray
-        if kind.__name__ in ("ArrayImpl", "PRNGKeyArray") and kind.__module__.startswith("jax")
-        else None
-    )
+    is_array = kind.__name__ in ("ArrayImpl", "PRNGKeyArray") and kind.__module__.startswith("jax")
+    return JaxArray if is_array else None
 
 
 def blank(node: Node, examples: Examples) -> Target:
-    """Placed as the script's own array is, or else as the committed one was."""
+    """Placed as the committed array was, unless the script now puts its own on another mesh."""
     given = examples.like._data if isinstance(examples.like, JaxArray) else None
-    if given is not None and (
-        len(given.sharding.device_set) > 1 or (not node["sharding"] and given.committed)
-    ):
-        return _Blank(node, given.sharding)
-    if not node["sharding"]:
-        return _Blank(node, None)
-    try:
-        return _Blank(node, _named_sharding(node["sharding"]))
-    except LookupError:
-        if given is None:
-            raise
-        return _Blank(node, None)
+    committed = _named_sharding(node["sharding"]) if node["sharding"] else None
+    if given is None and node["sharding"] and not committed:
+        raise LookupError
+    if given is not None and given.committed:
+        is_elsewhere = not committed or getattr(given.sharding, "mesh", committed.mesh) != committed.mesh
+        if is_elsewhere:
+            return _Blank(node, given.sharding)
+    return _Blank(node, committed)
 
 
 def global_generators() -> dict[str, Generator]:
     return {}
+
+
+@functools.cache
+def _is_only_rank() -> bool:
+    return (job := JobEnvironment.current()) is None or job.size == 1
 
 
 def _save(array: Any, target: Bits) -> None:
@@ -125,15 +126,19 @@ def _sharding(placement: Any, shape: tuple[int, ...]) -> Sharding:
             "types": [kind.name for kind in mesh.axis_types],
             "spec": list(placement.spec),
         }
-    return Sharding({rank: list(own) for rank, own in boxes.items()}, shape, False, traits)
+    return Sharding(
+        {rank: list(own) for rank, own in boxes.items()}, jax.process_index(), shape, False, traits
+    )
 
 
 def _named_sharding(node: Node) -> Any:
     """On the committed mesh; with other devices, only a line of them all has a counterpart."""
+    if "devices" not in node:
+        return None
     ids, devices = np.array(node["devices"]), {device.id: device for device in jax.devices()}
     if node["of"] != len(devices):
         if ids.shape != (node["of"],):
-            raise LookupError
+            return None
         ids = np.array(list(devices))
     grid = np.array([devices[number] for number in ids.ravel().tolist()]).reshape(ids.shape)
     types = tuple(jax.sharding.AxisType[name] for name in node["types"])

@@ -24,6 +24,10 @@ class PaddleTensor(Dense):
     def traits(self) -> dict[str, Node]:
         return super().traits() if self.value.stop_gradient else {**super().traits(), "grad": True}
 
+    def wait(self) -> None:
+        if self.device != HOST:
+            paddle.device.current_stream(self._plain.place).synchronize()
+
     def _save(self, target: Bits) -> None:
         host = self._library.packed(self._plain)
         if self.device != HOST:
@@ -56,9 +60,9 @@ class Layer(Stateful):
         )
 
     def scope(self, outer: Scope, replicated: set[int]) -> Scope:
-        return (
-            Scope.INTERCHANGEABLE if replicated.issuperset(_addresses(self.value.parameters())) else Scope.OWN
-        )
+        addresses = _addresses(self.value.parameters())
+        is_known = outer is not Scope.OWN or (addresses and replicated.issuperset(addresses))
+        return Scope.INTERCHANGEABLE if is_known else Scope.OWN
 
 
 class Optimizer(Stateful):

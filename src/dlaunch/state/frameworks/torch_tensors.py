@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlaunch.collectives.arrays.buffer import HOST, dtype_named
-from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.reshard.boxes import Box, Span, shape_of, whole
+from dlaunch.collectives.reshard.boxes import Span, shape_of, whole
 from dlaunch.collectives.reshard.layout import Cut, Mesh, coordinates_of
 from dlaunch.state.frameworks.dense import Dense, Sharded, in_order, is_subclass
 from dlaunch.state.parts import Bits
@@ -24,11 +23,16 @@ class TorchTensor(Dense):
 
     def __init__(self, value: Any) -> None:
         if value.is_meta or torch.nn.parameter.is_lazy(value):
-            raise UsageError("it has no values yet; materialise the model before making the State")
+            raise ValueError("it has no values yet; materialise the model before making the State")
         super().__init__(value)
 
     def traits(self) -> dict[str, Node]:
         return {**super().traits(), "grad": True} if self.value.requires_grad else super().traits()
+
+    def wait(self) -> None:
+        if self.device != HOST:
+            device = self._plain.device
+            getattr(torch, device.type).current_stream(device).synchronize()
 
     def _strides(self) -> Sequence[int]:
         return tuple(self._plain.stride())
@@ -53,15 +57,17 @@ class TorchDTensor(Sharded):
     library = "torch"
 
     def __init__(self, value: Any) -> None:
-        self.shape, self.dtype = tuple(value.shape), dtype_named(str(value.dtype).removeprefix("torch."))
-        self.sharding = _sharding(self.shape, value.device_mesh, tuple(value.placements))
-        box = _own_box(self.sharding)
-        with torch.no_grad():
-            local = value.to_local()
-        piece = None if box is None else TorchTensor(local.wait() if hasattr(local, "wait") else local)
-        if piece and box is not None and piece.shape != shape_of(box):
-            raise UsageError(f"its piece has shape {piece.shape}, where its placements give {shape_of(box)}")
-        super().__init__(value, piece, box)
+        self.dtype = dtype_named(str(value.dtype).removeprefix("torch."))
+        sharding, piece = _sharding(tuple(value.shape), value.device_mesh, tuple(value.placements)), None
+        for box in sharding.own_boxes:
+            with torch.no_grad():
+                local = value.to_local()
+            piece = TorchTensor(local.wait() if hasattr(local, "wait") else local)
+            if piece.shape != shape_of(box):
+                raise ValueError(
+                    f"its piece has shape {piece.shape}, but its placements give {shape_of(box)}"
+                )
+        super().__init__(value, sharding, piece)
 
 
 def wrap(value: Any) -> Target:
@@ -92,17 +98,12 @@ def _empty(node: Node, shape: Sequence[int], device: str) -> Any:
 
 def _blank_dtensor(node: Node, like: Array, placements: Sequence[Any]) -> Target:
     shape, mesh = torch.Size(node["shape"]), like.value.device_mesh
-    box = _own_box(_sharding(tuple(shape), mesh, tuple(placements)))
-    local = _empty({"dtype": node["dtype"]}, (0,) if box is None else shape_of(box), like.device)
+    boxes = _sharding(tuple(shape), mesh, tuple(placements)).own_boxes
+    local = _empty({"dtype": node["dtype"]}, shape_of(boxes[0]) if boxes else (0,), like.device)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return TorchDTensor(
         torch.distributed.tensor.DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
     )
-
-
-def _own_box(sharding: Sharding) -> Box | None:
-    boxes = sharding.boxes.get(torch.distributed.get_rank())
-    return boxes[0] if boxes else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,7 +119,8 @@ def _sharding(shape: tuple[int, ...], device_mesh: Any, placements: tuple[Any, .
         "names": list(device_mesh.mesh_dim_names or [""] * len(mesh.shape)),
         "placements": [_described(placement) for placement in placements],
     }
-    return Sharding(boxes, shape, any(placement.is_partial() for placement in placements), traits)
+    is_partial = any(placement.is_partial() for placement in placements)
+    return Sharding(boxes, torch.distributed.get_rank(), shape, is_partial, traits)
 
 
 def _cuts(mesh: Mesh, placements: tuple[Any, ...]) -> list[Cut]:
@@ -128,7 +130,7 @@ def _cuts(mesh: Mesh, placements: tuple[Any, ...]) -> list[Cut]:
     for along, axis in strided:
         later = math.prod(mesh.shape[other] for other, cut in cuts if other > along and cut == axis)
         if placements[along].split_factor != later:
-            raise UsageError(f"with placements {placements} a rank's piece is not one box; redistribute it")
+            raise ValueError(f"with placements {placements} a rank's piece is not one box; redistribute it")
     return [cut for cut in cuts if cut not in strided] + strided[::-1]
 
 

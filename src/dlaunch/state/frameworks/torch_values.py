@@ -30,10 +30,10 @@ class Module(Stateful):
         return _addresses(p for replica in self._replicas for p in replica.replicated_parameters(world_size))
 
     def scope(self, outer: Scope, replicated: set[int]) -> Scope:
+        parameters = list(self.value.parameters())
+        is_known = outer is not Scope.OWN or (parameters and replicated.issuperset(_addresses(parameters)))
         # Buffers such as batch norm's differ between the ranks, even under DDP.
-        return (
-            Scope.INTERCHANGEABLE if replicated.issuperset(_addresses(self.value.parameters())) else Scope.OWN
-        )
+        return Scope.INTERCHANGEABLE if is_known else Scope.OWN
 
     def extras(self) -> Node:
         return [replica.extras() for replica in self._replicas] or None
@@ -102,7 +102,9 @@ def global_generators() -> dict[str, Generator]:
     generators = {"torch": _generator(torch.default_generator)}
     for name in ("cuda", "xpu"):
         if (module := getattr(torch, name)).is_initialized():  # asking must not make a context
-            generators[f"torch.{name}"] = _generator(module.default_generators[module.current_device()])
+            # Counted from the rank's own device, which may be another after a restart.
+            each, own = module.default_generators, module.current_device()
+            generators |= {f"torch.{name}+{n}": _generator(g) for n, g in enumerate(each[own:] + each[:own])}
     return generators
 
 
