@@ -48,11 +48,11 @@ class CommitSession:
         self._summed, self._copied = asyncio.Event(), asyncio.Event()
         self._summed.set()
         self._copied.set()
-        resumed = assignment.resume and assignment.resume.commit.name
-        holder.memory.drop(lambda commit: commit.name != resumed)
+        kept = (assignment.resume.commit, assignment.resume.fallback) if assignment.resume else ()
+        holder.memory.drop(lambda commit: commit not in kept)
         holder.memory.keep_free([name for rank in self._ranks for name in self._names(rank)])
         holder.own_node_rank[self._origin] = assignment.node_rank
-        self._held_before = {name for held in holder.memory for name in held.parts}
+        self._held_before = {name for held in holder.memory if held.commit in kept[:1] for name in held.parts}
 
     def obey(self) -> None:
         """The holder's latest order."""

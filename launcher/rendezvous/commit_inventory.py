@@ -44,6 +44,11 @@ class _Copies:
     def is_whole(self) -> bool:
         return bool(self.shared) and len(self.own) == len(self.commit.nodes)
 
+    @property
+    def survives_a_loss(self) -> bool:
+        shared = [source for sources in self.shared.values() for source in sources]
+        return all(len(set(sources)) > 1 for sources in [shared, *self.own.values()])
+
 
 class Inventory:
     """All that the nodes hold. Each status comes with its node's "host:port"."""
@@ -70,7 +75,9 @@ class Inventory:
             return None
         parts, shared = max(best.shared.items(), key=lambda item: len(item[1]))
         own = [best.own[node_rank][:_SOURCES_LISTED] for node_rank in range(len(best.own))]
-        return Resume(best.commit, parts), Sources(own, shared[:_SOURCES_LISTED])
+        safe = self._newest_whole(each for each in self._anywhere.values() if each.survives_a_loss)
+        fallback = safe.commit if safe and safe is not best else None
+        return Resume(best.commit, parts, fallback), Sources(own, shared[:_SOURCES_LISTED])
 
     def save(self, commit: Commit | None = None) -> Save | None:
         """Of that commit while the job runs; or else of the best, since the job or a node is ending."""

@@ -83,6 +83,8 @@ class CommitOrder:
 class Resume:
     commit: Commit
     shared_parts: int
+    # If that commit's copies were cut short: an earlier one, to keep until the next is stable.
+    fallback: Commit | None = None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ class CommitTracker:
 
     def _follow_attempt(self) -> None:
         resume = self._state.resume
-        self._order = CommitOrder(self._state.attempt, resume.commit.serial if resume else 0)
+        oldest_kept = (resume.fallback or resume.commit).serial if resume else 0
+        self._order = CommitOrder(self._state.attempt, oldest_kept)
         self._secured: dict[str, Secured] = {}
         self._serials: Counter[int] = Counter()
         self._is_used = self._has_paused = False

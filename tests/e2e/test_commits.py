@@ -88,6 +88,24 @@ def test_a_new_node_fetches_what_a_lost_one_held(site):
         assert job.stdout.count(sums(9)) == 2 and starts(job)[-1] in (4, 5)
 
 
+@pytest.mark.slow
+def test_a_node_may_be_lost_after_a_restart_from_a_commit_that_had_no_copy_yet(site):
+    site.throttle(*site.hosts[:2], rate="2mbit")  # a copy takes 3 s
+    command = ["--nnodes", 2, ADD, 4, "--hold", 2]
+    survivor, lost = (site.start(number, "--node-rank", number, *command) for number in range(2))
+    for job in (survivor, lost):
+        job.expect("holding")
+    os.kill(pids(survivor.stdout)[0], signal.SIGKILL)
+    for job in (survivor, lost):
+        job.expect("holding", 2)
+    lost.process.kill()
+    newcomer = site.start(2, *command)
+    eventually(lambda: "holding" in newcomer.stdout or survivor.process.poll() is not None)
+    (site.folder / "go").touch()
+    assert survivor.wait() == 0 and newcomer.wait() == 0, survivor.output
+    assert starts(survivor) == [0, 2, 1] and sums(4) in newcomer.stdout
+
+
 def test_a_preempted_node_leaves_its_last_commit_behind(site):
     command = ["--nnodes", "1:2", "--last-call", 60, ADD, 9, "--hold", 5]
     preempted, other = (site.start(number, "--node-rank", number, *command) for number in range(2))

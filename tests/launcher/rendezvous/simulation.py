@@ -160,8 +160,9 @@ class Commits:
             case io.PrepareAttempt():
                 resumed = place.resume and place.resume.commit
                 self.job.check_resume(place, resumed)
+                kept = (resumed, place.resume and place.resume.fallback)
                 self.held = collections.defaultdict(
-                    set, {k: v for k, v in self.held.items() if self.commits[k] == resumed}
+                    set, {k: v for k, v in self.held.items() if self.commits[k] in kept}
                 )
                 self.serial, self.step = place.first_serial, resumed.step if resumed else 0
                 self.report(attempt=place.attempt, secured=None)
