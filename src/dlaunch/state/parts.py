@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,15 +33,13 @@ Bits = NDArray[Any]  # an array's values in its dtype's storage type
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
-class Tensor(NamedTuple):
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-    save: Callable[[Bits], None]  # copies the values into its argument
+class Tensor:
+    __slots__ = ("dtype", "name", "save", "shape", "size")
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def __init__(self, name: str, dtype: DType, shape: tuple[int, ...], save: Callable[[Bits], None]) -> None:
+        """`save` copies the values into its argument."""
+        self.name, self.dtype, self.shape, self.save = name, dtype, shape, save
+        self.size = math.prod(shape) * dtype.itemsize
 
 
 class PartWriter:

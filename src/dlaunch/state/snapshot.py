@@ -6,9 +6,10 @@ the rank's share of the replicated arrays. No array is copied before the parts a
 
 from __future__ import annotations
 
+import functools
 import heapq
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, TypeVar
 
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.reshard.boxes import shape_of
@@ -17,8 +18,12 @@ from dlaunch.state import frameworks, plain
 from dlaunch.state.parts import METADATA, PartWriter, Tensor, to_json
 from dlaunch.state.values import Array, Generator, Node, Scope, Sharding, Stateful, Wrapped
 
+T = TypeVar("T")
+
 GENERATORS = "__generators__"
 _MOST_OWN_PATHS = 20  # for a message
+_CONTAINERS = (dict, list, tuple)
+_OWN, _REPLICATED = Scope.OWN, Scope.REPLICATED  # an enum's members are slow to look up
 
 
 class Wrappers:
@@ -49,6 +54,7 @@ class Snapshot:
         self._own: dict[str, Tensor] = {}
         self._shared: list[Tensor] = []
         self._names = {METADATA}
+        self._array_types: dict[type, Any] = {}  # with their wrappers: a short cut for most values
         self._nodes: dict[Hashable, Node] = {}
         self._shardings: dict[Sharding, int] = {}
         self._own_paths: dict[str, None] = {}
@@ -78,7 +84,7 @@ class Snapshot:
             "shardings": f"[{','.join(sharding.json for sharding in self._shardings)}]",
             "own": to_json(list(self._own_paths)),
         }
-        share = divide(self._shared, local_size)[local_rank]
+        share = share_of(self._shared, local_rank, local_size)
         return PartWriter(self._own.values(), described | metadata), PartWriter(share, {})
 
     def _encode_value(self, key: str, value: object) -> Node:
@@ -92,26 +98,23 @@ class Snapshot:
         if path in self._replicated and path not in self.named:  # a state_dict has its object's path
             self.named.add(path)
             scope = Scope.REPLICATED
-        if (node := plain.encode_scalar(value)) is not plain.NOT_A_SCALAR:
-            if scope is Scope.OWN:
+        if (kind := type(value)) in self._array_types:
+            return self._encode_array(self._wrapped(self._array_types[kind], value, path), path, scope, owner)
+        if kind is not dict and (node := plain.encode_scalar(value)) is not plain.NOT_A_SCALAR:
+            if scope is _OWN:
                 self._note_own(owner or path)
             return node
-        if isinstance(value, dict | list | tuple) and not hasattr(type(value), "state_dict"):
+        if kind is dict or (isinstance(value, _CONTAINERS) and not hasattr(kind, "state_dict")):
             return self._encode_container(value, path, scope, owner)
-        try:
-            wrapped = self._wrappers.wrap(value)
-        except UsageError as error:  # of the collectives' array libraries, whose advice is for sending
-            reason = str(error).partition(";")[0].replace("be sent", "be kept")
-            raise StateError(f"State cannot keep {path}: {reason}") from None
-        except Exception as error:
-            raise StateError(f"State cannot keep {path}: {error}") from error
+        wrapped = self._wrapped(self._wrappers.wrap, value, path)
         if isinstance(wrapped, Array):
+            self._array_types[kind] = frameworks.wrapper(kind)  # type: ignore[arg-type]
             return self._encode_array(wrapped, path, scope, owner)
         if isinstance(wrapped, Generator):
-            if scope is Scope.OWN:
+            if scope is _OWN:
                 self._note_own(owner or path)
             state = self._encode(wrapped.get(), path, Scope.INTERCHANGEABLE, path)
-            return {"generator": wrapped.kind, "state": state, "replicated": scope is Scope.REPLICATED}
+            return {"generator": wrapped.kind, "state": state, "replicated": scope is _REPLICATED}
         if isinstance(wrapped, Stateful):
             self.objects.add(id(value))
             return self._encode_object(wrapped, path, scope, owner)
@@ -120,6 +123,15 @@ class Snapshot:
             "generators, objects with state_dict and load_state_dict, JSON's scalars, "
             "and dicts, lists and tuples of these"
         )
+
+    def _wrapped(self, wrap: Callable[[Any], T], value: object, path: str) -> T:
+        try:
+            return wrap(value)
+        except UsageError as error:  # of the collectives' array libraries, whose advice is for sending
+            reason = str(error).partition(";")[0].replace("be sent", "be kept")
+            raise StateError(f"State cannot keep {path}: {reason}") from None
+        except Exception as error:
+            raise StateError(f"State cannot keep {path}: {error}") from error
 
     def _encode_container(self, value: Any, path: str, scope: Scope, owner: str) -> Node:
         if isinstance(value, dict):
@@ -136,7 +148,7 @@ class Snapshot:
         others = [index for index, node in enumerate(nodes) if node is plain.NOT_A_SCALAR]
         for index in others:
             nodes[index] = self._encode(value[index], f"{path}/{index}", scope, owner or path)
-        if scope is Scope.OWN and len(others) < len(nodes):
+        if scope is _OWN and len(others) < len(nodes):
             self._note_own(owner or path)
         return nodes if isinstance(value, list) else {"tuple": nodes, **plain.tuple_traits(value)}
 
@@ -145,7 +157,7 @@ class Snapshot:
         if wrapped.is_optimizer:
             self._optimizers.append((node, wrapped, path, scope, owner))
         else:
-            is_named = scope is Scope.REPLICATED
+            is_named = scope is _REPLICATED
             self._replicated_addresses.update(wrapped.replicated_addresses(self._size, is_named=is_named))
             self._replicated_addresses.discard(0)  # of an empty parameter
             self._fill(node, wrapped, path, scope, owner)
@@ -153,7 +165,7 @@ class Snapshot:
 
     def _fill(self, node: Node, wrapped: Stateful, path: str, outer: Scope, owner: str) -> None:
         scope = wrapped.scope(outer, self._replicated_addresses)
-        if scope is Scope.OWN:
+        if scope is _OWN:
             self._note_own(owner or path)
         try:
             state = wrapped.state_dict()
@@ -167,19 +179,24 @@ class Snapshot:
         if sharding := array.sharding:
             is_shared = sharding.copies == self._size and bool(sharding.own_boxes)
         else:
-            is_shared = scope is Scope.REPLICATED or array.address in self._replicated_addresses
-            if scope is Scope.OWN and not is_shared:
+            is_shared = scope is _REPLICATED or array.address in self._replicated_addresses
+            if scope is _OWN and not is_shared:
                 self._note_own(owner or path)
         is_shared = is_shared and 0 not in array.shape
         if (node := self._nodes.get(identity := array.identity)) is None:
-            node = self._nodes[identity] = {"array": array.library, "name": ""}
+            node = self._nodes[identity] = {
+                "array": array.library,
+                "dtype": array.dtype.name,
+                "shape": array.shape,
+                **array.traits(),
+            }
             self.arrays.append(array)
         elif "shared" in node or not is_shared:
             return node
         else:  # every rank must find it replicated under the same name
             self._own.pop(node["name"])
         name = self._unique(path)
-        node.update(array.traits(), name=name, dtype=array.dtype.name, shape=array.shape)
+        node["name"] = name
         if sharding:
             node["sharding"] = self._shardings.setdefault(sharding, len(self._shardings))
         if is_shared:
@@ -188,7 +205,8 @@ class Snapshot:
         else:
             shapes = map(shape_of, sharding.own_boxes) if sharding else [array.shape]
             for index, (shape, save) in enumerate(zip(shapes, array.savers(), strict=True)):
-                self._own[piece_name(name, index)] = Tensor(piece_name(name, index), array.dtype, shape, save)
+                piece = piece_name(name, index)
+                self._own[piece] = Tensor(piece, array.dtype, shape, save)
         return node
 
     def _unique(self, path: str) -> str:
@@ -207,12 +225,17 @@ def piece_name(name: str, index: int) -> str:
     return f"{name}#{index}" if index else name
 
 
-def divide(tensors: list[Tensor], ranks: int) -> list[list[Tensor]]:
+def share_of(tensors: list[Tensor], rank: int, ranks: int) -> list[Tensor]:
+    return [tensors[index] for index in _divide(tuple([(-t.size, t.name) for t in tensors]), ranks)[rank]]
+
+
+@functools.lru_cache(maxsize=1)
+def _divide(tensors: tuple[tuple[int, str], ...], ranks: int) -> list[list[int]]:
     """Whole tensors, the largest first, each to the rank that has least. All ranks reach the same shares."""
-    shares: list[list[Tensor]] = [[] for _ in range(ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for minus_size, _, tensor in sorted((-tensor.size, tensor.name, tensor) for tensor in tensors):
+    for index in sorted(range(len(tensors)), key=tensors.__getitem__):
         load, rank = loads[0]
-        shares[rank].append(tensor)
-        heapq.heapreplace(loads, (load - minus_size, rank))
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load - tensors[index][0], rank))
     return shares

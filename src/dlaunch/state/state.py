@@ -158,8 +158,18 @@ class State(MutableMapping[str, Any]):
         if not self._client or not self._job:
             return
         self._finish_reading()
+        # The many small objects of a commit die with it, and would only set off collections.
+        is_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._write(self._client, self._job)
+        finally:
+            if is_collecting:
+                gc.enable()
+
+    def _write(self, client: CommitClient, job: JobEnvironment) -> None:
         began = time.perf_counter()
-        parts, arrays = self._contents.parts(self._job.local_rank, self._job.local_size)
+        parts, arrays = self._contents.parts(job.local_rank, job.local_size)
         prepared = time.perf_counter()
         for array in arrays:
             array.wait()
@@ -167,7 +177,7 @@ class State(MutableMapping[str, Any]):
         self._estimate.add_time(
             computed - prepared, steps=0
         )  # a device that runs behind is still at the steps
-        if (buffers := self._client.begin(parts[0].size, parts[1].size)) is None:
+        if (buffers := client.begin(parts[0].size, parts[1].size)) is None:
             self._client = None
             return
         admitted = time.perf_counter()
@@ -177,9 +187,9 @@ class State(MutableMapping[str, Any]):
         proposal = self._estimate.propose(
             preparing=prepared - began, waiting=admitted - computed, copying=copied - admitted
         )
-        self._due = self._step + self._client.interval
+        self._due = self._step + client.interval
         self._committing += copied - began
-        self._client.finish(self._step, 1 if self._every else proposal)
+        client.finish(self._step, 1 if self._every else proposal)
 
     def _place(self) -> tuple[int, int]:
         """This process's rank, and the world's size."""

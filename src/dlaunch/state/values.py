@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -49,7 +49,9 @@ class Sharding:
         return 0 if self.is_partial else sum(boxes == everything for boxes in self.boxes.values())
 
 
-class Array(ABC):
+class Array:
+    """Not an ABC, whose isinstance would be a large share of a commit's work."""
+
     library: str
     value: Any
     dtype: DType
@@ -67,7 +69,7 @@ class Array(ABC):
         """What the framework's `blank` needs, beside the dtype and the shape."""
         return {}
 
-    def wait(self) -> None:  # noqa: B027 (optional)
+    def wait(self) -> None:
         """Until its device has finished computing it."""
 
     @abstractmethod

@@ -46,11 +46,11 @@ def new_generator(kind: str) -> Generator:
 
 
 def wrap(value: object) -> Wrapped | None:
-    if wrapper := _wrapper(type(value)):  # type: ignore[arg-type]
-        return wrapper(value)
+    if wrap := wrapper(type(value)):  # type: ignore[arg-type]
+        return wrap(value)
     return Stateful(value) if Stateful.accepts(value) else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _wrapper(kind: type) -> Callable[[Any], Wrapped] | None:
+def wrapper(kind: type) -> Callable[[Any], Wrapped] | None:
     return next(filter(None, (framework.wrapper(kind) for framework in in_use())), None)

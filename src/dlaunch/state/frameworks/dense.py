@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from dlaunch.collectives.arrays.buffer import HOST, address_of
-from dlaunch.collectives.arrays.library import library_named
+from dlaunch.collectives.arrays.library import ArrayLibrary, library_named
 from dlaunch.collectives.reshard.boxes import whole
 from dlaunch.state.parts import Bits
 from dlaunch.state.values import Defer, Node, Read, Sharding, Target
@@ -18,11 +18,18 @@ from dlaunch.state.values import Defer, Node, Read, Sharding, Target
 class Dense(Target):
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._library = library = library_named(self.library)
-        self._plain = plain = library.plain(value)
+        library, plain = self._library, self._plain
         self.dtype, self.shape = library.dtype(plain), tuple(plain.shape)
         self.device, self.address = library.device(plain), library.address(plain)
         self._is_packed = library.is_packed(plain)
+
+    @property
+    def _library(self) -> ArrayLibrary:
+        return library_named(self.library)
+
+    @property
+    def _plain(self) -> Any:
+        return self._library.plain(self.value)
 
     @property
     def is_writable(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,7 +62,8 @@ def new_generator(kind: str) -> Generator:
 def _python_generator(value: Any) -> Generator:
     def get() -> Any:
         version, words, gauss = value.getstate()
-        return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
+        packed = struct.pack(f"{len(words)}I", *words)  # many times as fast as NumPy's conversion
+        return {"version": version, "words": np.frombuffer(packed, np.uint32), "gauss": gauss}
 
     def set_(state: Any) -> None:
         value.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))

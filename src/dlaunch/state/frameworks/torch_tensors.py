@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dlaunch.collectives.arrays.buffer import HOST, dtype_named
+from dlaunch.collectives.arrays.buffer import DTYPES, HOST, dtype_named
 from dlaunch.collectives.reshard.boxes import Span, shape_of, whole
 from dlaunch.collectives.reshard.layout import Cut, Mesh, coordinates_of
 from dlaunch.state.frameworks.dense import Dense, Sharded, in_order, is_subclass
@@ -17,17 +17,35 @@ from dlaunch.state.values import Array, Examples, Node, Sharding, Target
 
 torch = importlib.import_module("torch")  # by name, so that type checking needs no torch
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_REAL_DTYPES = {
+    getattr(torch, name, None): dtype for name, dtype in DTYPES.items() if dtype.kind != "complex"
+}
+
 
 class TorchTensor(Dense):
     library = "torch"
 
     def __init__(self, value: Any) -> None:
-        if value.is_meta or torch.nn.parameter.is_lazy(value):
+        # A short cut for the usual case, since a commit does this for every tensor.
+        if (
+            type(value) in _PLAIN_TYPES
+            and value.is_cpu
+            and value.layout is torch.strided
+            and (dtype := _REAL_DTYPES.get(value.dtype))
+            and value.is_contiguous()
+            and not (value.is_nested or value.is_neg())
+        ):
+            self.value, self.dtype, self.shape = value, dtype, tuple(value.shape)
+            self.address, self._is_packed = value.data_ptr(), True
+        elif value.is_meta or torch.nn.parameter.is_lazy(value):
             raise ValueError("it has no values yet; materialise the model before making the State")
-        super().__init__(value)
+        else:
+            super().__init__(value)
 
     def traits(self) -> dict[str, Node]:
-        return {**super().traits(), "grad": True} if self.value.requires_grad else super().traits()
+        traits = Dense.traits(self)
+        return {**traits, "grad": True} if self.value.requires_grad else traits
 
     def wait(self) -> None:
         if self.device != HOST:

@@ -19,6 +19,7 @@ _DDP = torch.nn.parallel.DistributedDataParallel
 class Module(Stateful):
     def __init__(self, value: Any) -> None:
         self._replicas = [Replica(module) for module in value.modules() if isinstance(module, _DDP)]
+        self._is_known: bool | None = None
         # Without the wrappers' prefixes, the paths are the same on one rank as on many, compiled or not.
         while (inner := value.module if isinstance(value, _DDP) else _uncompiled(value)) is not value:
             value = inner
@@ -30,10 +31,11 @@ class Module(Stateful):
         return _addresses(p for replica in self._replicas for p in replica.replicated_parameters(world_size))
 
     def scope(self, outer: Scope, replicated: set[int]) -> Scope:
-        parameters = list(self.value.parameters())
-        is_known = outer is not Scope.OWN or (parameters and replicated.issuperset(_addresses(parameters)))
+        if self._is_known is None:  # only a message depends on it, and listing parameters is slow
+            parameters = list(self.value.parameters())
+            self._is_known = bool(parameters) and replicated.issuperset(_addresses(parameters))
         # Buffers such as batch norm's differ between the ranks, even under DDP.
-        return Scope.INTERCHANGEABLE if is_known else Scope.OWN
+        return Scope.INTERCHANGEABLE if self._is_known or outer is not Scope.OWN else Scope.OWN
 
     def extras(self) -> Node:
         return [replica.extras() for replica in self._replicas] or None
@@ -130,6 +132,9 @@ def _uncompiled(module: Any) -> Any:
 
 def _addresses(parameters: Iterable[Any]) -> list[int]:
     """Of those that are not sharded."""
+    parameter, is_lazy = torch.nn.Parameter, torch.nn.parameter.is_lazy
     return [
-        p.data_ptr() for p in parameters if not hasattr(p, "placements") and not torch.nn.parameter.is_lazy(p)
+        p.data_ptr()
+        for p in parameters
+        if type(p) is parameter or not (hasattr(p, "placements") or is_lazy(p))
     ]
