@@ -36,6 +36,7 @@ class NodeStatus:
         publish: events.Subscriber,
     ) -> None:
         self._node, self._post, self._publish = node, post, publish
+        self._program = config.program
         self._verifier = queries.RequestVerifier(config.store.control_key)
         self._waits_for = ""
         self._next_sample: asyncio.TimerHandle | None = None
@@ -84,6 +85,8 @@ class NodeStatus:
         elif query.kind == "message":
             self._publish(events.Message(query.text))
         elif query.kind == "restart":
+            if problem := await in_thread(self._program.syntax_error):
+                return dataclasses.replace(self._view(), refusal=f"{problem}; it goes on with the old code")
             self._post(RestartRequested())
         elif query.kind == "stop":
             message = f"stopped by `dlaunch stop` from {query.text[:80]}"

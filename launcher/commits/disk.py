@@ -17,6 +17,7 @@ import fcntl
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -29,11 +30,16 @@ FORMAT = 1
 _FOLDER = re.compile(r"step-(\d{8,18})-([\w.-]+)-(\d{1,18})", re.ASCII)
 _LIST = re.compile(r"(node-\d+|shared)\.json")
 _LOCK = ".lock-"
+_CLAIM_PATIENCE = 5.0  # a node that has claimed some files, and has written nothing for this long, is gone
 
 
 @dataclass(frozen=True)
-class _Description:
+class _Version:
     version: int
+
+
+@dataclass(frozen=True)
+class _Description(_Version):
     commit: Commit | None = None
 
 
@@ -55,7 +61,18 @@ class StateFolder:
         self.saved: dict[str, SavedCommit] = {}
         self._lock: int | None = None
 
+    @property
+    def is_locked(self) -> bool:
+        return self._lock is not None
+
+    def has_news_for(self, run: str, first_serial: int) -> bool:
+        """Whether another job has written a commit that this one's plan did not know of."""
+        commits = [saved.commit for saved in self.saved.values()]
+        return any(each.serial >= first_serial and not each.origin.startswith(run) for each in commits)
+
     def scan(self) -> None:
+        if os.path.exists(os.path.join(self.path, "commit.json")):
+            raise UsageError(f"--state-dir {self.path} is one commit; give the folder that holds it")
         found = (self._scan(match) for match in map(_FOLDER.fullmatch, os.listdir(self.path)) if match)
         self.saved = {saved.commit.name: saved for saved in found}
 
@@ -73,19 +90,19 @@ class StateFolder:
 
     def _describe(self, folder: str) -> Commit | None:
         try:
-            description = codec.loads(_Description, _read(os.path.join(folder, "commit.json")))
+            text = _read(os.path.join(folder, "commit.json"))
+            if codec.loads(_Version, text).version > FORMAT:
+                raise UsageError(
+                    f"{folder} was written by a later dlaunch; upgrade, or use another --state-dir"
+                )
+            commit = codec.loads(_Description, text).commit
         except (OSError, ValueError, RecursionError):
             return None
-        if description.version > FORMAT:
-            raise UsageError(f"{folder} was written by a later dlaunch; upgrade, or use another --state-dir")
-        commit = description.commit
         is_sound = commit and commit.name == os.path.basename(folder) and {*map(len, commit.layout)} == {2}
         return commit if is_sound else None
 
     def lock(self, run: str) -> None:
         """A job's nodes share a lock on a file of that job's, which goes with the last of them."""
-        if self._lock is not None:
-            return
         own = os.path.join(self.path, _LOCK + run)
         while self._lock is None or not os.path.exists(own):  # another job may take it for stale just now
             self._lock = os.open(own, os.O_RDWR | os.O_CREAT, 0o666)
@@ -120,21 +137,32 @@ class StateFolder:
             return None
         return part if is_whole and part.is_intact() else None
 
-    def write(self, commit: Commit, list_name: str, parts: Mapping[str, Part]) -> bool:
-        """False if another node has written these, or is about to."""
+    def write(self, commit: Commit, lists: Mapping[str, Mapping[str, Part]], *, to_the_end: bool) -> None:
+        """What another node has claimed is left to it; `to_the_end` waits, and takes over if it dies."""
         folder = os.path.join(self.path, commit.name)
         os.makedirs(folder, exist_ok=True)
-        claim, part_list = (
-            os.path.join(folder, f".{list_name}.claim"),
-            os.path.join(folder, f"{list_name}.json"),
-        )
+        left, size, changed = list(lists), -1, 0.0
+        while (
+            left := [name for name in left if not self._write_list(commit, name, lists[name])]
+        ) and to_the_end:
+            if size != (size := _size_of(folder)):
+                changed = time.monotonic()
+            elif time.monotonic() - changed > _CLAIM_PATIENCE:
+                for name in left:
+                    _remove(_claim_of(folder, name))
+            time.sleep(0.05)
+
+    def _write_list(self, commit: Commit, list_name: str, parts: Mapping[str, Part]) -> bool:
+        """False if another node is at it."""
+        folder = os.path.join(self.path, commit.name)
+        claim, part_list = _claim_of(folder, list_name), os.path.join(folder, f"{list_name}.json")
         try:
             os.close(os.open(claim, os.O_CREAT | os.O_EXCL, 0o666))
         except FileExistsError:
             return False
         try:
             if os.path.exists(part_list):
-                return False
+                return True
             _write(os.path.join(folder, "commit.json"), codec.dumps(_Description(FORMAT, commit)))
             for name, part in parts.items():
                 _write(os.path.join(folder, f"{name}.safetensors"), part.data)
@@ -142,7 +170,7 @@ class StateFolder:
             for path in (folder, self.path):
                 _sync_folder(path)
         finally:
-            os.unlink(claim)
+            _remove(claim)
         return True
 
     def remove_before(self, commit: Commit, keep: str) -> None:
@@ -165,8 +193,23 @@ def _write(path: str, data: bytes | memoryview) -> None:
             os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        _remove(draft)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _claim_of(folder: str, list_name: str) -> str:
+    return os.path.join(folder, f".{list_name}.claim")
+
+
+def _size_of(folder: str) -> int:
+    try:
+        return sum(entry.stat().st_size for entry in os.scandir(folder))
+    except FileNotFoundError:  # a draft has just been renamed
+        return -1
 
 
 def _sync_folder(path: str) -> None:

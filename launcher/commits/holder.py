@@ -216,8 +216,8 @@ class CommitHolder:
         lists |= {"shared": shared_names(holding.shared_parts)} if holding.shared_parts else {}
 
         def write() -> None:
-            for list_name, names in lists.items():
-                folder.write(commit, list_name, {name: parts[name] for name in names})
+            files = {each: {name: parts[name] for name in names} for each, names in lists.items()}
+            folder.write(commit, files, to_the_end=save.with_copies)
             folder.scan()
             if save.previous:
                 folder.remove_before(commit, keep=save.previous)

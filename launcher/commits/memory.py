@@ -114,7 +114,7 @@ class CommitMemory:
 
     def keep_free(self, names: Collection[str]) -> None:
         """Let go of all other spare buffers."""
-        self._free = {name: buffers[:1] for name, buffers in self._free.items() if name in names}
+        self._free = {name: buffers for name, buffers in self._free.items() if name in names}
 
     @contextlib.contextmanager
     def reading(self, held: HeldCommit) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
 import socket
@@ -62,8 +63,12 @@ class CommitService:
             rank_channel.close()
         self._assignment, self._session, self._channels = assignment, None, {}
         try:
-            if folder := self._holder and self._holder.folder:
+            if (holder := self._holder) and (folder := holder.folder) and not folder.is_locked:
                 await in_thread(lambda: folder.lock(assignment.run))
+                await holder.rescan()
+                if folder.has_news_for(assignment.run, assignment.first_serial):
+                    holder.update(outdated=assignment.attempt)
+                    await asyncio.Event().wait()  # the coordinator calls this attempt off
         except UsageError as error:
             return Failure("startup", str(error), EXIT_USAGE, os.uname().nodename, retry=False)
         except OSError as error:
@@ -109,9 +114,9 @@ class CommitService:
             return None
         if self._channels and self._holder.status.attempt < 0 and outcome.cause is None:
             self._publish(Notice("warning: --state-dir has had no effect: the script made no dlaunch.State"))
-        kind, order = outcome.cause and outcome.cause.kind, self._order
+        order = self._order
         heard = order.save is not None and order.save.with_copies and order.attempt == outcome.attempts - 1
-        await self._holder.finish_saving(without_verdict=not heard and kind in ("store-lost", "stopped"))
+        await self._holder.finish_saving(without_verdict=not heard and outcome.cause is not None)
         if assignment := self._assignment:
             await in_thread(lambda: folder.unlock(assignment.run))
         error = self._holder.save_error

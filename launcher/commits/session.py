@@ -50,7 +50,9 @@ class CommitSession:
         self._copied.set()
         kept = (assignment.resume.commit, assignment.resume.fallback) if assignment.resume else ()
         holder.memory.drop(lambda commit: commit not in kept)
-        holder.memory.keep_free([name for rank in self._ranks for name in self._names(rank)])
+        copied_here = Commit(0, 0, "", assignment.layout).nodes[assignment.node_rank - 1]
+        self._in_use = {*map(own_name, copied_here), *(n for rank in self._ranks for n in self._names(rank))}
+        holder.memory.keep_free(self._in_use)
         holder.own_node_rank[self._origin] = assignment.node_rank
         self._held_before = {name for held in holder.memory if held.commit in kept[:1] for name in held.parts}
 
@@ -61,6 +63,7 @@ class CommitSession:
             return
         if order.stable >= self._serial:
             self._serial, self._interval, self._written = order.stable + 1, order.interval, {}
+            self._holder.memory.keep_free(self._in_use)
             for rank in self._ranks:
                 self._give_buffers(rank)
         flags = {"pause": order.pause, "over": order.over, "refused": order.refusal}
@@ -96,7 +99,9 @@ class CommitSession:
             case "read":
                 self._tasks.start(self._read(rank, message["part"]))
             case "restored":
-                self._on_restored(rank)
+                self._restored.add(rank)
+                if len(self._restored) == len(self._ranks):
+                    self._tasks.start(self._on_restored())
             case "commit":
                 self._written[rank] = message
                 if len(self._written) == len(self._ranks):
@@ -111,15 +116,16 @@ class CommitSession:
             self._holder.update(attempt=assignment.attempt, secured=None)
             if self._buddy is not None:
                 self._tasks.start(self._announce_port())
-            if assignment.attempt and not resume:
+            if not resume and assignment.attempt:
                 self._holder.publish(Notice("starting from step 0: no commit has been complete yet"))
+            elif not resume and (folder := self._holder.folder):
+                self._holder.publish(Notice(f"starting from step 0: {folder.path} holds no commit"))
         self._opened.add(rank)
         point = resume and {
             "step": resume.commit.step,
             "world_size": resume.commit.nodes[-1].stop,
             "shared_parts": resume.shared_parts,
         }
-        # The first commit comes soon: a lost node may have taken the second copy of this one with it.
         self._send(rank, "opened", resume=point, interval=1)
         self._give_buffers(rank)
         self.obey()
@@ -169,16 +175,26 @@ class CommitSession:
         except DamagedPart:  # the rank waits, and the coordinator begins again from an earlier commit
             self._holder.update(damaged=sorted({*self._holder.status.damaged, commit.name}))
 
-    def _on_restored(self, rank: int) -> None:
-        """Of what was fetched, only this node's own share stays."""
-        self._restored.add(rank)
-        if (resume := self._assignment.resume) and len(self._restored) == len(self._ranks):
-            kept = {*self._held_before, *map(own_name, self._ranks), *shared_names(resume.shared_parts)}
-            self._reads.clear()
-            for held in self._holder.memory:
-                if held.commit == resume.commit:
-                    held.parts = {name: part for name, part in held.parts.items() if name in kept}
-            self._holder.update()
+    async def _on_restored(self) -> None:
+        """Of what was fetched, this node's share stays. What only one node had gets a second copy."""
+        resume, memory = self._assignment.resume, self._holder.memory
+        assert resume, "a rank restores only what it was told to resume from"
+        self._reads.clear()
+        shared, scarce = shared_names(resume.shared_parts), {}
+        if self._buddy is not None:
+            with contextlib.suppress(OSError):  # the rendezvous judges the store
+                sources = codec.loads(Sources, await self._get(SOURCES_KEY))
+                groups = [shared, *(list(map(own_name, ranks)) for ranks in resume.commit.nodes)]
+                for names, holders in zip(groups, [sources.shared, *sources.own], strict=True):
+                    scarce |= dict.fromkeys(names, holders[0]) if len(set(holders)) == 1 else {}
+        if not (held := memory.get(resume.commit.name)):
+            return
+        kept = {*self._held_before, *map(own_name, self._ranks), *shared, *scarce}
+        held.parts = {name: part for name, part in held.parts.items() if name in kept}
+        self._holder.update()
+        if parts := {name: part for name, part in held.parts.items() if scarce.get(name) == self._address}:
+            with memory.reading(held):
+                await self._copy(resume.commit, parts)
 
     # Committing
 

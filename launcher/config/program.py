@@ -52,6 +52,16 @@ class Program:
             path = list(spec.submodule_search_locations)
         return files
 
+    def syntax_error(self) -> str:
+        """In its own files, as far as this interpreter can tell."""
+        for path in self.sources() if self.python == sys.executable else ():
+            try:
+                with open(path, "rb") as file:
+                    compile(b"" if path.endswith(".so") else file.read(), path, "exec", dont_inherit=True)
+            except (OSError, SyntaxError, ValueError) as error:
+                return f"{path} would fail with {type(error).__name__}: {error}"
+        return ""
+
 
 def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: str | None) -> Program:
     if not command:

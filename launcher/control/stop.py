@@ -85,7 +85,8 @@ def _stop_and_wait(found: FoundJob, client: JobClient, say: Callable[[str], None
 
 def _deliver(client: JobClient, kind: Literal["stop", "restart"]) -> bool:
     """One node is enough. The others are asked only if the first is silent."""
-    first, *rest = sorted(client.nodes, key=lambda node_id: node_id not in client.control_keys)
+    able = [node_id for node_id, node in client.nodes.items() if node.ranks or kind == "stop"]
+    first, *rest = sorted(able, key=lambda node_id: node_id not in client.control_keys)
     query = Query(kind, _user_at_host())
     answers = client.ask([first], query, _FIRST_TIMEOUT if rest else client.timeout)
     if not answers and rest:

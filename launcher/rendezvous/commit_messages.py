@@ -56,9 +56,9 @@ class CommitStatus:
     attempt: int = -1  # the last in which a rank here made a State
     secured: Secured | None = None  # in that attempt
     is_saving: bool = False
-    damaged: list[str] = field(
-        default_factory=list
-    )  # commits with a part whose every copy fails its checksum
+    outdated: int = -1  # an attempt that was planned before another job's last write to the folder was seen
+    # Commits with a part whose every copy fails its checksum.
+    damaged: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,6 @@ class CommitTracker:
 
     def __init__(self, config: RendezvousConfig, state: JobState, roster: Roster, now: float) -> None:
         self._config, self._state, self._roster, self._saved_at = config, state, roster, now
-        self._saving: set[str] = set()
         self._follow_attempt()
 
     def _follow_attempt(self) -> None:
@@ -39,7 +38,8 @@ class CommitTracker:
         self._order = CommitOrder(self._state.attempt, oldest_kept)
         self._secured: dict[str, Secured] = {}
         self._serials: Counter[int] = Counter()
-        self._is_used = self._has_paused = False
+        self._saving: set[str] = set()
+        self._is_used = self._has_paused = self._is_outdated = False
 
     def plan_attempt(self) -> tuple[list[str], bytes] | Failure:
         """Choose the commit to resume from. Returns notes and its `Sources`, or why there is none."""
@@ -58,6 +58,7 @@ class CommitTracker:
         before, commits = self._order, status.commits or CommitStatus()
         (self._saving.add if commits.is_saving else self._saving.discard)(status.node.id)
         self._state.damaged += [name for name in commits.damaged if name not in self._state.damaged]
+        self._is_outdated |= commits.outdated == self._state.attempt
         if status.restart == self._state.attempt and not self._order.pause:
             self._order = replace(self._order, pause=True)
         if (status.failures or not status.running) and not self._order.over:
@@ -94,14 +95,13 @@ class CommitTracker:
 
     @property
     def needs_new_attempt(self) -> bool:
-        """For `dlaunch restart`, or since the commit to resume from has proved damaged. No failure."""
+        """For `dlaunch restart`, or since the commit to resume from has proved damaged or not the last."""
         order, resume = self._order, self._state.resume
         if order.attempt != self._state.attempt:
             return False
         is_at_rest = self._has_paused or order.over or not self._is_used
-        return (order.pause and is_at_rest) or (
-            resume is not None and resume.commit.name in self._state.damaged
-        )
+        is_damaged = resume is not None and resume.commit.name in self._state.damaged
+        return (order.pause and is_at_rest) or is_damaged or self._is_outdated
 
     def save_best(self) -> None:
         """The job is ending, or a node is leaving it."""

@@ -275,7 +275,7 @@ class Coordinator:
     def _watch_attempt(self, now: float) -> None:
         config, size = self._config, len(self.state.slots)
         usable = len(self._preflight.healthy if config.preflight else self._roster)
-        usable -= sum(node_id in self._roster for node_id in self.state.evictions.marked)
+        usable -= sum(node_id in self._roster for node_id in self.state.evictions.left_out)
         if self._failures.failed:
             self._cause_due = self._cause_due or now + WAIT_FOR_CAUSE
             known = self._failures.has_cause

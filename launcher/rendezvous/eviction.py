@@ -14,13 +14,12 @@ class Evictions:
     suspect: str = ""  # the node that was the cause of the last attempt's failure
     marked: dict[str, str] = field(default_factory=dict)  # hosts, by node id: left out where that is possible
     left_out: list[str] = field(default_factory=list)  # of the current attempt
-    fresh: tuple[str, int | None, str] | None = (
-        None  # the node left out just now, with its failure's rank and kind
-    )
+    # The node left out just now, with its failure's rank and kind.
+    fresh: tuple[str, int | None, str] | None = None
     is_script: bool = False
-    swap: tuple[str, str] | None = (
-        None  # in the next attempt, the second node takes the first one's rank back
-    )
+    # In the next attempt, the second node takes the first one's rank back.
+    swap: tuple[str, str] | None = None
+    has_shrunk: bool = False  # no other node took that one's place
     notes: list[str] = field(default_factory=list)
 
     def hear(self, node: Node | None, cause: Failure) -> None:
@@ -29,12 +28,15 @@ class Evictions:
         self.fresh, self.suspect = None, node.id if node else ""
         if node is None or self.is_script:
             return
-        if fresh and fresh[0] in self.left_out and fresh[1:] == (cause.rank, cause.kind):
+        is_same = fresh and fresh[2] == cause.kind and (fresh[1] == cause.rank or self.has_shrunk)
+        if fresh and fresh[0] in self.left_out and is_same:
+            how = "come back on" if self.has_shrunk else f"followed rank {cause.rank} to"
             self.notes.append(
-                f"the failure has followed rank {cause.rank} to {node.host}, so it is the script's: "
+                f"the failure has {how} {node.host}, so it is the script's: "
                 f"{self.marked[fresh[0]]} is taken back, and no other host will be left out"
             )
-            self.is_script, self.marked, self.swap = True, {}, (node.id, fresh[0])
+            self.is_script, self.marked = True, {}
+            self.swap = None if self.has_shrunk else (node.id, fresh[0])
         elif node.id == suspect:
             self.marked[node.id], self.fresh = node.host, (node.id, cause.rank, cause.kind)
 
@@ -52,6 +54,7 @@ class Evictions:
         """For a new attempt. Returns what to say of it."""
         ids, notes = {node.id for node in chosen}, self.notes
         self.left_out, self.notes, self.swap = [each for each in self.marked if each not in ids], [], None
+        self.has_shrunk = len(chosen) < len(before)
         newcomers = [node.host for node in chosen if node.id not in before]
         for node_id in filter(set(before).__contains__, self.left_out):
             then = f"{newcomers.pop(0)} takes its place" if newcomers else "the job goes on without it"

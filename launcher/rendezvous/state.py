@@ -66,9 +66,8 @@ class JobState:
     evictions: Evictions = field(default_factory=Evictions)
     resume: Resume | None = None  # where this attempt began
     first_serial: int = 1  # of its commits
-    stable: Commit | None = (
-        None  # the latest, or an earlier one: only the first is worth a write to the store
-    )
+    # The latest, or an earlier one: only the first is worth a write to the store.
+    stable: Commit | None = None
     save: Save | None = None
     damaged: list[str] = field(default_factory=list)  # commits
     earlier_run: str = ""  # a finished run whose nodes may not have heard how it ended

@@ -1,5 +1,6 @@
 """Training state that outlives ranks, nodes and jobs; `dlaunch restart`; and moving off a bad host."""
 
+import itertools
 import json
 import os
 import re
@@ -7,8 +8,10 @@ import shutil
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import needs
@@ -104,6 +107,22 @@ def test_a_node_may_be_lost_after_a_restart_from_a_commit_that_had_no_copy_yet(s
     (site.folder / "go").touch()
     assert survivor.wait() == 0 and newcomer.wait() == 0, survivor.output
     assert starts(survivor) == [0, 2, 1] and sums(4) in newcomer.stdout
+
+
+@pytest.mark.slow
+def test_a_second_node_may_be_lost_before_the_next_commit(site):
+    command = ["--nnodes", 2, ADD, 9, "--every", 4, "--hold", 6]
+    jobs = [site.start(number, "--node-rank", number, *command) for number in range(2)]
+    for job in jobs:
+        job.expect("holding")
+    for lost in range(2):
+        time.sleep(1)  # for the copies, of which nothing is said
+        jobs[lost].process.kill()
+        jobs.append(site.start(lost + 2, *command))
+        jobs[-1].expect("holding")
+    (site.folder / "go").touch()
+    for job in jobs[2:]:
+        assert job.wait() == 0 and starts(job)[-1] == 4 and sums(9) in job.stdout, job.output
 
 
 def test_a_preempted_node_leaves_its_last_commit_behind(site):
@@ -220,6 +239,51 @@ def test_a_second_job_on_the_folder_is_refused_but_not_after_the_first_was_kille
     assert not list(tmp_path.glob("state/.lock*"))
 
 
+def test_a_job_that_waited_for_its_nodes_resumes_from_what_another_wrote_meanwhile(site):
+    command = ["--state-dir", "state", "--nnodes", 2, ADD, 9]
+    early = site.start(0, *command)
+    early.expect("1 of 2")
+    assert "step 4 is saved" in launch(site.folder, 4).stderr
+    shutil.copytree(site.folder / "state", site.folder / "empty", ignore=lambda _, names: names)
+    late = site.start(1, *command[:1], "empty", *command[2:])  # so that no node knows of step 4 at first
+    for job in (early, late):
+        assert job.wait() == 0, job.output
+        assert starts(job)[-1] == 4 and sums(9) in job.stdout
+    assert starts(early) == [4]
+
+
+@pytest.mark.parametrize("victim", ["the store's node", "the guardian"])
+def test_it_is_written_when_the_job_ends_without_its_coordinators_word(tmp_path, victim):
+    nodes = TWO_NODES if victim == "the store's node" else ["--nproc", 2]
+    with Job(*nodes, "--state-dir", "state", ADD, 9, "--hold", 5, cwd=tmp_path) as job:
+        job.expect("holding", 2)
+        ancestors = psutil.Process(int(re.search(r"\[0\] .* pid (\d+)", job.stdout)[1])).parents()
+        helpers = list(itertools.takewhile(lambda each: "boot.py" in str(each.cmdline()), ancestors))
+        (helpers[-1] if victim == "the guardian" else ancestors[len(helpers)]).kill()
+        assert job.wait() == 125
+    again = launch(tmp_path, 9)
+    assert starts(again)[0] in (4, 5) and again.stdout.count(sums(9)) == 2
+
+
+@pytest.mark.slow
+def test_files_that_a_dead_node_had_claimed_are_written_by_the_one_with_the_copy(tmp_path):
+    with Job(
+        *TWO_NODES, "--state-dir", "state", "--state-every", "1ms", ADD, 5, "--hold", 4, cwd=tmp_path
+    ) as job:
+        job.expect("holding", 2)
+        origin = eventually(lambda: saved(tmp_path))[0].name.split("-", 2)[2].rpartition("-")[0]
+        (last := tmp_path / "state" / f"step-{5:08}-{origin}-5").mkdir()
+        (last / ".node-1.claim").touch()
+        (tmp_path / "go").touch()
+        assert job.wait() == 0
+    assert starts(launch(tmp_path, 9)) == [5, 5]
+
+
+def test_a_mistaken_folder_does_not_start_from_step_0_in_silence(tmp_path):
+    assert "starting from step 0: " in launch(tmp_path, 2).stderr
+    assert "is one commit; give the folder" in run("--state-dir", saved(tmp_path)[0], ADD, 4, expect=2).stderr
+
+
 def test_a_job_whose_state_cannot_be_written_has_not_succeeded(make_cluster):
     cluster = make_cluster(1)
     cluster.hosts[0].sh(
@@ -233,7 +297,7 @@ def test_a_job_whose_state_cannot_be_written_has_not_succeeded(make_cluster):
 def test_a_folder_of_a_later_release_is_refused_and_left_alone(tmp_path):
     launch(tmp_path, 2)
     (description,) = tmp_path.glob("state/*/commit.json")
-    description.write_text(json.dumps({"version": 2}))
+    description.write_text(json.dumps({"version": 2, "commit": "of another form"}))
     assert "written by a later dlaunch" in launch(tmp_path, 4, expect=2).stderr
     assert saved(tmp_path) == [description.parent]
 
@@ -281,6 +345,27 @@ def test_restart_changes_the_code_and_neither_loses_a_step_nor_spends_a_restart(
     assert f"has begun attempt 2, after step {resumed}" in said
     assert job.stdout.count(f"on {socket.gethostname()}, restart 0") == 4
     assert [job.stdout.count(f"finished step {step};") for step in range(resumed + 2)] == [2] * (resumed + 2)
+
+
+def test_restart_refuses_a_script_that_does_not_compile_and_the_job_goes_on(tmp_path):
+    script = copy_program(tmp_path, "commits/add_steps.py")
+    with Job(script, 9, "--hold", 5, cwd=tmp_path) as job:
+        job.expect("holding")
+        script.write_text("def (")
+        assert "would fail with SyntaxError" in run("restart", expect=125).stderr
+        (tmp_path / "go").touch()
+        assert job.wait() == 0 and starts(job) == [0]
+
+
+def test_restart_works_after_the_coordinators_node_was_left_out(tmp_path):
+    first = "import os, sys\nif os.environ['RANK'] == '0' and os.environ['WORLD_SIZE'] == '2': sys.exit(3)\n"
+    script = write_script(tmp_path, first + Path(ADD).read_text())
+    with Job(
+        *TWO_NODES, "--nnodes", "1:2", "--max-restarts", 2, script, 10**6, "--slow", cwd=tmp_path
+    ) as job:
+        job.expect("finished step 3;")
+        assert "has begun attempt 4" in run("restart").stdout
+        run("stop")
 
 
 def test_restart_needs_a_running_job_and_leaves_a_script_of_that_name_alone(tmp_path):

@@ -86,3 +86,10 @@ def test_a_failure_that_follows_the_rank_takes_the_host_back_and_ends_the_evicti
     assert "followed rank 2 to n2, so it is the script's: n1 is taken back" in agents[0].notes[0]
     fail(job, agents[1], agents[1])
     assert hosts_in_order(job) == ["n0", "n1"]
+
+
+def test_a_job_that_has_shrunk_takes_the_host_back_when_the_failure_comes_again():
+    job, agents = training(3, 1, 3)
+    fail(job, agents[2], agents[2], agents[0])
+    assert hosts_in_order(job) == ["n0", "n1", "n2"]
+    assert "come back on n0, so it is the script's: n2 is taken back" in agents[0].notes[0]
