@@ -82,6 +82,8 @@ class Coordinator:
         self._failures = FailureLog(state.lost, now)
         self._commits = CommitTracker(self._config, state, self._roster, now)
         self._gone: dict[str, Failure] = {}  # as their starter told
+        # The state forgets these with each attempt, but a dead node's last status may arrive later still.
+        self._given_up = set(state.lost)
         self._decision = Decision(commit=True)
         # Dicts as ordered sets. Inherited nodes are called until they answer: they do not know of us yet.
         self._to_answer: dict[str, None] = {}
@@ -181,7 +183,7 @@ class Coordinator:
 
     def _is_stale(self, status: Status) -> bool:
         node_id = status.node.id
-        was_given_up = node_id in self.state.lost or node_id in self._gone
+        was_given_up = node_id in self._given_up or node_id in self._gone
         unassigned = status.running and node_id not in self._assignments
         return was_given_up or unassigned or status.run not in ("", self.state.run)
 
@@ -247,6 +249,7 @@ class Coordinator:
             self._busy.discard(node_id)
             self._not_before = max(self._not_before, now + FENCE)
             self.state.lost[node_id] = failure
+            self._given_up.add(node_id)
             self._failures.add(node_id, failure, last.heard)
             self._decision.commit = True
         self._release(node_id)

@@ -55,6 +55,20 @@ def test_a_lost_node_is_to_blame_for_what_failed_after_its_last_word():
     }
 
 
+def test_a_status_that_arrives_after_its_node_was_lost_does_not_bring_it_back():
+    rules, nodes = RendezvousConfig(1, 2, 5, last_call=1), [Node(f"id{n}", f"n{n}", 1) for n in range(2)]
+    coordinator = Coordinator(rules, nodes[0], 1, "run", None, 0)
+    state, sizes = coordinator.state, {}
+    for now in range(6 * int(NODE_TIMEOUT)):
+        running = state.phase == "run"
+        coordinator.receive(Status(nodes[0], run="run", attempt=state.attempt, running=running), now)
+        if now in (0, 3 * NODE_TIMEOUT):  # its kernel sends it again when the link is back
+            coordinator.receive(Status(nodes[1]), now)
+        coordinator.step(now)
+        sizes[state.attempt] = len(state.slots)
+    assert (list(sizes.values()), state.restarts) == ([2, 1], 1)
+
+
 @pytest.mark.parametrize(("first", "cause"), [(signal.SIGSEGV, 1), (signal.SIGFPE, 0)])
 def test_a_killed_rank_is_to_blame_for_a_crash_that_was_heard_of_sooner(first, cause):
     evidence = FailureLog({}, 0)
