@@ -17,6 +17,7 @@ TRAIN = Path(__file__).with_name("train.py")
 NPROC = {"node0": 1, "node1": 2, "node2": 1}
 TCP_PORT = 29400
 DEADLINE = 60
+POLL_PAUSE = 0.03  # leaves the processor to the jobs
 
 
 class Rank(NamedTuple):
@@ -31,15 +32,21 @@ class Rank(NamedTuple):
 class Victim(contextlib.ExitStack):
     """`store` is redis, served or embedded."""
 
-    def __init__(self, folder, store, nnodes, node_timeout):
+    def __init__(self, folder, store, nnodes, every, node_timeout):
         super().__init__()
         self.folder, self._kind, self._nnodes, self._node_timeout = folder, store, nnodes, node_timeout
+        self._every, self.is_elastic = every, ":" in nnodes
+        self.last_lost = None  # the host that has been lost since the last stable commit
+        self.empty = None  # the host whose node has had no chance to restore
+        self._copy_warnings = 0  # by the last stable commit
         self.agents = {}  # by host; a host whose node is down has none
         self._launched = []
         self._suspects = []  # patterns of the verdicts that faults may still cause
         self._judged = {}
         # The hosts share a kernel, so without UCX_TLS, UCX would bypass the links.
         self._env = {"UCX_TLS": "tcp,self", "DLAUNCH_TOKEN": os.urandom(16).hex(), "HOME": str(folder)}
+        self._env["PYTHONDONTWRITEBYTECODE"] = ""  # or else every start compiles
+        self._env |= {"XDG_CACHE_HOME": str(folder), "FULL_SIZE": str(sum(NPROC.values()))}
 
     def set_up(self):
         self.cluster = cluster = self.enter_context(Cluster(len(NPROC), self.folder))
@@ -66,11 +73,62 @@ class Victim(contextlib.ExitStack):
         options += ["--node-timeout", self._node_timeout, "--stall-timeout", 1.5 * self._node_timeout]
         for host in self.cluster.hosts:
             if host not in self.agents:
-                agent = self.cluster.launch(host, *options, "--nproc", NPROC[host.name], TRAIN, env=self._env)
+                command = [*options, "--nproc", NPROC[host.name], TRAIN, self._every]
+                agent = self.cluster.launch(host, *command, env=self._env)
                 self.agents[host] = agent
                 self._launched.append((host, agent))
 
+    def start_replacement(self):
+        """For the lost node, as far as the rendezvous."""
+        self.mend()
+        address = self.last_lost.address
+        self.until(lambda: any(address in peer for peer in self.store_peers()), "the replacement's join")
+
+    def let_go(self, ranks):
+        """Let them make their State. False if they may already."""
+        if self.is_let_go(ranks):
+            return False
+        self.empty = None
+        for rank in ranks:
+            (self.folder / f"go-{rank.pid}").touch()
+        return True
+
+    def demote(self, ranks):
+        """Their attempt is about to fail. Meanwhile they spin in MPI, and would starve the other jobs."""
+        for rank in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, rank.pid, 19)  # of the main thread alone
+
     # Watching
+
+    def is_let_go(self, ranks):
+        return (self.folder / f"go-{ranks[0].pid}").exists()
+
+    def has_stable_commit(self):
+        return any(self.folder.glob("stable-*"))
+
+    def lacks_copies(self):
+        """No node may be lost if one has warned of this, or if the first commit may have been cut short."""
+        if self._judged and not self.has_stable_commit():
+            return True
+        return self._count_copy_warnings() > self._copy_warnings
+
+    def _count_copy_warnings(self):
+        return sum(agent.stderr.count("cannot copy commits") for _, agent in self._launched)
+
+    def has_said(self, rank, words):
+        return any(f"{words} {rank.pid}\n" in agent.stdout for agent in self.agents.values())
+
+    def last_blamed(self):
+        """The host of the rank that was the last failure's cause, if a rank was."""
+        found = re.search(
+            r"ranks? [^;]*? on (node\d)", self._judged.get(max(self._judged, key=int, default=""), "")
+        )
+        return found and found[1]
+
+    def store_peers(self, option=""):
+        listing = self.store_host.sh(f"ss -Htn {option} state established sport = :{self.store_port}")
+        return {line.split()[-1] for line in listing.splitlines()}
 
     def until(self, condition, what):
         """Meanwhile no node may end, and no attempt fail, unless a fault accounts for it."""
@@ -79,7 +137,7 @@ class Victim(contextlib.ExitStack):
             self._judge_verdicts()
             for host, agent in self.agents.items():
                 assert agent.process.poll() is None, f"{host.name} ended by itself:\n{agent.stderr[-2000:]}"
-            return condition()
+            return condition() or time.sleep(POLL_PAUSE)
 
         return eventually(met, DEADLINE, what)
 
@@ -118,11 +176,9 @@ class Victim(contextlib.ExitStack):
         return ranks if len(current) == size and len({rank.master_port for rank in ranks}) == 1 else None
 
     def await_training(self, ranks):
-        def all_train():
-            output = "".join(agent.stdout for agent in self.agents.values())
-            return all(f"training {rank.pid}\n" in output for rank in ranks)
-
-        self.until(all_train, "a checkpoint on all ranks")
+        self.let_go(ranks)
+        self.until(lambda: all(self.has_said(rank, "training") for rank in ranks), "a stable commit")
+        self.last_lost, self._copy_warnings = None, self._count_copy_warnings()
 
     def bide(self, seconds):
         end = time.monotonic() + seconds
@@ -144,7 +200,7 @@ class Victim(contextlib.ExitStack):
     # Ending
 
     def finish(self):
-        """Let the job end, and check its weights and what it left. Returns its number of steps."""
+        """Let the job end, and check its values and what it left. Returns its number of steps."""
         self.mend()
         ranks = self.await_ranks()
         self.await_training(ranks)
@@ -156,13 +212,14 @@ class Victim(contextlib.ExitStack):
             self.await_clean(host)
         if self._redis:
             assert not (keys := self._redis.keys_without_expiry()), f"keys that never expire: {keys}"
-        finals = [final for agent in self.agents.values() for final in _finals(agent)]
-        steps = finals[0][0]
+        finals = self._finals(*self.agents.values())
+        steps = finals[0][1]
         (calm := self.folder / "undisturbed").mkdir()
-        expected = _finals(run("--nproc", 1, TRAIN, steps, cwd=calm, env=self._env))
-        assert finals == expected * len(ranks), f"the weights are {finals}, and undisturbed {expected}"
+        expected = self._finals(run("--nproc", len(ranks), TRAIN, steps, steps, cwd=calm, env=self._env))
+        assert finals == expected, f"the values are {finals}, and undisturbed {expected}"
         return int(steps)
 
-
-def _finals(job):
-    return re.findall(r"final (\d+) (\w+)\n", job.stdout)
+    def _finals(self, *jobs):
+        """Each rank's number, steps and digests. Its own values do not outlast a change of size."""
+        found = re.findall(r"final (\d+) (\d+) (\w+) (\w+)\n", "".join(job.stdout for job in jobs))
+        return sorted(final[:-1] if self.is_elastic else final for final in found)
