@@ -19,7 +19,7 @@ def draw(ratios: Sequence[Headline], path: Path) -> None:
     axes = figure.subplots()
     values = [item.ratio for item in ratios]
     bars = axes.barh(
-        [f"{item.case}, beside {item.peer}" for item in ratios],
+        [f"{item.case}, beside {item.peer}".replace("`", "") for item in ratios],
         [value - 1 for value in values],
         left=1,  # a bar grows from the peer's speed
         color=[_FASTER if value >= 1 else _SLOWER for value in values],

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import shlex
+import socket
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 COMMAND_SECONDS = 300
 JOBS = Path(__file__).with_name("jobs")
@@ -25,6 +28,10 @@ class Sample(NamedTuple):
     median: float
     least: float
     most: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Sample:
+        return cls(statistics.median(values), min(values), max(values))
 
     def milliseconds(self) -> str:
         return f"{self.median * 1e3:,.0f} ms ({self.least * 1e3:,.0f} to {self.most * 1e3:,.0f})"
@@ -42,6 +49,11 @@ def program(name: str) -> str:
     if not path.exists():
         sys.exit(f"{path} is missing; run scripts/test --all once, then use .venv/bin/python")
     return str(path)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def user_environment() -> dict[str, str]:
@@ -90,16 +102,20 @@ def time_command(command: Sequence[str], expect: str = "", count: int = 1) -> fl
 
 
 def interleave(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, Sample]:
+    return {name: Sample.of(got) for name, got in in_turns(contenders, repeats).items()}
+
+
+def in_turns(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
     """Measure each in turn, in a rotating order, so that drift hits all alike. Round 0 only warms up."""
     names = list(contenders)
-    results: dict[str, list[float]] = {name: [] for name in names}
+    results: dict[str, list[T]] = {name: [] for name in names}
     for turn in range(repeats + 1):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             result = contenders[name]()
             if turn:
                 results[name].append(result)
-    return {name: Sample(statistics.median(got), min(got), max(got)) for name, got in results.items()}
+    return results
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

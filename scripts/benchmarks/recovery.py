@@ -1,4 +1,4 @@
-"""Time dlaunch beside torchrun, from a rank's SIGKILL until all ranks are through the next all-reduce.
+"""Time an ordinary DDP job beside torchrun: to its first step, and from a rank's SIGKILL to the next step.
 
 Prints a Markdown table, and exits with 1 if a target is missed. Run it on an otherwise idle machine.
 """
@@ -6,56 +6,81 @@ Prints a Markdown table, and exits with 1 if a target is missed. Run it on an ot
 from __future__ import annotations
 
 import argparse
-import re
-import shlex
-import subprocess
+import statistics
 import sys
+import tempfile
+import time
 from functools import partial
+from typing import NamedTuple
 
-from measure import COMMAND_SECONDS, JOBS, interleave, machine, positive, program, user_environment
+from measure import Sample, in_turns, machine, positive
 from results import faster, headline, report
+from training import Training, dlaunch, torchrun, with_checkpoint, with_state
 
-# Without it torchrun's restarted ranks read the addresses of the dead ones.
-TORCHRUN_ENV = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
+STEPS, CHECKPOINT_EVERY, KILL_AFTER = 8, 3, 5
 
 
-def time_recovery(launcher: list[str], ranks: int) -> float:
-    command = [*launcher, "--max-restarts", "1", str(JOBS / "torch_recover.py")]
-    done = subprocess.run(
-        ["timeout", str(COMMAND_SECONDS), *command],  # by TERM: a launcher must get to stop its ranks
-        env=user_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    output = done.stdout
-    if done.returncode != 0 or output.count(f"sum={ranks * (ranks + 1) // 2};") != ranks:
-        sys.exit(f"{shlex.join(command)} did not recover (status {done.returncode}):\n{output}{done.stderr}")
-    (killed,) = re.findall(r"killed=([\d.]+);", output)
-    return max(map(float, re.findall(r"recovered=([\d.]+);", output))) - float(killed)
+class Times(NamedTuple):
+    start: float
+    recovery: float
+    saving: float
+
+
+def time_job(ranks: int, launcher: list[str], keeps_state: bool = False) -> Times:
+    script = with_state(STEPS) if keeps_state else with_checkpoint(STEPS, CHECKPOINT_EVERY)
+    with Training(ranks, [*launcher, *script]) as job:
+        start = job.first_on_all().time - job.began
+        job.first_on_all(lambda step: step.count == KILL_AFTER)
+        killed = time.monotonic()
+        resumed = job.first_on_all(job.kill(min(1, ranks - 1)))
+        job.finish()
+    if resumed.count == 1:
+        sys.exit(f"{script[0]} began again from step 0")
+    saving = statistics.median({step.saving for step in job.steps if step.saving} or [0])
+    return Times(start, resumed.time - killed, saving)
+
+
+def time_first_launch(ranks: int) -> Times:
+    with tempfile.TemporaryDirectory() as cache:
+        return time_job(ranks, dlaunch(ranks, cache))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=positive, default=8)
-    parser.add_argument("--repeats", type=positive, default=5)
+    parser.add_argument("--ranks", type=positive, default=4)
+    parser.add_argument("--repeats", type=positive, default=3)
     options = parser.parse_args()
 
-    torchrun = [*TORCHRUN_ENV, program("torchrun"), "--standalone", "--local-addr", "127.0.0.1"]
-    launchers = {
-        "ours": [program("dlaunch"), "--nproc", str(options.ranks)],
-        "peer": [*torchrun, "--nproc-per-node", str(options.ranks)],
-    }
-    contenders = {name: partial(time_recovery, words, options.ranks) for name, words in launchers.items()}
-    times = interleave(contenders, options.repeats)
-    case, ours = "SIGKILL to the next all-reduce", times["ours"]
-    headline(
-        f"Recover from a killed rank, {options.ranks} ranks", "torchrun", times["peer"].median / ours.median
-    )
-    row = faster(case, ours, "torchrun", times["peer"], 10)
+    ranks = options.ranks
+    with tempfile.TemporaryDirectory() as cache:  # which the round that only warms up fills
+        contenders = {
+            "first": partial(time_first_launch, ranks),
+            "later": partial(time_job, ranks, dlaunch(ranks, cache)),
+            "state": partial(time_job, ranks, dlaunch(ranks, cache), keeps_state=True),
+            "peer": partial(time_job, ranks, torchrun(ranks)),
+        }
+        results = in_turns(contenders, options.repeats)
+    start = {name: Sample.of([times.start for times in got]) for name, got in results.items()}
+    recovery = {name: Sample.of([times.recovery for times in got]) for name, got in results.items()}
+    for case, times, name in [
+        ("Start a DDP job", start, "later"),
+        ("Recover it from a killed rank", recovery, "later"),
+        ("Recover it with `State`", recovery, "state"),
+    ]:
+        headline(f"{case}, {ranks} ranks", "torchrun", times["peer"].median / times[name].median)
+    rows = [
+        faster(case, times[name], "torchrun", times["peer"], target)
+        for case, times, name, target in [
+            ("Start, first launch", start, "first", 1),
+            ("Start, later launch", start, "later", 1),
+            ("Recover, first launch", recovery, "first", 1),
+            ("Recover, later launch", recovery, "later", 7),
+            ("Recover with `State`, later launch", recovery, "state", 8),
+        ]
+    ]
     print(f"{machine('torch')}.")
-    print(f"{options.ranks} ranks; the median and range of {options.repeats} interleaved runs.\n")
-    return report([row._replace(target=f"{row.target}, under 1 s", met=row.met and ours.median < 1)])
+    print(f"{ranks} ranks; the median and range of {options.repeats} interleaved runs.\n")
+    return report(rows)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,6 @@ def torch_rows(options: argparse.Namespace) -> list[Row]:
         "peer": [program("torchrun"), "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks],
     }
     times = time_jobs(launchers, "torch_all_reduce.py", options)
-    headline(
-        f"Start a torch job, {ranks} ranks", "torchrun", times["peer"].median / times["preloaded"].median
-    )
     return [
         faster("torch script", times["preloaded"], "torchrun", times["peer"], 3.5),
         faster("torch script, `--preload none`", times["fresh"], "torchrun", times["peer"], 1),
