@@ -59,7 +59,11 @@ class Victim(contextlib.ExitStack):
             self._redis = self.enter_context(RedisServer(self.folder, cluster.infra))
             self.store_port, self._url = self._redis.port, self._redis.url
         elif self._kind == "served":
-            cluster.launch(cluster.infra, "store", "serve", env=self._env).expect("tcp://")
+            self._launch(cluster.infra, "store", "serve").expect("tcp://")
+
+    def _launch(self, host, *args):
+        # Linux may share the processor by session, and each rank has its own.
+        return self.cluster.launch(host, *args, env=self._env, start_new_session=True)
 
     def _keep_output(self):
         for number, (host, agent) in enumerate(self._launched):
@@ -74,7 +78,7 @@ class Victim(contextlib.ExitStack):
         for host in self.cluster.hosts:
             if host not in self.agents:
                 command = [*options, "--nproc", NPROC[host.name], TRAIN, self._every]
-                agent = self.cluster.launch(host, *command, env=self._env)
+                agent = self._launch(host, *command)
                 self.agents[host] = agent
                 self._launched.append((host, agent))
 
@@ -96,8 +100,9 @@ class Victim(contextlib.ExitStack):
     def demote(self, ranks):
         """Their attempt is about to fail. Meanwhile they spin in MPI, and would starve the other jobs."""
         for rank in ranks:
-            with contextlib.suppress(ProcessLookupError):
-                os.setpriority(os.PRIO_PROCESS, rank.pid, 19)  # of the main thread alone
+            with contextlib.suppress(OSError):  # it has ended, or the kernel does not schedule by session
+                os.setpriority(os.PRIO_PROCESS, rank.pid, 10)
+                Path(f"/proc/{rank.pid}/autogroup").write_text("10")
 
     # Watching
 
@@ -215,7 +220,8 @@ class Victim(contextlib.ExitStack):
         finals = self._finals(*self.agents.values())
         steps = finals[0][1]
         (calm := self.folder / "undisturbed").mkdir()
-        expected = self._finals(run("--nproc", len(ranks), TRAIN, steps, steps, cwd=calm, env=self._env))
+        wrap = [*self.cluster.hosts[0].wrap, "env", "-C", str(calm)]
+        expected = self._finals(run("--nproc", len(ranks), TRAIN, steps, steps, wrap=wrap, env=self._env))
         assert finals == expected, f"the values are {finals}, and undisturbed {expected}"
         return int(steps)
 
