@@ -7,5 +7,5 @@ EXIT_TIMEOUT = 124
 EXIT_LAUNCHER = 125
 
 
-class UsageError(DlaunchError):
+class RequestError(DlaunchError):
     """The command line, or a file that it names, is wrong. The message says how to mend it."""

@@ -18,7 +18,7 @@ from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import KNOWN_PACKAGES, Preload
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.store import net
 
 BOOT = os.path.join(os.path.dirname(child.__file__), "boot.py")
@@ -127,9 +127,9 @@ def _raise_file_limit(config: JobConfig) -> None:
     needed = _FDS_PER_RANK * config.nproc + _FDS_SPARE
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft <= channel.STATE_FD:
-        raise UsageError(f"the open-file limit of {soft} is too low for ranks; raise it: ulimit -n 1024")
+        raise RequestError(f"the open-file limit of {soft} is too low for ranks; raise it: ulimit -n 1024")
     if hard != resource.RLIM_INFINITY and hard < needed:
-        raise UsageError(
+        raise RequestError(
             f"{config.nproc} ranks need {needed} open files, but the limit is {hard}; raise `ulimit -Hn`"
         )
     net.raise_file_limit(needed)

@@ -8,7 +8,7 @@ import ipaddress
 import socket
 
 from dlaunch.launcher.config.job import SHARED_JOB_ID, StoreChoice
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.store import Store, StoreUnavailable, connect
@@ -86,18 +86,18 @@ class StoreHost:
             return
         self._busy_until = self._busy_until or Deadline(_BUSY_PATIENCE)
         if not self._busy_until.left:
-            raise UsageError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
+            raise RequestError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
 
     def _check_job_id(self, served_for: str | None) -> None:
         if self._job_id != SHARED_JOB_ID:
             return
         if served_for is None:
-            raise UsageError(
+            raise RequestError(
                 f"other jobs may use the store {StoreAddress.parse(self.url)}, so name this one: "
                 "give every node the same --job-id"
             )
         if served_for != SHARED_JOB_ID:
-            raise UsageError(
+            raise RequestError(
                 f"this store is served by job {served_for}; to join it, add --job-id {served_for}"
             )
 
@@ -113,7 +113,7 @@ def _claim(address: StoreAddress) -> socket.socket | None:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:  # a store is there already, or connecting will say what is
             return None
-        raise UsageError(
+        raise RequestError(
             f"cannot serve the store at {address}: {error.strerror}; choose another port"
         ) from None
 

@@ -23,7 +23,7 @@ from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def _configure(folder: CallFolder) -> JobConfig:
     try:
         values = command.make_context("launch", words, default_map={"grace": _GRACE}).params
     except click.BadParameter as error:
-        raise UsageError(f"{error.param and error.param.envvar}={error.message}") from None
+        raise RequestError(f"{error.param and error.param.envvar}={error.message}") from None
     config = configure.configure(schedulers.in_this_step(LaunchRequest.from_options(values)))
     if values["preload"] == "auto" and config.nproc > 1:
         return dataclasses.replace(config, preload=_choose_preload(request))

@@ -27,7 +27,7 @@ from dlaunch.launcher.control.lookup import (
 )
 from dlaunch.launcher.control.snapshot import Snapshot
 from dlaunch.launcher.control.stop import restart, stop
-from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.stalls import grouped_stacks
 from dlaunch.store.errors import DlaunchError
 
@@ -151,7 +151,7 @@ def _command(name: str, act: Callable[..., None], about: str, *flags: click.Opti
             _say(str(error))
             if isinstance(error, ControlError):
                 return error.exit_code
-            return EXIT_USAGE if isinstance(error, UsageError) else EXIT_LAUNCHER
+            return EXIT_USAGE if isinstance(error, RequestError) else EXIT_LAUNCHER
         return 0
 
     parameters = [click.Argument(["job_id"], required=False), *flags, *options.store_options()]
@@ -165,11 +165,11 @@ def _say(text: str) -> None:
 def _check(selector: JobSelector) -> None:
     job_id, store = selector.job_id, selector.store
     if "://" in job_id:
-        raise UsageError(f"expected a job's id, not the URL {job_id}; is --store missing before it?")
+        raise RequestError(f"expected a job's id, not the URL {job_id}; is --store missing before it?")
     for name in ("token_file", "no_auth"):
         typed = click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
         if typed and (not store or store.lower().startswith(("redis://", "rediss://"))):
-            raise UsageError(f"--{name.replace('_', '-')} goes with --store tcp://HOST:PORT")
+            raise RequestError(f"--{name.replace('_', '-')} goes with --store tcp://HOST:PORT")
 
 
 def _ask_for_job_id(error: NoSingleJob, name: str) -> int:

@@ -12,7 +12,7 @@ import click
 from dlaunch.launcher import launch, schedulers
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.store.errors import DlaunchError
 
 
@@ -26,7 +26,7 @@ def run(request: LaunchRequest, report: str | None) -> int:
     job_id, writable_report = request.job_id, None
     try:
         if report and os.path.isdir(report):
-            raise UsageError(f"--report names a file, but {report} is a folder")
+            raise RequestError(f"--report names a file, but {report} is a folder")
         if report and not os.path.exists(report):
             configure.writable_folder(os.path.dirname(report) or os.curdir, "--report")
         writable_report = report

@@ -13,7 +13,7 @@ import sys
 import click
 
 from dlaunch.launcher.cli.options import Parsed, option
-from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.store import formatting, limits, net
 from dlaunch.store.address import DEFAULT_PORT, join_host_port, split_host_port
 from dlaunch.store.errors import DlaunchError, StoreError
@@ -73,7 +73,7 @@ def _serve(listen: tuple[str, int], token_file: str | None, no_auth: bool, memor
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
     try:
         if no_auth and token_file:
-            raise UsageError("--no-auth and --token-file contradict each other; give only one")
+            raise RequestError("--no-auth and --token-file contradict each other; give only one")
         token = "" if no_auth else find_token(token_file, create=True) or ""
         listener, host = _open(*listen)
     except DlaunchError as error:
@@ -96,7 +96,7 @@ class _CannotListen(DlaunchError):
 def _open(host: str, port: int) -> tuple[socket.socket, str]:
     """The listener, and the host to name in its URL."""
     if not (address := next(iter(net.resolve(host)), "")):
-        raise UsageError(f"--listen: cannot resolve {host!r}; use an address of this machine")
+        raise RequestError(f"--listen: cannot resolve {host!r}; use an address of this machine")
     found = ipaddress.ip_address(address)
     if "%" in host:
         address = host

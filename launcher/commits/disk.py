@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.commits.memory import Buffer, Digest, Part
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous.commit_messages import Commit
 
 FORMAT = 1
@@ -72,7 +72,7 @@ class StateFolder:
 
     def scan(self) -> None:
         if os.path.exists(os.path.join(self.path, "commit.json")):
-            raise UsageError(f"--state-dir {self.path} is one commit; give the folder that holds it")
+            raise RequestError(f"--state-dir {self.path} is one commit; give the folder that holds it")
         found = (self._scan(match) for match in map(_FOLDER.fullmatch, os.listdir(self.path)) if match)
         self.saved = {saved.commit.name: saved for saved in found}
 
@@ -92,7 +92,7 @@ class StateFolder:
         try:
             text = _read(os.path.join(folder, "commit.json"))
             if codec.loads(_Version, text).version > FORMAT:
-                raise UsageError(
+                raise RequestError(
                     f"{folder} was written by a later dlaunch; upgrade, or use another --state-dir"
                 )
             commit = codec.loads(_Description, text).commit
@@ -109,7 +109,7 @@ class StateFolder:
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         for name in os.listdir(self.path):
             if name.startswith(_LOCK) and name != _LOCK + run and not self._remove_if_stale(name):
-                raise UsageError(
+                raise RequestError(
                     f"another job is using --state-dir {self.path}; stop it, or use another folder"
                 )
 

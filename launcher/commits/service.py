@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.config.job import JobConfig
-from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.events import Notice, Subscriber
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus
@@ -69,7 +69,7 @@ class CommitService:
                 if folder.has_news_for(assignment.run, assignment.first_serial):
                     holder.update(outdated=assignment.attempt)
                     await asyncio.Event().wait()  # the coordinator calls this attempt off
-        except UsageError as error:
+        except RequestError as error:
             return Failure("startup", str(error), EXIT_USAGE, os.uname().nodename, retry=False)
         except OSError as error:
             self._publish(Notice(f"warning: cannot keep other jobs out of --state-dir: {error.strerror}"))

@@ -11,7 +11,7 @@ from dlaunch.launcher import cgroups
 from dlaunch.launcher.config import devices, preload, program, rank_env
 from dlaunch.launcher.config.job import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
 from dlaunch.launcher.config.request import LaunchRequest, NodeSettings
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.token import find_token, new_token
@@ -29,16 +29,16 @@ def configure(request: LaunchRequest) -> JobConfig:
     if request.omp_threads and nproc > 1 and not os.environ.get("OMP_NUM_THREADS"):
         env.setdefault("OMP_NUM_THREADS", str(request.omp_threads))
     if nproc > MAX_RANKS_PER_NODE:
-        raise UsageError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
+        raise RequestError(f"--nproc {nproc} is over the limit of {MAX_RANKS_PER_NODE} ranks a node")
     rendezvous = choose_rendezvous(request)
     if request.state_dir:
         rendezvous = replace(rendezvous, state_dir=writable_folder(request.state_dir, "--state-dir"))
     if rendezvous.max_nodes > 1 and not request.store:
-        raise UsageError(
+        raise RequestError(
             "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
         )
     if request.stall_timeout and not command.is_python:
-        raise UsageError(
+        raise RequestError(
             f"--stall-timeout cannot see into the program {command.target}; "
             "give dlaunch the Python script itself"
         )
@@ -84,11 +84,13 @@ def _unified_comm(env: Mapping[str, str]) -> bool:
 def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:
     min_nodes, max_nodes = request.nnodes or (1, 1)
     if max_nodes > MAX_NODES:
-        raise UsageError(f"--nnodes {max_nodes} is over the limit of {MAX_NODES} nodes")
+        raise RequestError(f"--nnodes {max_nodes} is over the limit of {MAX_NODES} nodes")
     if (node_rank := request.node_rank) is not None and node_rank >= max_nodes:
-        raise UsageError(f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0")
+        raise RequestError(
+            f"--node-rank {node_rank} does not fit --nnodes {max_nodes}: node ranks start at 0"
+        )
     if request.state_every and not request.state_dir:
-        raise UsageError("--state-every says how often to write to --state-dir; add --state-dir FOLDER")
+        raise RequestError("--state-every says how often to write to --state-dir; add --state-dir FOLDER")
     started_nodes = request.started_nodes or (0 if request.store else 1)
     return RendezvousConfig(
         min_nodes,
@@ -109,7 +111,7 @@ def choose_rendezvous(request: LaunchRequest) -> RendezvousConfig:
 def choose_store(request: LaunchRequest) -> StoreChoice:
     url, token_file = request.store, request.token_file
     if request.no_auth and token_file:
-        raise UsageError("--no-auth and --token-file contradict each other; give only one")
+        raise RequestError("--no-auth and --token-file contradict each other; give only one")
     if request.token is not None:
         return StoreChoice(url, request.token)
     if url and StoreAddress.parse(url).scheme != "tcp":
@@ -117,7 +119,7 @@ def choose_store(request: LaunchRequest) -> StoreChoice:
         from_profile = "DLAUNCH_TOKEN_FILE" in os.environ or "DLAUNCH_NO_AUTH" in os.environ
         if (token_file or request.no_auth) and not from_profile:
             option = "--token-file" if token_file else "--no-auth"
-            raise UsageError(f"{option} is for a tcp:// store; Redis takes its password in the URL")
+            raise RequestError(f"{option} is for a tcp:// store; Redis takes its password in the URL")
         return StoreChoice(url)
     if request.no_auth:
         return StoreChoice(url, control_key=new_token() if request.open_store else "")
@@ -131,9 +133,9 @@ def parse_env(pairs: Sequence[str]) -> dict[str, str]:
     for pair in pairs:
         name, equals, value = pair.partition("=")
         if not name or not equals:
-            raise UsageError(f"--env takes NAME=VALUE, not {pair!r}")
+            raise RequestError(f"--env takes NAME=VALUE, not {pair!r}")
         if rank_env.is_identity(name):
-            raise UsageError(f"--env cannot set {name}: dlaunch gives each rank its own")
+            raise RequestError(f"--env cannot set {name}: dlaunch gives each rank its own")
         env[name] = value
     return env
 
@@ -142,7 +144,7 @@ def writable_folder(path: str, option: str) -> str:
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"{option}: cannot make the folder {path}: {error.strerror}") from None
+        raise RequestError(f"{option}: cannot make the folder {path}: {error.strerror}") from None
     if not os.access(path, os.W_OK | os.X_OK):
-        raise UsageError(f"{option}: the folder {path} is not writable")
+        raise RequestError(f"{option}: the folder {path} is not writable")
     return os.path.abspath(path)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dlaunch.collectives.device.inventory import Inventory, cpu_is_forced, take_inventory
 from dlaunch.launcher import formatting
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 # Of Kunlunxin's three masks, the one that its runtime reads.
 _USUAL_MASKS = {"bkcl": "XPU_VISIBLE_DEVICES"}
@@ -26,7 +26,7 @@ def place(nproc: int | None, device: str, env: Mapping[str, str]) -> Placement:
     """`nproc` is None for auto, and `env` is the ranks' environment."""
     kind = None if device == "auto" else device
     if kind in ("gpu", "xpu") and cpu_is_forced(env):
-        raise UsageError(f"--device {kind} contradicts DEVICE=cpu, which forces the CPU; drop one of them")
+        raise RequestError(f"--device {kind} contradicts DEVICE=cpu, which forces the CPU; drop one of them")
     if kind == "cpu" or cpu_is_forced(env):
         return Placement(nproc or 1)
     found = take_inventory(env, kind)
@@ -35,7 +35,7 @@ def place(nproc: int | None, device: str, env: Mapping[str, str]) -> Placement:
         return Placement(nproc, found.vendor.kind, found.vendor.library)
     if kind:
         fix = f"use --nproc {len(found.devices)}" if found.devices else "check the driver and the mask"
-        raise UsageError(
+        raise RequestError(
             f"--device {kind} needs a device for each rank, but {_shortage(nproc, found, kind)}; "
             f"{fix}, or use --device cpu"
         )
@@ -59,7 +59,7 @@ def mask_for(devices: Sequence[int], kind: str, env: Mapping[str, str]) -> dict[
     # The numbers are the host's, as in the mask. A mask of UUIDs leaves only their places to go by.
     choices = {int(entry) if entry.isdecimal() else place: entry for place, entry in enumerate(entries)}
     if missing := [number for number in devices if number not in choices]:
-        raise UsageError(
+        raise RequestError(
             f"there is no device {missing[0]} here: {found.summary()}; "
             f"choose from {','.join(map(str, choices))}"
         )

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 
 from dlaunch.launcher.child import system
 from dlaunch.launcher.config.program import Program
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 # Safe to import before a fork, each with what a rank would soon import after it.
 _SAFE = {
@@ -82,7 +82,7 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
         return Preload(reason="--preload none")
     if not system.IS_LINUX:  # macOS's own libraries do not survive a fork
         if setting != "auto":
-            raise UsageError("--preload needs Linux; leave it out, and the ranks start as fresh processes")
+            raise RequestError("--preload needs Linux; leave it out, and the ranks start as fresh processes")
         return Preload(reason="it needs Linux")
     if setting != "auto":
         return _named(setting, program)
@@ -103,9 +103,9 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
 def _named(setting: str, program: Program) -> Preload:
     modules = setting.replace(",", " ").split()
     if not modules or not all(part.isidentifier() for name in modules for part in name.split(".")):
-        raise UsageError(f"--preload takes auto, none, or modules such as numpy,torch; not {setting!r}")
+        raise RequestError(f"--preload takes auto, none, or modules such as numpy,torch; not {setting!r}")
     if not program.is_python:
-        raise UsageError(f"--preload needs a Python script or module, but {program.target} is a program")
+        raise RequestError(f"--preload needs a Python script or module, but {program.target} is a program")
     return Preload(modules, auto=False, reason="named by --preload")
 
 

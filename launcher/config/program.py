@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder
 from typing import Literal
 
 from dlaunch.launcher.config import SUBCOMMANDS
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Program:
 
 def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: str | None) -> Program:
     if not command:
-        raise UsageError("name a script to run, as in: dlaunch --nproc 8 train.py")
+        raise RequestError("name a script to run, as in: dlaunch --nproc 8 train.py")
     if module and no_python:
-        raise UsageError("-m runs a Python module and --no-python a program; give only one of them")
+        raise RequestError("-m runs a Python module and --no-python a program; give only one of them")
     first, *arguments = command
     interpreter = _find_program(python, "--python") if python else sys.executable
     if module:
@@ -77,7 +77,7 @@ def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: st
     if not no_python and os.path.exists(first) and _is_python_bundle(first):
         return Program("program", interpreter, list(command))
     if python:
-        raise UsageError(
+        raise RequestError(
             f"--python chooses the interpreter of a script or module, but {first} is a program; "
             "give that environment's own program by its path, or its module with -m"
         )
@@ -116,11 +116,11 @@ def _script(path: str, arguments: list[str], python: str) -> Program:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         meant = _meant_script(path) if isinstance(error, FileNotFoundError) else ""
-        raise UsageError(
+        raise RequestError(
             f"cannot open the script {path}: {error.strerror} (in {os.getcwd()}){meant}"
         ) from None
     if not os.path.isfile(path):
-        raise UsageError(f"the script {path} is not a regular file")
+        raise RequestError(f"the script {path} is not a regular file")
     return Program("script", path, arguments, python)
 
 
@@ -128,12 +128,12 @@ def _module(name: str, arguments: list[str], python: str) -> Program:
     program = Program("module", name, arguments, python)
     top = name.partition(".")[0]
     if not all(name.split(".")) or os.sep in name or name.endswith(".py"):
-        raise UsageError(
+        raise RequestError(
             f"-m takes a module's name, such as package.train, not {name!r}; run a file without -m"
         )
     ours = python == sys.executable
     if ours and not PathFinder.find_spec(top, [program.folder]) and not importlib.util.find_spec(top):
-        raise UsageError(f"no module named {top} in {program.folder} or in the environment of {python}")
+        raise RequestError(f"no module named {top} in {program.folder} or in the environment of {python}")
     return program
 
 
@@ -143,9 +143,9 @@ def _find_program(name: str, what: str) -> str:
     if found:
         return os.path.abspath(found)
     if os.path.isfile(name):
-        raise UsageError(f"{what} {name} is not executable; run: chmod +x {name}")
+        raise RequestError(f"{what} {name} is not executable; run: chmod +x {name}")
     meant = "" if what == "--python" else _meant_subcommand(name) or _meant_script(name)
-    raise UsageError(f"cannot find {what} {name}, on PATH or in {os.getcwd()}{meant}")
+    raise RequestError(f"cannot find {what} {name}, on PATH or in {os.getcwd()}{meant}")
 
 
 def _meant_subcommand(word: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dlaunch.launcher.control.lookup import ControlError, FoundJob, NoSuchJob
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.views import NodeView
 from dlaunch.launcher.record.entry import Secret
 from dlaunch.launcher.rendezvous import queries, wire
@@ -121,5 +121,5 @@ def _control_keys(found: FoundJob) -> dict[str, str]:
 
 def _served_job_id(store: Store, address: str) -> str:
     if (job_id := wire.served_for(store)) is None:
-        raise UsageError(f"many jobs may use the store {address}, so give the job's id too")
+        raise RequestError(f"many jobs may use the store {address}, so give the job's id too")
     return job_id

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dlaunch.launcher.errors import EXIT_LAUNCHER, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, RequestError
 from dlaunch.launcher.record import archive, retention
 from dlaunch.launcher.record.archive import Run
 from dlaunch.launcher.record.entry import Secret
@@ -140,10 +140,10 @@ def _named_store(selector: JobSelector) -> Secret | None:
     if not (url := selector.store):
         return None
     if selector.no_auth and selector.token_file:
-        raise UsageError("--no-auth and --token-file contradict each other; give only one")
+        raise RequestError("--no-auth and --token-file contradict each other; give only one")
     try:
         if selector.no_auth or StoreAddress.parse(url).scheme != "tcp":
             return Secret(url, "")
         return Secret(url, find_token(selector.token_file, create=False) or "")
     except StoreError as error:
-        raise UsageError(str(error)) from None
+        raise RequestError(str(error)) from None

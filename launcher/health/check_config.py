@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dlaunch.launcher.config import devices, rank_env
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.health.findings import Check, CheckProgress, Findings
 from dlaunch.launcher.health.host import Setting
 
@@ -31,7 +31,7 @@ class CheckConfig:
         setting = Setting(self.nproc or 1, environment=env, time_limit=limit, python=self.python)
         try:
             placement = devices.place(self.nproc, self.device, env)
-        except UsageError as error:
+        except RequestError as error:
             detail, _, fix = str(error).rpartition("; ")
             return setting, [Check("placement", host, "fail", detail, f"{fix[:1].upper()}{fix[1:]}.")]
         return dataclasses.replace(setting, nproc=placement.nproc, device=placement.device), []

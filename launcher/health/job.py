@@ -17,7 +17,7 @@ from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import EXIT_USAGE, UsageError
+from dlaunch.launcher.errors import EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.health import node_faults
 from dlaunch.launcher.health.check_config import CheckConfig, ProberReport
@@ -86,7 +86,7 @@ class HealthCheck:
             detail = f"the check was still running after {formatting.duration(self._longest)}"
             reason = Check("time-limit", self._here, "fail", detail, node_faults.FROZEN)
         elif cause and cause.exit_code == EXIT_USAGE and not outcome.attempts:
-            raise UsageError(f"{cause.message}. {cause.hint}" if cause.hint else cause.message)
+            raise RequestError(f"{cause.message}. {cause.hint}" if cause.hint else cause.message)
         elif cause and cause.kind == "stopped" and (request.lists_hosts or cause.host == self._here):
             raise Stopped(cause.exit_code)
         else:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from dlaunch.collectives import slurm
 from dlaunch.launcher.config.job import MAX_NODES
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 LOCALHOST = "localhost"
 _FILE_BYTES = 16 << 20
@@ -39,7 +39,7 @@ def parse_hosts(text: str) -> list[Host]:
     try:
         hosts = [host for line in text.splitlines() for host in _parse_line(line)]
     except ValueError as error:
-        raise UsageError(f"--hosts: {error}") from None
+        raise RequestError(f"--hosts: {error}") from None
     return _merge(hosts, "--hosts")
 
 
@@ -48,15 +48,15 @@ def read_hostfile(path: str) -> list[Host]:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(_FILE_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from None
+        raise RequestError(f"cannot read the hostfile {path}: {error.strerror}") from None
     if len(data) > _FILE_BYTES:
-        raise UsageError(f"{path} is too large for a hostfile")
+        raise RequestError(f"{path} is too large for a hostfile")
     hosts: list[Host] = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), 1):
         try:
             hosts += _parse_line(line.partition("#")[0])
         except ValueError as error:
-            raise UsageError(f"{path}, line {number}: {line.strip()[:80]!r}: {error}") from None
+            raise RequestError(f"{path}, line {number}: {line.strip()[:80]!r}: {error}") from None
     return _merge(hosts, f"the hostfile {path}")
 
 
@@ -151,7 +151,7 @@ def _merge(entries: list[Host], source: str) -> list[Host]:
         merged[key] = host
     hosts = [host for host in merged.values() if host.slots != 0]
     if not hosts:
-        raise UsageError(f"{source} names no host{' with slots' if entries else ''}; {_FORMS}")
+        raise RequestError(f"{source} names no host{' with slots' if entries else ''}; {_FORMS}")
     if len(hosts) > MAX_NODES:
-        raise UsageError(f"{source} names more than {MAX_NODES} hosts")
+        raise RequestError(f"{source} names more than {MAX_NODES} hosts")
     return hosts

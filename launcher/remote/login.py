@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 
 from dlaunch.launcher.config import rank_env
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
 from dlaunch.store import net
 
@@ -44,7 +44,7 @@ def ssh_command(node_timeout: float) -> list[str]:
     try:
         command = shlex.split(os.environ.get("DLAUNCH_SSH", "")) or ["ssh"]
     except ValueError as error:
-        raise UsageError(f"cannot read DLAUNCH_SSH as a command: {error}") from None
+        raise RequestError(f"cannot read DLAUNCH_SSH as a command: {error}") from None
     options = {
         "BatchMode": "yes",
         "ConnectTimeout": _CONNECT_TIMEOUT,

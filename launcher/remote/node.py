@@ -16,7 +16,7 @@ from dlaunch.launcher import codec, events, launch
 from dlaunch.launcher.agent.runtime import Handover
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config import configure
-from dlaunch.launcher.errors import EXIT_LAUNCHER, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, RequestError
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.remote import protocol
@@ -133,7 +133,7 @@ def _enter_environment(request: NodeRequest) -> None:
     try:
         os.chdir(request.folder)
     except OSError as error:
-        raise UsageError(
+        raise RequestError(
             f"cannot enter the folder {request.folder}: {error.strerror}; "
             "start from a folder that every host has"
         ) from None

@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, UsageError
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock
@@ -67,7 +67,7 @@ class MemberDriver:
         def guarded() -> None:
             try:
                 work()
-            except (StoreError, UsageError) as error:
+            except (StoreError, RequestError) as error:
                 self._in_touch = False
                 self._post(StoreFailed(self._explain(error)))
             except Exception as error:
@@ -77,9 +77,9 @@ class MemberDriver:
         thread.start()
         return thread
 
-    def _explain(self, error: StoreError | UsageError) -> Failure:
+    def _explain(self, error: StoreError | RequestError) -> Failure:
         if self._store is None or isinstance(error, StoreDenied):
-            code = EXIT_USAGE if isinstance(error, UsageError) else EXIT_LAUNCHER
+            code = EXIT_USAGE if isinstance(error, RequestError) else EXIT_LAUNCHER
             return Failure("startup", str(error), code, self._node.host, retry=False)
         return failures.store_lost(self._node, str(error))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from dlaunch.launcher.config.job import MAX_NODES
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 
 def resolve(request: LaunchRequest) -> LaunchRequest:
@@ -18,9 +18,9 @@ def resolve(request: LaunchRequest) -> LaunchRequest:
     if not 1 < nodes <= MAX_NODES or request.node_rank is not None or not text:
         return request
     if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise UsageError(f"cannot read JOB_COMPLETION_INDEX={text}: expected a number; or give --node-rank")
+        raise RequestError(f"cannot read JOB_COMPLETION_INDEX={text}: expected a number; or give --node-rank")
     if (index := int(text)) >= nodes:
-        raise UsageError(
+        raise RequestError(
             f"JOB_COMPLETION_INDEX={index} does not fit --nnodes {nodes}: "
             "give the Job's completions, its parallelism and --nnodes the same number"
         )

@@ -15,7 +15,7 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.config import SUBCOMMANDS
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import slurm_allocation
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
 from dlaunch.launcher.schedulers.srun import SrunStep
@@ -61,7 +61,7 @@ def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchReque
         raise _wrong_node_count(request, "job", allocated)
     nodes = allocated if fewest < most else min(most, allocated)
     if nodes > 1 and request.node_rank is not None:
-        raise UsageError(
+        raise RequestError(
             f"--node-rank would be the same on all {nodes} nodes of this Slurm job. Run:"
             + _corrected(request, node_rank=None)
         )
@@ -69,7 +69,7 @@ def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchReque
     stays_here = nodes == 1 and here in allocation.hosts
     tasks = [allocation.tasks[allocation.hosts.index(str(here))]] if stays_here else allocation.tasks[:nodes]
     if allocation.has_several_tasks_per_node and (request.nproc or 0) * nodes > sum(tasks):
-        raise UsageError(
+        raise RequestError(
             f"--nproc {request.nproc} on {formatting.count(nodes, 'node')} is more than the "
             f"{formatting.count(sum(tasks), 'task')} that this Slurm job has there. "
             "Ask Slurm for more, or run:" + _corrected(request, nproc=None)
@@ -84,7 +84,7 @@ def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchReque
 def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> LaunchRequest:
     nodes, index = len(allocation.hosts), number("SLURM_NODEID", 0)
     if index >= nodes:
-        raise UsageError(f"SLURM_NODEID={index} does not fit the step's nodes, {allocation.nodelist}")
+        raise RequestError(f"SLURM_NODEID={index} does not fit the step's nodes, {allocation.nodelist}")
     if allocation.has_several_tasks_per_node:
         raise _several_tasks(request, allocation)
     if _RANKS_PER_NODE in os.environ:
@@ -111,7 +111,7 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
     tasks = allocation.tasks[:nodes]
     gpus = _gpus_of_tasks(min(tasks))
     if gpus and min(tasks) < max(tasks) and (by_tasks or (request.nproc or 0) > min(tasks)):
-        raise UsageError(
+        raise RequestError(
             "with --gpus-per-task and uneven tasks per node, Slurm cannot give each agent all of its node's "
             "GPUs. Ask Slurm for --ntasks-per-node or --gpus-per-node, or run:"
             + _corrected(request, nproc=min(tasks))
@@ -119,7 +119,7 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
     words = [*_srun_words(nodes), *gpus]
     if not shutil.which("srun"):
         changes = {"nproc": -(-sum(tasks) // nodes)} if by_tasks else {}
-        raise UsageError(
+        raise RequestError(
             "dlaunch needs srun to reach this Slurm job's nodes, and it is not on PATH. Where it is, run:"
             + _corrected(request, words, **changes)
         )
@@ -161,24 +161,24 @@ def _job_id(request: LaunchRequest, part: str) -> str:
     return f"{job}.{part}" if request.store and part else str(job)
 
 
-def _wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> UsageError:
+def _wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> RequestError:
     fewest, most = request.nnodes or (nodes, nodes)
     asked = f"{fewest}:{most}" if fewest < most else str(most)
-    return UsageError(
+    return RequestError(
         f"--nnodes {asked} contradicts this Slurm {what}, which has {formatting.count(nodes, 'node')}. "
         f"Ask Slurm for --nodes={fewest}, or run:"
         + _corrected(request, _srun_words(nodes) if what == "step" else (), nnodes=None)
     )
 
 
-def _several_tasks(request: LaunchRequest, allocation: Allocation) -> UsageError:
+def _several_tasks(request: LaunchRequest, allocation: Allocation) -> RequestError:
     """Slurm has split the node's CPUs and GPUs between the tasks, so none of them can stand for the node."""
     nodes, tasks = len(allocation.hosts), sum(allocation.tasks)
     srun = [*_srun_words(nodes), *_gpus_of_tasks(min(allocation.tasks))]
     if cpus := parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
         srun.append(f"--cpus-per-task={min(cpus)}")
     nproc = request.nproc or -(-tasks // nodes)
-    return UsageError(
+    return RequestError(
         f"srun started {tasks} tasks on {formatting.count(nodes, 'node')}, but dlaunch runs once on each "
         "node and starts the ranks itself. In a batch script, leave srun out. Or run this, "
         "with any other options that srun needs:" + _corrected(request, srun, nproc=nproc, nnodes=None)

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, expand, parse_counts
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def read_allocation() -> Allocation | None:
     try:
         hosts = expand(nodelist)
     except ValueError as error:
-        raise UsageError(f"cannot read {hosts_name}={nodelist}: {error}") from None
+        raise RequestError(f"cannot read {hosts_name}={nodelist}: {error}") from None
     if in_step:
         tasks = counts("SLURM_STEP_TASKS_PER_NODE", len(hosts))
     elif "SLURM_NTASKS" in os.environ or "SLURM_NTASKS_PER_NODE" in os.environ:
@@ -52,7 +52,7 @@ def number(name: str, default: int) -> int:
     if not (text := os.environ.get(name)):
         return default
     if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise UsageError(f"cannot read {name}={text}: expected a number")
+        raise RequestError(f"cannot read {name}={text}: expected a number")
     return int(text)
 
 
@@ -62,5 +62,5 @@ def counts(name: str, nodes: int) -> list[int]:
         return [1] * nodes
     found = parse_counts(text)
     if len(found) != nodes:
-        raise UsageError(f"cannot read {name}={text}: expected counts such as 2(x3),1 for {nodes} nodes")
+        raise RequestError(f"cannot read {name}={text}: expected counts such as 2(x3),1 for {nodes} nodes")
     return found

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.remote.hostfile import Host, parse_hosts, read_hostfile
 
 
@@ -67,14 +67,14 @@ def test_joined_files_may_have_a_mark_in_the_middle(read):
     ],
 )
 def test_a_bad_line_is_named(read, line, words):
-    with pytest.raises(UsageError, match=f"hosts, line 3: .*{words}"):
+    with pytest.raises(RequestError, match=f"hosts, line 3: .*{words}"):
         read(f"a\r\n\r\n{line}\r\n")
 
 
 def test_an_empty_or_missing_file_is_refused(read, tmp_path):
-    with pytest.raises(UsageError, match="names no host"):
+    with pytest.raises(RequestError, match="names no host"):
         read("# nothing\n")
-    with pytest.raises(UsageError, match="cannot read the hostfile"):
+    with pytest.raises(RequestError, match="cannot read the hostfile"):
         read_hostfile(str(tmp_path / "absent"))
 
 

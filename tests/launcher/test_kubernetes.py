@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import kubernetes
 from support.jobs import ROOT
 
@@ -30,7 +30,7 @@ def test_the_index_is_the_node_rank_of_a_job_of_several_nodes(monkeypatch, index
 @pytest.mark.parametrize(("index", "cause"), [("2", "completions"), ("-1", "expected a number")])
 def test_an_index_that_cannot_be_a_node_rank_is_refused(monkeypatch, index, cause):
     monkeypatch.setenv("JOB_COMPLETION_INDEX", index)
-    with pytest.raises(UsageError, match=cause):
+    with pytest.raises(RequestError, match=cause):
         kubernetes.resolve(LaunchRequest(nnodes=(2, 2)))
 
 

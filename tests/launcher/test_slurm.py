@@ -10,7 +10,7 @@ from dlaunch.collectives.environment import NODE_MARK
 from dlaunch.collectives.slurm import expand
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import slurm
 
 BATCH = {
@@ -117,7 +117,7 @@ def test_an_explicit_auto_is_not_replaced_by_the_tasks(adapt):
     ],
 )
 def test_a_refusal_ends_with_the_line_to_use(adapt, line, env, mended):
-    with pytest.raises(UsageError) as refusal:
+    with pytest.raises(RequestError) as refusal:
         adapt(line, env)
     assert str(refusal.value).splitlines()[-1].strip() == mended
 
@@ -126,5 +126,5 @@ def test_a_refusal_ends_with_the_line_to_use(adapt, line, env, mended):
     "name", ["SLURM_JOB_ID", "SLURM_NODEID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"]
 )
 def test_a_variable_that_cannot_be_read_is_named(adapt, name):
-    with pytest.raises(UsageError, match=name):
+    with pytest.raises(RequestError, match=name):
         adapt("train.py", STEP, **{name: "n["})

@@ -14,7 +14,7 @@ from dlaunch.launcher.cli.dialects import mpiexec, paddle, torchrun
 from dlaunch.launcher.cli.dialects.translation import Dialect, Flag, ForeignArg, ForeignArgs, Translation
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 
 # A word belongs to the first that has a flag for it.
 DIALECTS = (torchrun.DIALECT, paddle.DIALECT, mpiexec.DIALECT)
@@ -105,7 +105,7 @@ def translate(
     try:
         for dialect, flags in _by_dialect(typed):
             request = dialect.translate(request, flags, translation)
-    except UsageError as error:
+    except RequestError as error:
         raise click.UsageError(str(error)) from None
     return request, translation.notes
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.health.display import summary
 from dlaunch.launcher.health.display.summary import one_line
 from dlaunch.launcher.health.findings import Findings, Link
@@ -41,8 +41,8 @@ def write_page(findings: Findings, path: str) -> None:
         raise _unwritable(path, error) from None
 
 
-def _unwritable(path: str, error: OSError) -> UsageError:
-    return UsageError(f"--html: cannot write {path!r}: {error.strerror}; name a file in a writable folder")
+def _unwritable(path: str, error: OSError) -> RequestError:
+    return RequestError(f"--html: cannot write {path!r}: {error.strerror}; name a file in a writable folder")
 
 
 def as_html(findings: Findings) -> str:

@@ -11,7 +11,7 @@ from dlaunch.launcher.config.job import JobConfig, StoreChoice
 from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.program import Program
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.health.host import all_reduce as program
@@ -50,7 +50,7 @@ def all_reduce(setting: Setting) -> CheckResult:
         nproc = max(2, min(nproc, cgroups.usable_cpus(), _MOST_CPU_RANKS))
     try:
         placement = devices.place(nproc, setting.device, os.environ)
-    except UsageError as error:
+    except RequestError as error:
         return CheckResult("skip", str(error))
     config = JobConfig(
         Program("module", program.__name__, []),

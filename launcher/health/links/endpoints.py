@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.formatting import duration
 from dlaunch.launcher.health.findings import Check, Fault, Findings
 from dlaunch.launcher.health.links.prober import TIMEOUT, why_not_connected
@@ -33,12 +33,14 @@ def parse_endpoints(text: str) -> list[tuple[str, int]]:
         try:
             host, port = split_host_port(word)
         except StoreError as error:
-            raise UsageError(f"--endpoints: {error}") from None
+            raise RequestError(f"--endpoints: {error}") from None
         if port == 0:
-            raise UsageError(f"--endpoints: bad address {word!r}: nobody can connect to port 0; name a port")
+            raise RequestError(
+                f"--endpoints: bad address {word!r}: nobody can connect to port 0; name a port"
+            )
         endpoints.append((host, port))
     if not endpoints:
-        raise UsageError("--endpoints names no endpoint; expected HOST:PORT,HOST:PORT")
+        raise RequestError("--endpoints names no endpoint; expected HOST:PORT,HOST:PORT")
     return list(dict.fromkeys(endpoints))
 
 

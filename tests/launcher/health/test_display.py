@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.health.display import page, summary
 from dlaunch.launcher.health.display.progress import ProgressDisplay
 from dlaunch.launcher.health.display.terminal import show
@@ -157,7 +157,7 @@ def test_the_heat_map_has_a_cell_for_each_link(size):
 
 def test_an_unwritable_page_is_refused_and_asking_changes_nothing(tmp_path):
     for path in (tmp_path, tmp_path / "absent" / "page.html", ""):
-        with pytest.raises(UsageError, match="--html: cannot write"):
+        with pytest.raises(RequestError, match="--html: cannot write"):
             page.require_writable(str(path))
     (tmp_path / "old.html").write_text("old")
     page.require_writable(str(tmp_path / "old.html"))

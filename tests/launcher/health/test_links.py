@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from dlaunch.launcher.errors import UsageError
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.health.findings import Link
 from dlaunch.launcher.health.links import wire
 from dlaunch.launcher.health.links.endpoints import parse_endpoints, probe_endpoints
@@ -184,5 +184,5 @@ def test_an_ipv6_endpoint_goes_in_brackets():
     ],
 )
 def test_a_bad_endpoint_is_a_usage_error(text, words):
-    with pytest.raises(UsageError, match=f"--endpoints.*{words}"):
+    with pytest.raises(RequestError, match=f"--endpoints.*{words}"):
         parse_endpoints(text)
