@@ -18,13 +18,23 @@ plain = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)])
 adam = torch.optim.AdamW(plain.parameters())
 
 
+class Replicated(torchft.DistributedDataParallel):
+    @staticmethod
+    def _comm_hook(state, bucket):
+        """torchft's own asserts on a future that a failed all-reduce leaves unset."""
+        state.allreduce(bucket.buffer()).wait()
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+
 def load(saved):
     plain.load_state_dict(saved["model"])
     adam.load_state_dict(saved["optimizer"])
 
 
 manager = torchft.Manager(
-    pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
+    pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=2)),
     load_state_dict=load,
     state_dict=lambda: {"model": plain.state_dict(), "optimizer": adam.state_dict()},
     min_replica_size=replicas - 1,
@@ -32,7 +42,7 @@ manager = torchft.Manager(
     hostname="127.0.0.1",
     timeout=timedelta(seconds=30),
 )
-model, optimizer = torchft.DistributedDataParallel(manager, plain), torchft.Optimizer(manager, adam)
+model, optimizer = Replicated(manager, plain), torchft.Optimizer(manager, adam)
 while True:
     before = manager.current_step()
     optimizer.zero_grad()
