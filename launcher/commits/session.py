@@ -19,7 +19,14 @@ from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.commits.holder import CommitHolder, DamagedPart
 from dlaunch.launcher.commits.memory import Buffer, Digest, Part, own_name, shared_name, shared_names
 from dlaunch.launcher.events import Notice
-from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY, Commit, Secured, Sources
+from dlaunch.launcher.rendezvous.commit_messages import (
+    SOURCES_KEY,
+    Commit,
+    Resume,
+    Secured,
+    Sources,
+    ranks_by_node,
+)
 from dlaunch.launcher.rendezvous.commit_tracker import different_steps
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import Tasks, in_thread
@@ -50,7 +57,8 @@ class CommitSession:
         self._copied.set()
         kept = (assignment.resume.commit, assignment.resume.fallback) if assignment.resume else ()
         holder.memory.drop(lambda commit: commit not in kept)
-        copied_here = Commit(0, 0, "", assignment.layout).nodes[assignment.node_rank - 1]
+        self._nodes = ranks_by_node(assignment.layout)
+        copied_here = self._nodes[assignment.node_rank - 1]
         self._in_use = {*map(own_name, copied_here), *(n for rank in self._ranks for n in self._names(rank))}
         holder.memory.keep_free(self._in_use)
         holder.own_node_rank[self._origin] = assignment.node_rank
@@ -180,21 +188,34 @@ class CommitSession:
         resume, memory = self._assignment.resume, self._holder.memory
         assert resume, "a rank restores only what it was told to resume from"
         self._reads.clear()
-        shared, scarce = shared_names(resume.shared_parts), {}
-        if self._buddy is not None:
-            with contextlib.suppress(OSError):  # the rendezvous judges the store
-                sources = codec.loads(Sources, await self._get(SOURCES_KEY))
-                groups = [shared, *(list(map(own_name, ranks)) for ranks in resume.commit.nodes)]
-                for names, holders in zip(groups, [sources.shared, *sources.own], strict=True):
-                    scarce |= dict.fromkeys(names, holders[0]) if len(set(holders)) == 1 else {}
+        scarce = await self._find_scarce(resume) if self._buddy is not None else {}
         if not (held := memory.get(resume.commit.name)):
             return
-        kept = {*self._held_before, *map(own_name, self._ranks), *shared, *scarce}
+        kept = {*self._held_before, *map(own_name, self._ranks), *shared_names(resume.shared_parts), *scarce}
         held.parts = {name: part for name, part in held.parts.items() if name in kept}
         self._holder.update()
-        if parts := {name: part for name, part in held.parts.items() if scarce.get(name) == self._address}:
+        # Another node fetches and keeps the parts of the ranks that it now runs.
+        ours = [name for name in held.parts if scarce.get(name) == self._address]
+        fetched = {
+            own_name(rank)
+            for old in resume.commit.nodes
+            if own_name(old[0]) in ours
+            and any(new != self._ranks and old[0] in new and old[-1] in new for new in self._nodes)
+            for rank in old
+        }
+        if names := [name for name in ours if name not in fetched]:
             with memory.reading(held):
-                await self._copy(resume.commit, parts)
+                await self._copy(resume.commit, {name: held.parts[name] for name in names})
+
+    async def _find_scarce(self, resume: Resume) -> dict[str, str]:
+        """The parts that only one node had as the attempt began, with its address."""
+        try:
+            sources = codec.loads(Sources, await self._get(SOURCES_KEY))
+        except OSError:  # the rendezvous judges the store
+            return {}
+        groups = [shared_names(resume.shared_parts), *(map(own_name, ranks) for ranks in resume.commit.nodes)]
+        held_by = zip(groups, [sources.shared, *sources.own], strict=True)
+        return {name: holders[0] for names, holders in held_by if len(set(holders)) == 1 for name in names}
 
     # Committing
 

@@ -22,12 +22,15 @@ class Commit:
 
     @property
     def nodes(self) -> list[range]:
-        """The ranks of each."""
-        found: list[range] = []
-        for nproc in (nproc for nodes, nproc in self.layout for _ in range(nodes)):
-            first = found[-1].stop if found else 0
-            found.append(range(first, first + nproc))
-        return found
+        return ranks_by_node(self.layout)
+
+
+def ranks_by_node(layout: list[list[int]]) -> list[range]:
+    found: list[range] = []
+    for nproc in (nproc for nodes, nproc in layout for _ in range(nodes)):
+        first = found[-1].stop if found else 0
+        found.append(range(first, first + nproc))
+    return found
 
 
 @dataclass(frozen=True)
