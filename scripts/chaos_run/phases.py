@@ -12,7 +12,7 @@ from train import OWN_BYTES
 # How long a node's own values take over a throttled link. It is well under the stall timeout.
 TRANSFER_SECONDS = 1.5
 # Nothing but a part of a commit queues this much on a socket.
-QUEUED_BYTES = 32 << 10
+QUEUED_BYTES = 16 << 10
 
 
 @contextlib.contextmanager
@@ -103,6 +103,9 @@ def _transferring(job, ranks, sender, receiver, owner=None):
 
     def earliest_end():
         now, waiting = time.monotonic(), queued()
+        # A fetch happens only once, and on a busy machine it may pass between two looks.
+        if owner and all(job.has_resumed(rank) for rank in ranks):
+            return now
         return now + waiting / rate if waiting > QUEUED_BYTES else None
 
     job.cluster.throttle(sender, receiver, f"{rate}bps")

@@ -124,6 +124,9 @@ class Victim(contextlib.ExitStack):
     def has_said(self, rank, words):
         return any(f"{words} {rank.pid}\n" in agent.stdout for agent in self.agents.values())
 
+    def has_resumed(self, rank):
+        return any(f"resumed {rank.pid} " in agent.stdout for agent in self.agents.values())
+
     def last_blamed(self):
         """The host of the rank that was the last failure's cause, if a rank was."""
         found = re.search(
