@@ -92,7 +92,7 @@ def test_ranks_that_race_for_an_empty_cache_leave_one_adapter_for_the_next_job(l
     for ranks in (8, 2):
         job = launch(ranks, PROGRAMS / "on_xpu.py", tmp_path, "bkcl", CXX=compiler)
         assert job.stdout.count("all done") == ranks
-        assert [path.suffix for path in cache.iterdir()] == [".so"]
+        assert [path.suffix for path in cache.iterdir() if path.name != "imports"] == [".so"]
         assert len(log.read_text()) == 8
 
 

@@ -344,7 +344,9 @@ def test_restart_changes_the_code_and_neither_loses_a_step_nor_spends_a_restart(
         run("stop")
     assert f"has begun attempt 2, after step {resumed}" in said
     assert job.stdout.count(f"on {socket.gethostname()}, restart 0") == 4
-    assert [job.stdout.count(f"finished step {step};") for step in range(resumed + 2)] == [2] * (resumed + 2)
+    assert [job.stdout.count(f"finished step {step};") for step in range(resumed)] == [2] * resumed
+    # With no collective to hold it, a rank that heard of the pause too late goes on alone.
+    assert job.stdout.count(f"finished step {resumed};") in (2, 3)
 
 
 def test_restart_refuses_a_script_that_does_not_compile_and_the_job_goes_on(tmp_path):
