@@ -331,7 +331,14 @@ def test_options_without_effect_are_not_passed_over(tmp_path):
 # dlaunch restart
 
 
+@pytest.fixture
+def own_records(tmp_path, monkeypatch):
+    """A node that an earlier test killed seems alive for a while."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "records"))
+
+
 @pytest.mark.parametrize("nodes", [["--nproc", 2], TWO_NODES], ids=["one node", "two"])
+@pytest.mark.usefixtures("own_records")
 def test_restart_changes_the_code_and_neither_loses_a_step_nor_spends_a_restart(tmp_path, nodes):
     script = copy_program(tmp_path, "commits/add_steps.py")
     with Job(*nodes, script, 10**6, "--slow", "--every", 7, cwd=tmp_path) as job:
@@ -349,6 +356,7 @@ def test_restart_changes_the_code_and_neither_loses_a_step_nor_spends_a_restart(
     assert job.stdout.count(f"finished step {resumed};") in (2, 3)
 
 
+@pytest.mark.usefixtures("own_records")
 def test_restart_refuses_a_script_that_does_not_compile_and_the_job_goes_on(tmp_path):
     script = copy_program(tmp_path, "commits/add_steps.py")
     with Job(script, 9, "--hold", 5, cwd=tmp_path) as job:
@@ -359,6 +367,7 @@ def test_restart_refuses_a_script_that_does_not_compile_and_the_job_goes_on(tmp_
         assert job.wait() == 0 and starts(job) == [0]
 
 
+@pytest.mark.usefixtures("own_records")
 def test_restart_works_after_the_coordinators_node_was_left_out(tmp_path):
     first = "import os, sys\nif os.environ['RANK'] == '0' and os.environ['WORLD_SIZE'] == '2': sys.exit(3)\n"
     script = write_script(tmp_path, first + Path(ADD).read_text())
@@ -370,6 +379,7 @@ def test_restart_works_after_the_coordinators_node_was_left_out(tmp_path):
         run("stop")
 
 
+@pytest.mark.usefixtures("own_records")
 def test_restart_needs_a_running_job_and_leaves_a_script_of_that_name_alone(tmp_path):
     assert "no job of yours is running" in run("restart", expect=1).stderr
     write_script(tmp_path, "print('the script')", "restart")
