@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dlaunch.launcher.failure import frames
@@ -102,6 +102,11 @@ def left_early() -> Failure:
     """Of a rank that ended well. It counts only if others then miss it in a collective."""
     message = "exited with status 0 while other ranks still needed it in a collective"
     return Failure("exit", message, 1, blame="suspect")
+
+
+def cut_short(ranks: Iterable[int]) -> Failure:
+    """Of all of a node's ranks that were still at work when the grace ended."""
+    return Failure("stopped", "killed when the grace ended", 0, blame="cut-short", ranks=tuple(ranks))
 
 
 def was_handling(exception: Mapping[str, Any]) -> Failure | None:

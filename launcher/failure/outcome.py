@@ -15,6 +15,7 @@ Blame = Literal[
     "victim",  # it looks like the result of another failure
     "peer-gone",  # a victim whose communication library found another rank gone
     "suspect",  # no failure by itself, but it would explain the victims
+    "cut-short",  # no failure: it lists a node's ranks that were killed when the grace ended
 ]
 
 
@@ -30,6 +31,7 @@ class Failure:
     log: str = ""  # where the rank's whole output is
     blame: Blame = "cause"
     retry: bool = True  # another attempt could end differently
+    ranks: tuple[int, ...] = ()  # that were cut short
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Outcome:
     stopped: int = 0  # how many other ranks had to be stopped
     record: str = ""  # the command that shows the ranks' last output
     whole_job: bool = False  # otherwise it tells why one node left, and the job may go on
+    cut_short: str = ""  # ranks that were still at work when the grace ended, as ranges
 
     @property
     def exit_code(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure, Outcome
@@ -23,11 +23,15 @@ class FailureLog:
 
     def __init__(self, lost: Mapping[str, Failure], now: float) -> None:
         self._found: dict[tuple[str, int | None, bool], tuple[float, Failure]] = {}
+        self._cut_short: set[int] = set()
         self.failed = False  # suspects alone are no failure
         for node_id, failure in lost.items():
             self.add(node_id, failure, now)
 
     def add(self, node_id: str, failure: Failure, when: float) -> None:
+        if failure.blame == "cut-short":
+            self._cut_short.update(failure.ranks)
+            return
         key = node_id, failure.rank, failure.blame == "suspect"
         self._found[key] = self._found.get(key, (when,))[0], failure
         self.failed = self.failed or failure.blame != "suspect"
@@ -49,7 +53,10 @@ class FailureLog:
         failed = {each.rank for each in failures if each is cause or each.blame != "suspect"}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))
-        return Outcome(cause, attempts, formatting.ranks(victims) if victims else "", stopped)
+        return self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
+
+    def with_cut_short(self, outcome: Outcome) -> Outcome:
+        return dataclasses.replace(outcome, cut_short=_ranges(self._cut_short))
 
 
 def find_cause(failures: Sequence[Failure]) -> Failure:
@@ -76,12 +83,20 @@ def own_cause(own: Sequence[Failure], otherwise: Failure) -> Failure:
     return next((each for each in own if each.blame == "cause" and not _is_crash(each)), otherwise)
 
 
+def own_cut_short(own: Sequence[Failure]) -> str:
+    return _ranges([rank for each in own if each.blame == "cut-short" for rank in each.ranks])
+
+
 def job_outcome(of_nodes: Sequence[Outcome]) -> Outcome:
     """The coordinator's verdict. Where no node heard one, what the node that lasted longest knew."""
     return max(
         of_nodes,
         key=lambda each: (each.whole_job, each.attempts, not each.cause or each.cause.kind != "store-lost"),
     )
+
+
+def _ranges(ranks: Collection[int]) -> str:
+    return formatting.ranks(ranks) if ranks else ""
 
 
 def _is_crash(failure: Failure) -> bool:

@@ -14,6 +14,7 @@ from dlaunch.launcher.failure.outcome import Failure, Outcome
 REPORT_VERSION = 1
 _DETAIL_LINES = 18
 _LINE_WIDTH = 240
+_CUT_SHORT = "cut short by SIGKILL: {}, still at work when the grace ended (--grace gives more time)"
 
 
 def headline(cause: Failure) -> str:
@@ -36,8 +37,9 @@ def describe(outcome: Outcome, opening: str) -> str:
     """`opening` names what ended."""
     if (cause := outcome.cause) is None:
         return ""
+    cut_short = outcome.cut_short and _CUT_SHORT.format(outcome.cut_short)
     if cause.kind == "stopped":
-        return "\n  ".join(filter(None, [f"{opening} was {cause.message}", cause.hint]))
+        return "\n  ".join(filter(None, [f"{opening} was {cause.message}", cause.hint, cut_short]))
     lines = [
         textwrap.shorten(line, _LINE_WIDTH) if len(line) > _LINE_WIDTH else line
         for line in cause.detail.splitlines()
@@ -54,7 +56,7 @@ def describe(outcome: Outcome, opening: str) -> str:
         if cause.log
         else outcome.record and f"`{outcome.record}` (or use --log-dir)"
     )
-    block += filter(None, [cause.hint, "; ".join(aftermath), logs and f"logs: {logs}"])
+    block += filter(None, [cause.hint, "; ".join(aftermath), cut_short, logs and f"logs: {logs}"])
     return "\n  ".join(block)
 
 
@@ -78,6 +80,7 @@ def report(job_id: str | None, outcome: Outcome) -> dict[str, Any]:
         "attempts": outcome.attempts,
         "cause": cause and {name: getattr(cause, name) for name in fields},
         "victims": outcome.victims,
+        "cut_short": outcome.cut_short,
     }
 
 
