@@ -46,14 +46,16 @@ class FailureLog:
         killed = any(each.kind in ("signal", "oom") and each.exit_code == _KILLED for each in failures)
         return sorted(failures, key=_is_crash) if killed else failures
 
-    def judge(self, attempts: int, living_ranks: int) -> Outcome:
+    def judge(self, attempts: int, living_ranks: int, restarts_left: int = 0) -> Outcome:
         """`living_ranks` counts those of the nodes that were not lost."""
         failures = self.in_order()
         cause = find_cause(failures)
         failed = {each.rank for each in failures if each is cause or each.blame != "suspect"}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))
-        return self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
+        cancelled = 0 if cause.retry else restarts_left
+        outcome = Outcome(cause, attempts, _ranges(victims), stopped, cancelled_restarts=cancelled)
+        return self.with_cut_short(outcome)
 
     def with_cut_short(self, outcome: Outcome) -> Outcome:
         return dataclasses.replace(outcome, cut_short=_ranges(self._cut_short))

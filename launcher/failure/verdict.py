@@ -50,6 +50,9 @@ def describe(outcome: Outcome, opening: str) -> str:
     aftermath = [f"{outcome.victims} failed after it"] if outcome.victims else []
     if outcome.stopped and (cause.rank is not None or cause.kind == "node-lost"):
         aftermath.append(f"{formatting.count(outcome.stopped, 'other rank')} stopped")
+    if outcome.cancelled_restarts:
+        left = formatting.count(outcome.cancelled_restarts, "restart")
+        aftermath.append(f"{left} cancelled, since another attempt would fail the same way")
     block = [f"{opening} failed: {headline(cause)}", *(f"  {line}" for line in lines)]
     logs = (
         f"{cause.log} on {cause.host}"
