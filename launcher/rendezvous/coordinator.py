@@ -306,7 +306,9 @@ class Coordinator:
         failed = None
         if state.halts_for_failure and self._failures.failed:
             living = sum(slot.nproc for slot in state.slots if slot.id not in state.lost)
-            failed = self._failures.judge(state.attempt + 1, living)
+            failed = self._failures.judge(
+                state.attempt + 1, living, self._config.max_restarts - state.restarts
+            )
             if not ((cause := failed.cause) and cause.retry and state.restarts < self._config.max_restarts):
                 self._finish(failed, now)
                 return
@@ -316,14 +318,14 @@ class Coordinator:
         if leaving := [last.status for last in self._roster if last.status.stop and not state.stop]:
             self._commits.save_best()
         for status in leaving:
-            self._dismiss(status.node.id, state.ending(status.stop))
+            self._dismiss(status.node.id, self._failures.with_cut_short(state.ending(status.stop)))
         self._changed(now)
 
     def _gather(self, now: float) -> None:
         config, state, here = self._config, self.state, len(self._roster)
         started = config.started_nodes and config.started_nodes - len(self._gone)
         if state.stop:
-            self._finish(state.ending(state.stop), now)
+            self._finish(self._failures.with_cut_short(state.ending(state.stop)), now)
         elif self._gone and started < config.min_nodes:  # nobody is going to start another
             self._finish(state.ending([*self._gone.values()][-1]), now)
         elif here < config.min_nodes:

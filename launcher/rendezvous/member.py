@@ -220,10 +220,10 @@ class Member:
     # From this node
 
     def rank_failed(self, failure: Failure) -> None:
-        by_rank = {known.rank: known for known in self.status.failures}
+        by_rank = {(known.rank, known.blame == "cut-short"): known for known in self.status.failures}
         if failure.blame in ("victim", "peer-gone") and len(by_rank) >= _DETAILED_FAILURES:
             failure = dataclasses.replace(failure, detail="", message=failure.message[:80])
-        by_rank[failure.rank] = failure
+        by_rank[failure.rank, failure.blame == "cut-short"] = failure
         self._update(failures=list(by_rank.values()))
         if failure.blame == "cause" and self._halt is None:
             self._stop_ranks(Halt(signal.SIGTERM, self._config.failure_grace, after_failure=True))
@@ -253,7 +253,7 @@ class Member:
         """Without the coordinator's verdict. Failures that the job has got over no longer count."""
         own = self.status.failures if self._reported <= self.status.attempt else []
         cause = self.status.stop or root_cause.own_cause(own, failure)
-        self._leave(Outcome(cause, attempts=self.status.attempt + 1), grace)
+        self._leave(Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own)), grace)
 
     def _leave(self, outcome: Outcome, grace: float = FENCE / 2) -> None:
         """As soon as no ranks run here."""
