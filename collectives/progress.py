@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -34,3 +35,11 @@ def inside(name: str) -> Iterator[None]:
 def snapshot() -> tuple[int, str | None]:
     """The number of collectives entered, and the name of the one in progress, if any."""
     return progress.entered, progress.current
+
+
+def call_site() -> tuple[str, int]:
+    """The file and line that called into dlaunch, or into torch. An asynchronous call's handle keeps it."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("dlaunch.", "torch.")):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
