@@ -63,6 +63,13 @@ class StoreFailed:
 
 
 @dataclass(frozen=True)
+class Paused:
+    """This process has not run for so long."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class NodeGone:
     """Whoever started the nodes has seen another one end, so there is no need to wait out its silence."""
 
@@ -79,6 +86,7 @@ MemberInput = (
     | StoreFailed
     | Order
     | VersionMismatch
+    | Paused
     | NodeGone
     | CommitStatus
 )
@@ -106,6 +114,11 @@ class Elect:
 
 
 @dataclass(frozen=True)
+class Reconnect:
+    """To whichever store has the address now. Answer with `Connected`."""
+
+
+@dataclass(frozen=True)
 class Start:
     assignment: Assignment
 
@@ -122,7 +135,7 @@ class Finish:
     outcome: Outcome
 
 
-MemberAction = Send | Elect | Start | Halt | RunPreflight | CommitOrder | Finish | Event
+MemberAction = Send | Elect | Reconnect | Start | Halt | RunPreflight | CommitOrder | Finish | Event
 
 
 class Member:

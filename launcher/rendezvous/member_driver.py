@@ -17,6 +17,7 @@ from dlaunch.launcher.rendezvous.member import (
     Connected,
     Elect,
     MemberInput,
+    Reconnect,
     Send,
     StatusStored,
     StoreFailed,
@@ -51,8 +52,9 @@ class MemberDriver:
         self._store: Store | None = None
         self._sender = self._spawn(self._send)
 
-    def perform(self, request: Send | Elect) -> None:
-        self._requests.put(request)
+    def perform(self, request: Send | Elect | Reconnect) -> None:
+        if not isinstance(request, Reconnect):
+            self._requests.put(request)
 
     def close(self, *, store_is_lost: bool = False) -> None:
         """Deliver the last status, hand the lead on, and disconnect. It blocks."""
