@@ -38,6 +38,7 @@ class RankReported:
     rank: int
     failure: Failure | None
     script_ended: bool = True
+    saving: bool = False  # a thread of it still writes a checkpoint with the other ranks
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+"""What a rank's threads are doing, which decides how long it is left alone after a failure."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from .channel import Message
+
+_STDLIB = os.path.dirname(os.__file__)
+_THREAD_WAITS = tuple(
+    os.path.join(_STDLIB, name) for name in ("threading.py", "queue.py", "concurrent/futures/thread.py")
+)
+_COLLECTIVES = (
+    "/torch/distributed/distributed_c10d.py",
+    "/paddle/distributed/communication/",
+    "/dlaunch/torch/",
+    os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "collectives", ""),
+)
+# Their saves need every rank to the end.
+_CHECKPOINTS = ("/torch/distributed/checkpoint/", "/paddle/distributed/checkpoint/", "/orbax/checkpoint/")
+
+
+def survey(main: int) -> Message:
+    """Of all threads but the caller's."""
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]
+    main_files = _files(frames.pop(main, None))
+    threading = sys.modules.get("threading")
+    awaited = {each.ident for each in threading.enumerate() if not each.daemon} if threading else set()
+    doing = {ident: activity(frame.f_code.co_filename) for ident, frame in frames.items()}
+    is_over = all(file in _THREAD_WAITS for file in main_files)
+    return {
+        "main": "over" if is_over else activity(main_files[0]),
+        "non_daemons": sorted({what for ident, what in doing.items() if ident in awaited}),
+        "daemons": sorted({what for ident, what in doing.items() if ident not in awaited}),
+        "saving": is_saving(),
+    }
+
+
+def activity(innermost_file: str) -> str:
+    if innermost_file in _THREAD_WAITS:
+        return "idle"
+    return "collective" if any(part in innermost_file for part in _COLLECTIVES) else "working"
+
+
+def is_saving() -> bool:
+    """Is some thread writing a checkpoint together with the other ranks?"""
+    files = {file for frame in sys._current_frames().values() for file in _files(frame)}
+    return any(part in file for file in files for part in _CHECKPOINTS)
+
+
+def _files(frame: FrameType | None) -> list[str]:
+    """The innermost first."""
+    files = []
+    while frame:
+        files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    return files
