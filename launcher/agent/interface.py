@@ -9,7 +9,7 @@ from dlaunch.launcher.agent.supervisor import PrepareStop, SignalRank, SpawnRank
 from dlaunch.launcher.events import Event
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
-from dlaunch.launcher.rendezvous.member import Elect, MemberInput, RunPreflight, Send
+from dlaunch.launcher.rendezvous.member import Elect, MemberInput, Reconnect, RunPreflight, Send
 from dlaunch.launcher.rendezvous.messages import Assignment
 
 
@@ -123,7 +123,7 @@ Input = (
     | NodeFault
 )
 Action = (
-    (Send | Elect | RunPreflight | PrepareAttempt | SpawnRank | PrepareStop | SignalRank)
+    (Send | Elect | Reconnect | RunPreflight | PrepareAttempt | SpawnRank | PrepareStop | SignalRank)
     | (SignalLeftovers | Sweep | WakeHelpers | KillHelpers | CommitOrder | SettleCommits)
     | Event
 )

@@ -34,7 +34,15 @@ from dlaunch.launcher.output.reporter import Reporter, StatusReporter
 from dlaunch.launcher.record.recorder import Recorder
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
-from dlaunch.launcher.rendezvous.member import Connected, Elect, RunPreflight, Send, StatusStored
+from dlaunch.launcher.rendezvous.member import (
+    Connected,
+    Elect,
+    Paused,
+    Reconnect,
+    RunPreflight,
+    Send,
+    StatusStored,
+)
 from dlaunch.launcher.rendezvous.member_driver import MemberDriver
 from dlaunch.launcher.rendezvous.messages import Halt, Order
 from dlaunch.launcher.rendezvous.state import MASTER_PORTS
@@ -60,7 +68,9 @@ class NodeRuntime:
     ) -> None:
         self._config, self._inbox = config, handover.inbox
         self._node = node = describe_node(config, handover.node_id)
-        self._clock = Clock(config.rendezvous.heartbeat_interval)
+        self._clock = Clock(
+            config.rendezvous.heartbeat_interval, on_pause=lambda seconds: self._inbox.post(Paused(seconds))
+        )
         self._console = Console()
         if config.verbose > 1:
             log.show_on(self._console, node.host)
@@ -168,7 +178,7 @@ class NodeRuntime:
 
     def _perform(self, action: io.Action) -> None:
         match action:
-            case Send() | Elect():
+            case Send() | Elect() | Reconnect():
                 self._driver.perform(action)
             case RunPreflight():
                 self._attempt_tasks.start(self._preflight.run(self._node))
