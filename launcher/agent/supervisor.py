@@ -42,6 +42,13 @@ class RankReported:
 
 
 @dataclass(frozen=True)
+class ExitHandlersRan:
+    """And its threads have ended. Only the interpreter's teardown is left."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class RankExited:
     """Or it could not be started."""
 
@@ -76,7 +83,14 @@ class StopPrepared:
 
 
 SupervisorInput = (
-    RankStarted | RankReported | RankExited | RankVanished | RankSuspected | ParentDied | StopPrepared
+    RankStarted
+    | RankReported
+    | ExitHandlersRan
+    | RankExited
+    | RankVanished
+    | RankSuspected
+    | ParentDied
+    | StopPrepared
 )
 
 
@@ -109,7 +123,9 @@ class RankState:
     phase: Literal["pending", "starting", "running", "ended"] = "pending"
     log: str = ""
     has_failed: bool = False
+    is_victim: bool = False
     script_ended: bool = False
+    has_no_work: bool = False
     has_vanished: bool = False
     stop: StopPrepared | None = None
     stop_at: float = math.inf
@@ -163,6 +179,7 @@ class Supervisor:
         elif isinstance(event, StopPrepared):
             for rank in self._ranks.values():
                 is_leaving = rank.has_failed and rank.script_ended and event.halt.after_failure
+                is_leaving &= not rank.has_no_work
                 if (due := now + OWN_EXIT * is_leaving) < rank.stop_at:
                     rank.stop, rank.stop_at = event, due
         elif (found := self._ranks.get(event.rank)) and found.phase in ("starting", "running"):
@@ -194,6 +211,9 @@ class Supervisor:
             case RankReported(_, failure, script_ended):
                 rank.script_ended |= script_ended
                 self._conclude(rank, failure)
+            case ExitHandlersRan() if rank.is_victim:  # the teardown of torch is a third of a restart
+                rank.has_no_work = True
+                rank.stop_at = -math.inf if rank.stop else math.inf
             case RankExited(_, failure):
                 rank.phase, rank.has_vanished = "ended", False
                 if not (failure and rank.told_to_stop):
@@ -203,7 +223,7 @@ class Supervisor:
         if rank.has_failed:
             return
         if failure:
-            rank.has_failed = True
+            rank.has_failed, rank.is_victim = True, failure.blame != "cause"
             self._actions.append(root_cause.after_stop(failure) if rank.told_to_stop else failure)
         elif not self._one_has_left and self.halt is None:
             self._one_has_left = True

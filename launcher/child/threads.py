@@ -31,8 +31,8 @@ def survey(main: int) -> Message:
     frames = sys._current_frames()
     del frames[_thread.get_ident()]
     main_files = _files(frames.pop(main, None))
-    threading = sys.modules.get("threading")
-    awaited = {each.ident for each in threading.enumerate() if not each.daemon} if threading else set()
+    started = getattr(sys.modules.get("threading"), "enumerate", list)()
+    awaited = {thread.ident for thread in started if not thread.daemon}
     doing = {ident: activity(frame.f_code.co_filename) for ident, frame in frames.items()}
     is_over = all(file in _THREAD_WAITS for file in main_files)
     return {
