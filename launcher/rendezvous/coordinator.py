@@ -79,6 +79,8 @@ class Coordinator:
         for slot in state.slots:
             if slot.id in self._busy:
                 self._roster.hear(Status(slot.node()), now)
+        self._blocked: set[str] = set()  # as their last statuses say
+        self._all_blocked = False
         self._failures = FailureLog(state.lost, now)
         self._commits = CommitTracker(self._config, state, self._roster, now)
         self._gone: dict[str, Failure] = {}  # as their starter told
@@ -204,6 +206,7 @@ class Coordinator:
                 self._failures.add(node.id, failure, now)
             if not status.running:
                 self._busy.discard(node.id)
+            (self._blocked.add if status.blocked else self._blocked.discard)(node.id)
             had_state = state.stable is not None
             if self._commits.hear(status, now):
                 self._decision.commit |= not had_state
@@ -284,7 +287,8 @@ class Coordinator:
             known = self._failures.has_cause
             if known or now >= self._cause_due or not self._busy:
                 halt = Halt(signal.SIGTERM, config.failure_grace, after_failure=True, inquire=not known)
-                self._halt(halt, now)
+                saving = any(last.status.saving for last in self._roster)
+                self._halt(dataclasses.replace(halt, saving=saving), now)
         elif not self._busy:
             self._finish(self.state.ending(None), now)
         elif self._commits.needs_new_attempt or (
@@ -302,6 +306,10 @@ class Coordinator:
                     node_id, now, failures.never_stopped(self._roster[node_id].status.node.host, limit)
                 )
         if self._busy:
+            # Blocked ranks may be waiting for one that still saves, so they all go together.
+            if self._all_blocked != (self._busy <= self._blocked):
+                self._all_blocked = not self._all_blocked
+                self._answer_all()
             return
         failed = None
         if state.halts_for_failure and self._failures.failed:
@@ -373,6 +381,7 @@ class Coordinator:
         self._decision.values = {ENDPOINTS_KEY: endpoints.encode(), SOURCES_KEY: planned[1]}
         self._assignments = self.state.assignments()
         self._busy, self._failures = set(self._assignments), FailureLog({}, now)
+        self._blocked, self._all_blocked = set(), False
         self._attempt_began, self._last_join = now, -math.inf  # a restart does not repeat this last call
         self._changed(now)
 
@@ -403,6 +412,8 @@ class Coordinator:
             order = state.order(self._me.id, node_id, self._assignments.get(node_id), started, join_status)
             if self._config.preflight and order.kind == "wait":
                 order = self._preflight.amend(order, state, status)
+            if order.kind == "halt" and self._all_blocked:
+                order = dataclasses.replace(order, all_blocked=True)
             self._decision.orders.setdefault(
                 node_id, dataclasses.replace(order, commits=commits) if commits else order
             )

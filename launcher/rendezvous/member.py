@@ -148,10 +148,12 @@ class Member:
         self._next_heartbeat = self._give_up = math.inf
         self._store_trouble = _NO_ANSWER
         self._halt: Halt | None = None
+        self._all_blocked = False  # as the coordinator last said
         self._commit_order: CommitOrder | None = None
         self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
         self._outcome: Outcome | None = None
+        self._left_ranks_running = False  # so the outcome cannot know whom the halt cuts short
         self._finished = False
         self._actions: list[MemberAction] = []
 
@@ -170,8 +172,8 @@ class Member:
                 self._store_trouble = text
                 if self._leader is None:
                     self._actions.append(Waiting(text))
-            case StoreFailed(failure):
-                self._leave_alone(failure)
+            case StoreFailed(failure):  # an embedded store takes the job with it
+                self._leave_alone(failure, job_is_over=self.status.node.store_is_embedded)
             case Order():
                 self._follow(LeaderRecord(event.epoch, event.leader), now)
                 if self._leader and event.epoch == self._leader.epoch and not self._outcome:
@@ -182,7 +184,7 @@ class Member:
             case CommitStatus():
                 self._update(commits=event)
             case NodeGone(served_store=True):  # the job cannot go on, so the ranks need not hurry
-                self._leave_alone(failures.with_store(event.failure), self._config.failure_grace)
+                self._leave_alone(failures.with_store(event.failure), job_is_over=True)
             case NodeGone(node_id, failure):
                 self._update(gone={**self.status.gone, node_id: failure})
                 self._replace_gone_leader()
@@ -228,6 +230,7 @@ class Member:
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
             self._enter_attempt(order)
         elif order.halt and order.attempt == self.status.attempt:
+            self._all_blocked = order.all_blocked
             self._stop_ranks(order.halt)
 
     # From this node
@@ -239,14 +242,28 @@ class Member:
         by_rank[failure.rank, failure.blame == "cut-short"] = failure
         self._update(failures=list(by_rank.values()))
         if failure.blame == "cause" and self._halt is None:
-            self._stop_ranks(Halt(signal.SIGTERM, self._config.failure_grace, after_failure=True))
+            grace = self._config.failure_grace
+            self._stop_ranks(Halt(signal.SIGTERM, grace, after_failure=True, saving=self.status.saving))
+
+    def rank_is_saving(self) -> None:
+        self._update(saving=True)
+
+    def ranks_blocked(self, blocked: bool) -> None:
+        if blocked != self.status.blocked:
+            self._all_blocked = False
+            self._update(blocked=blocked)
+
+    @property
+    def all_blocked(self) -> bool:
+        """No rank of the job is at work, as far as this node can still learn."""
+        return self.status.blocked and (self._all_blocked or self.status.leaving)
 
     def preflight_done(self, request: RunPreflight, failure: Failure | None) -> None:
         if request.round == self._round:
             self._update(preflight_round=request.round, preflight_failure=failure)
 
     def ranks_ended(self, ports: list[int]) -> None:
-        self._update(running=False, ports=ports)
+        self._update(running=False, ports=ports, saving=False, blocked=False)
 
     def stop(self, signum: int, reason: Failure, *, whole_job: bool = False) -> None:
         if self.status.stop is None:
@@ -262,19 +279,23 @@ class Member:
             self._update(fault=fault)
             self._leave_alone(fault)
 
-    def _leave_alone(self, failure: Failure, grace: float = FENCE / 2) -> None:
+    def _leave_alone(self, failure: Failure, *, job_is_over: bool = False) -> None:
         """Without the coordinator's verdict. Failures that the job has got over no longer count."""
         own = self.status.failures if self._reported <= self.status.attempt else []
         cause = self.status.stop or root_cause.own_cause(own, failure)
-        self._leave(Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own)), grace)
+        outcome = Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own))
+        self._leave(outcome, job_is_over=job_is_over)
 
-    def _leave(self, outcome: Outcome, grace: float = FENCE / 2) -> None:
+    def _leave(self, outcome: Outcome, *, job_is_over: bool = False) -> None:
         """As soon as no ranks run here."""
         if self._outcome is None:
-            self._outcome = outcome
+            self._outcome, self._left_ranks_running = outcome, self.status.running
             self._update(leaving=True)
             if self._halt is None or not self.status.stop:
-                self._stop_ranks(Halt(signal.SIGTERM, min(self._config.grace, grace), after_failure=True))
+                config = self._config
+                fenced = not job_is_over and (config.elastic or config.max_restarts > 0)
+                grace = min(config.grace, FENCE / 2) if fenced else config.failure_grace
+                self._stop_ranks(Halt(signal.SIGTERM, grace, after_failure=True, fenced=fenced))
 
     # Time
 
@@ -289,7 +310,10 @@ class Member:
             self._actions.append(Send(self._leader, self.status))
         if self._outcome and not self.status.running:
             self._finished = True
-            self._actions.append(Finish(self._outcome))
+            cut_short = self._outcome.cut_short
+            if self._left_ranks_running:
+                cut_short = root_cause.own_cut_short(self.status.failures)
+            self._actions.append(Finish(dataclasses.replace(self._outcome, cut_short=cut_short)))
         actions, self._actions = self._actions, []
         return actions
 

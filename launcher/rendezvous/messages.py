@@ -10,7 +10,7 @@ from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus, Resume
 
 PROTOCOL = 2
-FAILURE_GRACE = 3.0
+FAILURE_GRACE = 3.0  # for every rank; while one is at work, the agents wait up to the whole grace
 # A node that is cut off kills its ranks within this time of being given up.
 FENCE = 1.0
 _SHORTEST_PREFLIGHT = 10.0
@@ -83,6 +83,8 @@ class Status:
     fault: Failure | None = None  # why it leaves, where that lies in the node itself
     gone: dict[str, Failure] = field(default_factory=dict)  # nodes that their starter saw end, by id
     commits: CommitStatus | None = None
+    saving: bool = False  # a rank's script has ended during a checkpoint that all ranks write together
+    blocked: bool = False  # its ranks were told to halt, and none of those left is at work
     restart: int | None = None  # the attempt that `dlaunch restart` has asked to end
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
     preflight_round: list[int] = field(default_factory=list)  # the last that it completed
@@ -133,6 +135,8 @@ class Halt:
     grace: float
     after_failure: bool = False
     inquire: bool = False  # the cause is not known: first ask the ranks what they are handling
+    saving: bool = False  # as in a node's status: leave the ranks that write that checkpoint alone
+    fenced: bool = False  # the job may go on without this node, so no rank gets longer than `grace`
 
 
 @dataclass(frozen=True)
@@ -152,6 +156,7 @@ class Order:
     notes: list[str] = field(default_factory=list)
     preflight_round: list[int] = field(default_factory=list)  # to take part in: [epoch, number]
     commits: CommitOrder | None = None
+    all_blocked: bool = False  # with a halt: no node has a rank at work
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ _GUARDED = ("stop", "restart", "stacks")
 
 @dataclass(frozen=True)
 class Query:
-    kind: Literal["progress", "status", "stacks", "stop", "restart", "stall", "message"]
+    kind: Literal["progress", "waits", "status", "stacks", "stop", "restart", "stall", "message"]
     text: str = ""  # of the stall or the message, or who asks for the stop
     reply_to: str = ""
     proof: str = ""
