@@ -88,10 +88,13 @@ class Rank:
         self._post(supervisor.RankReported(self.number, failure, script_ended=False))
 
     def _reported(self, report: ChildMessage) -> None:
+        if report["event"] == "exit-handlers-ran":
+            self._post(supervisor.ExitHandlersRan(self.number))
+            return
         failure = None
         if report["event"] != "finished":
             failure = self._explain(classify.from_report(report, self._last_lines()))
-        self._post(supervisor.RankReported(self.number, failure))
+        self._post(supervisor.RankReported(self.number, failure, saving=report.get("saving", False)))
 
     def check_presence(self) -> None:
         if self.is_running and system.has_ended(self.pid):

@@ -7,12 +7,13 @@ exit alone would come too late to show who failed first.
 from __future__ import annotations
 
 import _thread
+import atexit
 import builtins
 import os
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel, files, jax_cluster, slurm
+from . import channel, files, jax_cluster, slurm, threads
 from .probe import RankProbe
 
 TYPE_CHECKING = False
@@ -74,6 +75,9 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
         except OSError:
             return
 
+    def report_failure(message: Message) -> None:
+        report({**message, "saving": threads.is_saving()})
+
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
     if rules := os.environ.pop(channel.LEARNING_VARIABLE, ""):
@@ -81,20 +85,21 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
 
         ImportWatch(rules, learned, report)
     jax_cluster.announce_on_import()
+    atexit.register(report, {"event": "exit-handlers-ran"})  # the first registered runs last
     RankProbe(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
     try:
         _execute(program)
     except SystemExit as leaving:
         if leaving.code is not None and not isinstance(leaving.code, int):
-            report({"event": "exit", "code": 1, "message": str(leaving.code)[:_TRACEBACK_LIMIT]})
+            report_failure({"event": "exit", "code": 1, "message": str(leaving.code)[:_TRACEBACK_LIMIT]})
         elif leaving.code and leaving.code % 256:
-            report({"event": "exit", "code": leaving.code % 256, "message": ""})
+            report_failure({"event": "exit", "code": leaving.code % 256, "message": ""})
         else:
             report({"event": "finished"})
         raise
     except BaseException as error:
         trace = _without_our_frames(error.__traceback__)
-        report({"event": "exception", **describe(error, trace)})
+        report_failure({"event": "exception", **describe(error, trace)})
         _show_later(error, trace)
         raise
     report({"event": "finished"})

@@ -24,7 +24,8 @@ def failed(tmp_path, *command, expect, **popen):
 @pytest.mark.parametrize("odd", ["slow exit", "late exception", "stuck in finally"])
 def test_the_cause_is_the_rank_that_raised_and_not_the_first_to_exit(tmp_path, odd):
     needs.package("torch")
-    verdict, report = failed(tmp_path, "--nproc", 4, "--log-dir", tmp_path, GLOO, odd, expect=1)
+    options = ["--nproc", 4, "--grace", 3, "--log-dir", tmp_path]
+    verdict, report = failed(tmp_path, *options, GLOO, odd, expect=1)
     cause = report["cause"]
     assert (cause["kind"], cause["rank"], cause["host"]) == ("exception", 3, os.uname().nodename)
     assert cause["message"] == "ZeroDivisionError: division by zero"
