@@ -1,11 +1,28 @@
-"""Numbers, lists and durations as people read them."""
+"""Numbers, lists, durations and foreign text as people read them."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from dlaunch.store.formatting import size as size
 from dlaunch.store.formatting import some as some
+
+# C0 but the tab, C1, Unicode's line separators and direction marks, and bytes that were not text.
+CONTROLS = re.compile(
+    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str) -> str:
+    """On one line, with control characters written as Python writes them."""
+    return CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
+def own_lines(text: str) -> list[str]:
+    """A message of dlaunch's, whatever it quotes. Only its first line begins at the margin."""
+    head, *rest = map(printable, text.split("\n"))
+    return [f"dlaunch: {head}", *(line if line[:2] in ("", "  ") else f"  {line}" for line in rest)]
 
 
 def count(number: int, noun: str) -> str:

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from dlaunch.launcher.agent import supervisor
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
@@ -16,6 +16,7 @@ from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure import classify, memory
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.output.console import Console
 from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
@@ -31,7 +32,10 @@ class Rank:
         log: str,
         oom: memory.OomWatch,
         post: Callable[[supervisor.SupervisorInput], None],
+        node_ranks: Mapping[int, Rank] | None = None,
+        uses_mpi: Callable[[], bool] = bool,
     ) -> None:
+        self._node_ranks, self._uses_mpi = {} if node_ranks is None else node_ranks, uses_mpi
         self.number, self._host, self.log, self._oom, self._post = number, host, log, oom, post
         self.streams: list[RankStream] = []  # stdout, stderr
         self.monitor: RankMonitor | None = None  # of a Python rank
@@ -106,6 +110,11 @@ class Rank:
             handling = self.monitor.handling
             if suspect := handling and classify.was_handling(handling):
                 self._post(supervisor.RankSuspected(self.number, self._as_own(suspect)))
+
+    def found_at(self, view: RankView) -> None:
+        handling = self.monitor and self.is_running and self.monitor.handling
+        if handling and (suspect := classify.was_handling(handling)):
+            self._post(supervisor.RankSuspected(self.number, self._as_own(suspect)))
 
     def _explain(self, failure: Failure) -> Failure:
         full = (self.monitor and self.monitor.full_shared_memory) or memory.full_shared_memory()

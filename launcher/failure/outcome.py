@@ -6,6 +6,8 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from dlaunch.launcher.failure.views import RankView
+
 Kind = Literal[
     "exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped", "internal"
 ]
@@ -14,7 +16,9 @@ Blame = Literal[
     "cause",
     "victim",  # it looks like the result of another failure
     "peer-gone",  # a victim whose communication library found another rank gone
+    "timed-out",  # a victim that gave up waiting for another rank
     "suspect",  # no failure by itself, but it would explain the victims
+    "observed",  # no failure: it tells where a rank was when the others gave up
     "cut-short",  # no failure: it lists a node's ranks that were killed when the grace ended
 ]
 
@@ -31,7 +35,18 @@ class Failure:
     log: str = ""  # where the rank's whole output is
     blame: Blame = "cause"
     retry: bool = True  # another attempt could end differently
-    ranks: tuple[int, ...] = ()  # that were cut short
+    ranks: tuple[int, ...] = ()  # that were cut short; or those that it may have waited for, if known
+    view: RankView | None = None  # where it was, if it waited for a peer or was observed
+    shown: bool = False  # the rank itself has put its traceback on its node's console
+
+    @property
+    def has_failed(self) -> bool:
+        return self.blame not in ("suspect", "observed", "cut-short")
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        """A node's later record replaces its earlier one with the same key."""
+        return self.rank, "" if self.has_failed else self.blame
 
 
 @dataclass(frozen=True)

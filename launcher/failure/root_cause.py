@@ -22,9 +22,10 @@ class FailureLog:
     """An attempt's failures, from all nodes."""
 
     def __init__(self, lost: Mapping[str, Failure], now: float) -> None:
-        self._found: dict[tuple[str, int | None, bool], tuple[float, Failure]] = {}
+        self._found: dict[tuple[str, int | None, str], tuple[float, Failure]] = {}
         self._cut_short: set[int] = set()
         self.failed = False  # suspects alone are no failure
+        self.timed_out = False  # the ranks must be found where they are now, so no cause is waited for
         for node_id, failure in lost.items():
             self.add(node_id, failure, now)
 
@@ -32,9 +33,10 @@ class FailureLog:
         if failure.blame == "cut-short":
             self._cut_short.update(failure.ranks)
             return
-        key = node_id, failure.rank, failure.blame == "suspect"
+        key = node_id, *failure.key
         self._found[key] = self._found.get(key, (when,))[0], failure
-        self.failed = self.failed or failure.blame != "suspect"
+        self.failed = self.failed or failure.has_failed
+        self.timed_out = self.timed_out or failure.blame == "timed-out"
 
     @property
     def has_cause(self) -> bool:
