@@ -23,6 +23,7 @@ class ExitStage(enum.IntEnum):
 
 
 _pending: dict[Callable[[], object], ExitStage] = {}
+os.register_at_fork(after_in_child=_pending.clear)  # they are the rank's to run
 
 
 def at_exit(stage: ExitStage, action: Callable[[], object]) -> None:

@@ -14,6 +14,7 @@ from dlaunch.collectives.arrays import numpy_arrays  # noqa: F401 (once for all 
 from dlaunch.collectives.communicator import Communicator, Registry
 from dlaunch.collectives.context import DEFAULT_TIMEOUT, RankContext
 from dlaunch.collectives.device import bind_rank
+from dlaunch.collectives.engines.mpi_loading import refuse_in_child
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
 from dlaunch.collectives.group import complete_handles, group_of
@@ -51,6 +52,7 @@ def init(*, timeout: float = DEFAULT_TIMEOUT) -> Communicator:
 def _join(timeout: float) -> Registry:
     unified_comm()  # a bad value is refused in a world of one too
     context = RankContext()
+    refuse_in_child("dlaunch.init()", context.size)
     context.join(timeout)
     bind_rank()
     try:

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dlaunch.collectives.errors import CommunicationError
+from dlaunch.collectives import mpi_owner
+from dlaunch.collectives.errors import CommunicationError, UsageError
+from dlaunch.collectives.launcher_env import find_launcher
 
 if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
@@ -24,12 +26,23 @@ def load_mpi(rank: int, size: int, advice: str = NEEDS_PMI) -> MPIEngine:
     with _loading():
         from dlaunch.collectives.engines import mpi
     world = mpi.world_engine()
+    mpi_owner.claim()
     if (world.rank, world.size) != (rank, size):
         raise CommunicationError(
             f"this is rank {rank} of {size}, but MPI ({mpi.library_version()}) takes it for "
             f"rank {world.rank} of {world.size}. {advice}"
         )
     return world
+
+
+def refuse_in_child(call: str, size: int) -> None:
+    """Before a group forms, where the other ranks would take a child for its rank."""
+    if size > 1 and mpi_owner.is_child() and find_launcher() is None:
+        raise UsageError(
+            f"{call} works only in the rank's own process, and this is a child of it. If multiprocessing has "
+            'imported the script again, move the call under `if __name__ == "__main__":`. If this is meant '
+            "to be the rank's program, exec it, or start it with close_fds=False before the rank starts MPI"
+        )
 
 
 def is_bundled() -> bool:

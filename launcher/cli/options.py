@@ -161,7 +161,7 @@ def run_options() -> list[click.Parameter]:
         option(
             "--check-collectives",
             is_flag=True,
-            help="Have dlaunch's communicators compare each call between ranks.",
+            help="Compare each of dlaunch's and torch's collectives between ranks.",
         ),
         option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
         option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),

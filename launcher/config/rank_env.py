@@ -76,6 +76,17 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
     return env
 
 
+def unchecked_calls(config: JobConfig) -> str:
+    """What `--check-collectives` cannot see. torch's own back ends are checked by the runner."""
+    unchecked = "plain MPI (mpi4py), Paddle's and JAX's collectives, or sends and receives on gloo and NCCL"
+    if config.program.is_python:
+        return f"--check-collectives checks dlaunch's and torch's collectives. It cannot check {unchecked}"
+    return (
+        f"--check-collectives checks only dlaunch's own communicators in {config.program.target}, which is "
+        f"not a Python script. It cannot check torch's own back ends there, {unchecked}"
+    )
+
+
 def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:
     """With a notice there are devices, though too few for us. The script may well share them."""
     if config.device != "cpu" or config.device_notice or "PJRT_DEVICE" in {**inherited, **config.env}:

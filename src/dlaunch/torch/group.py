@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dlaunch.collectives.arguments import member
 from dlaunch.collectives.context import RankContext
+from dlaunch.collectives.engines.mpi_loading import refuse_in_child
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.group_factory import form_group
@@ -40,6 +41,7 @@ def create(options: Options, backend_options: object) -> DlaunchProcessGroup:
     )
     timeout = _limit(options.timeout)
     context, ranks = _context(os.getpid(), rank, size), ranks or tuple(range(size))
+    refuse_in_child("the dlaunch back end", len(ranks))
     if 1 < len(ranks) < size and "mpi4py.MPI" not in sys.modules:
         raise UsageError(
             "the first dlaunch group starts MPI, which takes all ranks; call new_group(backend='dlaunch') "

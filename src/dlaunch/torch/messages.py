@@ -13,7 +13,7 @@ import torch
 from mpi4py import MPI
 
 from dlaunch.collectives.errors import CommunicationError
-from dlaunch.collectives.progress import inside
+from dlaunch.collectives.progress import call_site, inside
 from dlaunch.torch.tensors import deliver, source, unsupported
 from dlaunch.torch.work_queue import Work, seconds
 
@@ -40,6 +40,7 @@ class MessageWork(Work):
         if tensor.nbytes > _MOST_BYTES:
             raise unsupported("messages of 2 GiB or more")
         self._name, self._peer, self._timeout = name, peer, timeout
+        self.called_at = call_site()  # for a stall report
         self._buffer = source(tensor)
         self._error: CommunicationError | None = None
         self._comm, self._tag = comm, _FIRST_TAG + tag

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from dlaunch.collectives import shutdown
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.group import Group
+from dlaunch.collectives.progress import call_site
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
 
 Step = Callable[..., None]  # takes the engine, then the call's arguments
@@ -63,6 +64,7 @@ class QueuedWork(Work):
     def __init__(self, name: str, results: Sequence[torch.Tensor]) -> None:
         super().__init__(results)
         self.name = name
+        self.called_at = call_site()  # for a stall report
         self.given_up = False  # a wait for it has timed out
         self._error: BaseException | None = None
         self._done = threading.Event()

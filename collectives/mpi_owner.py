@@ -1,0 +1,106 @@
+"""A rank's MPI belongs to the process that starts it. Its children neither end it nor start it again.
+
+The launcher's runner loads this file by its path, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import stat
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_DESCRIPTOR = "PMI_FD"
+# In the descriptor's place, once a process of the rank has started MPI: its pid.
+_OWNER = "DLAUNCH_ATTEMPT_MPI_OWNER"
+_OUR_DESCRIPTOR = "200"  # where dlaunch, and no other launcher, puts the process manager
+
+
+def claim() -> None:
+    """MPI has just started in this process. From now on a new program that starts MPI is a world of one."""
+    _protect_forks()
+    if os.environ.get(_DESCRIPTOR) == _OUR_DESCRIPTOR:
+        del os.environ[_DESCRIPTOR]
+        os.environ[_OWNER] = str(os.getpid())
+        os.set_inheritable(int(_OUR_DESCRIPTOR), False)
+        os.execv = _handing_over(os.execv)  # type: ignore[assignment]
+        os.execve = _handing_over(os.execve)  # type: ignore[assignment]
+
+
+def renounce_in_worker() -> None:
+    """Before MPI is loaded. A worker of a pool or a data loader is a world of one, even if it comes first."""
+    if _is_worker() and os.environ.get(_DESCRIPTOR) == _OUR_DESCRIPTOR:
+        del os.environ[_DESCRIPTOR]
+        os.environ[_OWNER] = str(os.getppid())
+
+
+def is_child() -> bool:
+    """In a job of dlaunch's own: is the rank's MPI another process's, or out of this one's reach?"""
+    if _OWNER in os.environ:
+        return os.environ[_OWNER] != str(os.getpid())
+    if os.environ.get(_DESCRIPTOR) != _OUR_DESCRIPTOR:
+        return False
+    try:
+        return _is_worker() or not stat.S_ISSOCK(os.fstat(int(_OUR_DESCRIPTOR)).st_mode)
+    except OSError:
+        return True
+
+
+def _is_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.current_process().daemon)
+
+
+def _handing_over(execute: Callable[..., Any]) -> Callable[..., Any]:
+    """An exec keeps the process, and so its place in the job. All of `os.exec*` end in these two."""
+    owner = os.getpid()
+
+    @functools.wraps(execute)
+    def hand_over(path: Any, argv: Any, *given: Any, **named: Any) -> Any:
+        if os.getpid() != owner:
+            return execute(path, argv, *given, **named)
+        env = {**(given[0] if given else named.get("env", os.environ)), _DESCRIPTOR: _OUR_DESCRIPTOR}
+        env.pop(_OWNER, None)
+        os.set_inheritable(int(_OUR_DESCRIPTOR), True)
+        try:
+            return sys.modules["posix"].execve(path, argv, env)
+        finally:
+            os.set_inheritable(int(_OUR_DESCRIPTOR), False)
+
+    return hand_over
+
+
+@functools.cache
+def _protect_forks() -> None:
+    os.register_at_fork(after_in_child=_skip_finalize_at_exit)
+
+
+def _skip_finalize_at_exit() -> None:
+    """Most forked children leave by `os._exit`, and so never touch their copy of the library."""
+    atexit.register(_skip_finalize)
+    libc = ctypes.CDLL(None)
+    # The library's C exit handlers talk to the process manager, and join threads that a fork has not copied.
+    if hasattr(libc, "on_exit"):  # glibc
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def _skip_finalize() -> None:
+    """mpi4py calls MPI_Finalize after Python has ended, which in a child would wait for the other ranks.
+
+    Its first step is to delete the attributes of COMM_SELF, and it returns if one's destructor fails.
+    """
+    mpi: Any = sys.modules["mpi4py.MPI"]
+    if not mpi.Is_finalized():
+        library, key = ctypes.CDLL(mpi.__file__), ctypes.c_int()
+        failing_destructor = ctypes.CDLL(None).getpid  # in C, and never 0
+        library.MPI_Comm_create_keyval(None, failing_destructor, ctypes.byref(key), None)
+        mpi.COMM_SELF.Set_errhandler(mpi.ERRORS_RETURN)
+        mpi.COMM_SELF.Set_attr(key.value, 0)
