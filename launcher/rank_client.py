@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dlaunch.collectives.environment import NODE_MARK, JobEnvironment
 from dlaunch.launcher.rendezvous import queries
 from dlaunch.launcher.rendezvous.queries import Query
-from dlaunch.store import connect
+from dlaunch.store.housekeeping import connect_with_reserve
 
 
 class RankClient:
     def __init__(self, job: JobEnvironment) -> None:
         job_prefix, self.run, self.attempt = job.key_prefix.rsplit("/", 2)
-        self.job_store = connect(job.store_url, token=job.token).prefixed(job_prefix)
+        self.job_store = connect_with_reserve(job.store_url, token=job.token).prefixed(job_prefix)
         self.node_id = os.environ[NODE_MARK]
 
     def publish(self, text: str, other_nodes: Sequence[str] = ()) -> None:

@@ -18,6 +18,7 @@ class Backend(ABC):
 
     A backend is safe across threads and forks, applies each change once however often the connection
     drops, and is woken from a wait rather than polling. A `timeout` of 0 does not wait.
+    A full store refuses only writes, and not those of a backend that was opened with `reserve`.
     """
 
     @abstractmethod
@@ -51,7 +52,11 @@ class Backend(ABC):
     def receive(self, box: bytes, cursor: str, timeout: float) -> tuple[str, list[bytes]]: ...
 
     @abstractmethod
-    def purge(self, prefix: bytes) -> None: ...
+    def purge(self, prefix: bytes) -> bool:
+        """Delete a batch of what is under the prefix, and return whether more is left.
+
+        From the first call on, a write that finds the store full deletes the rest to make room.
+        """
 
     @abstractmethod
     def keep(self, name: bytes, *, is_prefix: bool) -> None:

@@ -4,6 +4,7 @@ KEY_BYTES = 1 << 10
 PREFIX_BYTES = 1 << 10  # apart from the key's, so that a key which fits one view fits all
 VALUE_BYTES = 64 << 20
 MEMORY_BYTES = 1 << 30
+RESERVE_BYTES = 256 << 20  # beyond the memory limit, and only for the launcher's own traffic
 BARRIER_RANKS = 1 << 24
 COUNTER_RANGE = range(-(1 << 63), 1 << 63)
 BOX_MESSAGES = 100_000

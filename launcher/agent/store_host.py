@@ -11,9 +11,9 @@ from dlaunch.launcher.config.job import SHARED_JOB_ID, StoreChoice
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Node
-from dlaunch.store import Store, StoreUnavailable, connect
+from dlaunch.store import Store, StoreUnavailable
 from dlaunch.store.address import StoreAddress
-from dlaunch.store.housekeeping import addresses
+from dlaunch.store.housekeeping import addresses, connect_with_reserve
 from dlaunch.store.net import LOOPBACK, listen, own_address
 from dlaunch.store.retry import Deadline
 from dlaunch.store.serve import serve
@@ -48,7 +48,7 @@ class StoreHost:
         if self._server is None:
             self._serve_if_ours()
         try:
-            store = connect(self.url, token=self._token, timeout=_CONNECT_TRY)
+            store = connect_with_reserve(self.url, token=self._token, timeout=_CONNECT_TRY)
         except StoreUnavailable:
             self._check_port()
             raise

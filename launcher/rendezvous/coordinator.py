@@ -65,6 +65,8 @@ class Coordinator:
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
         elif found:
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.earlier_run, found.earlier_outcome
+        if found:  # a job that was killed, or whose last coordinator was, has left its keys
+            self._fresh.ended = [found.run]
         inherited = found is not None and found.phase != "done" and found.attempt >= 0
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A state that none of its nodes answers for was left by a killed job. Until then, others wait.

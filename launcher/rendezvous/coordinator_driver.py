@@ -24,7 +24,7 @@ from dlaunch.launcher.rendezvous.messages import (
 )
 from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.store import Store, StoreError
-from dlaunch.store.housekeeping import purge
+from dlaunch.store.housekeeping import purge, purge_batch
 from dlaunch.store.mailbox import Mailboxes
 from dlaunch.store.retry import persist
 
@@ -50,6 +50,8 @@ class CoordinatorDriver:
         self._next_check = clock.now() + config.heartbeat_interval
         self._leaving = threading.Event()
         self._committed: bytes | None = None
+        self._ended: list[str] = []  # as the state last had them
+        self._to_free: list[str] = []
 
     def leave(self) -> None:
         if not self._leaving.is_set():
@@ -82,7 +84,7 @@ class CoordinatorDriver:
         if coordinator.is_finished(now) or (self._leaving.is_set() and coordinator.state.phase != "done"):
             self._resign(coordinator)
             return None
-        return max(0.0, due - now)
+        return 0.0 if self._to_free else max(0.0, due - now)
 
     def _is_deposed(self, now: float) -> bool:
         """With nothing to commit we would never find out, and would keep our nodes from the successor."""
@@ -133,8 +135,18 @@ class CoordinatorDriver:
             persist(functools.partial(store.set, key, decision.values[key]), self._leaving)
         if decision.commit and not self._commit(coordinator.state):
             return False
+        self._free_some(coordinator.state)
         self._post(decision.orders)
         return True
+
+    def _free_some(self, state: JobState) -> None:
+        """One batch a turn, so that no order waits. The first gives the room to the next attempt."""
+        if state.ended != self._ended:
+            self._ended, self._to_free = state.ended, list(dict.fromkeys([*state.ended, *self._to_free]))
+        if self._to_free:
+            store = self._store.prefixed(self._to_free[0])
+            if not persist(lambda: purge_batch(store), self._leaving):
+                del self._to_free[0]
 
     def _post(self, orders: dict[str, Order]) -> None:
         messages = [
@@ -147,6 +159,7 @@ class CoordinatorDriver:
         with contextlib.suppress(StoreError):  # then a successor takes over after the node timeout
             wire.vacate(self._store, self.leader)
             if coordinator.state.phase == "done":
-                purge(self._store.prefixed(coordinator.state.run))
+                for prefix in [coordinator.state.run, *self._to_free]:
+                    purge(self._store.prefixed(prefix))
             else:
                 self._post(coordinator.resign())

@@ -10,14 +10,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous.commit_messages import Commit, Resume, Save
+from dlaunch.launcher.rendezvous.commit_messages import Commit, Resume, Save, ranks_by_node
 from dlaunch.launcher.rendezvous.eviction import Evictions
 from dlaunch.launcher.rendezvous.messages import Assignment, Halt, Node, Order, RendezvousConfig, Status
 from dlaunch.launcher.rendezvous.roster import assign_node_ranks
@@ -27,6 +26,8 @@ from dlaunch.store.address import join_host_port
 MASTER_PORTS = 2  # torch's store and Paddle's; one port for each rank follows them
 QUICK_FAILURE = 3.0
 MAX_BACKOFF = 30.0
+# An attempt's keys are freed more than once: a lost node's ranks may have written more since.
+_TIMES_FREED = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class JobState:
     phase: Literal["gather", "run", "halt", "done"] = "gather"
     attempt: int = -1
     key_prefix: str = ""
+    ended: list[str] = field(default_factory=list)  # the key prefixes of the last attempts, newest first
     slots: list[NodeSlot] = field(default_factory=list)
     master_ports: list[int] = field(default_factory=list)
     restarts: int = 0
@@ -97,6 +99,7 @@ class JobState:
 
     def begin_gather(self, failed: Outcome | None, present: Collection[str]) -> None:
         self.phase, self.outcome = "gather", failed
+        self.ended = [self.key_prefix, *self.ended][:_TIMES_FREED]
         self.departed = [slot.id for slot in self.slots if slot.id not in present]
 
     def finish(self, outcome: Outcome) -> None:
@@ -111,10 +114,8 @@ class JobState:
 
     def spend_restart(self, cause: Failure, ran_for: float) -> float:
         """Returns how long to wait first. That grows while attempts keep failing at once."""
-        ends = itertools.accumulate(slot.nproc for slot in self.slots)
-        rank = math.inf if cause.rank is None else cause.rank
         self.evictions.hear(
-            next((slot.node() for slot, end in zip(self.slots, ends, strict=True) if rank < end), None), cause
+            next((slot.node() for slot, ranks in self.ranks() if cause.rank in ranks), None), cause
         )
         self.restarts += 1
         self.quick_failures = self.quick_failures + 1 if ran_for < QUICK_FAILURE else 0
@@ -125,24 +126,28 @@ class JobState:
         """And not for a stop, or a change of size."""
         return self.phase == "halt" and self.halt is not None and self.halt.after_failure
 
+    @property
+    def layout(self) -> list[list[int]]:
+        sizes = (slot.nproc for slot in self.slots)
+        return [[len(list(equal)), nproc] for nproc, equal in itertools.groupby(sizes)]
+
+    def ranks(self) -> list[tuple[NodeSlot, range]]:
+        return list(zip(self.slots, ranks_by_node(self.layout), strict=True))
+
     def ending(self, cause: Failure | None) -> Outcome:
         return Outcome(cause, attempts=self.attempt + 1)
 
     def assignments(self) -> dict[str, Assignment]:
         if not self.slots:
             return {}
-        sizes = [slot.nproc for slot in self.slots]
-        layout = [[len(list(equal)), nproc] for nproc, equal in itertools.groupby(sizes)]
         master = self.slots[0].address
         header = self.attempt, self.key_prefix, self.restarts
         first = Assignment(
-            *header, 0, 0, layout, master, master, self.master_ports, self.resume, self.first_serial
+            *header, 0, 0, self.layout, master, master, self.master_ports, self.resume, self.first_serial
         )
         return {
-            slot.id: dataclasses.replace(first, node_rank=index, first_rank=first_rank, address=slot.address)
-            for index, (slot, first_rank) in enumerate(
-                zip(self.slots, itertools.accumulate(sizes, initial=0), strict=False)
-            )
+            slot.id: dataclasses.replace(first, node_rank=index, first_rank=ranks.start, address=slot.address)
+            for index, (slot, ranks) in enumerate(self.ranks())
         }
 
     def order(

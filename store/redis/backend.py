@@ -18,7 +18,7 @@ from dlaunch.store.address import RedisSettings, StoreAddress
 from dlaunch.store.backend import Backend, Missing
 from dlaunch.store.errors import StoreError
 from dlaunch.store.pool import Pool
-from dlaunch.store.redis.connection import NAMESPACE, Argument, RedisConnection, tls_context
+from dlaunch.store.redis.connection import NAMESPACE, Argument, Full, RedisConnection, tls_context
 
 _VALUE, _BOX, _BARRIER = (NAMESPACE + kind for kind in (b"value:", b"box:", b"barrier:"))
 _WAKEUP = b"\xffbell"  # after a key's name: the stream that wakes those who wait for it
@@ -35,8 +35,10 @@ _random = random.SystemRandom()  # the script's own seeded generator is left alo
 
 
 class RedisBackend(Backend):
-    def __init__(self, address: StoreAddress, settings: RedisSettings, timeout: float) -> None:
-        self._address, self._lifetime = address, settings.expiry
+    def __init__(
+        self, address: StoreAddress, settings: RedisSettings, timeout: float, *, reserve: bool
+    ) -> None:
+        self._address, self._lifetime, self._reserve = address, settings.expiry, reserve
         self._kept_prefixes: set[bytes] = set()
         self._kept_keys: set[bytes] = set()
         self._renewer: threading.Thread | None = None
@@ -47,7 +49,7 @@ class RedisBackend(Backend):
         return str(self._address)
 
     def set(self, key: bytes, value: bytes) -> None:
-        self._change("set", _VALUE + key, value)
+        self._write("set", _VALUE + key, value)
 
     def get(self, keys: Sequence[bytes], timeout: float) -> list[bytes]:
         due, names = time.monotonic() + timeout, [_VALUE + key for key in keys]
@@ -68,7 +70,7 @@ class RedisBackend(Backend):
                 self._await_each(connection, [names[place] for place in absent], due)
 
     def add(self, key: bytes, amount: int) -> int:
-        status, *details = self._change("add", _VALUE + key, amount)
+        status, *details = self._write("add", _VALUE + key, amount)
         if status == b"text":
             raise errors.not_a_counter(key, details[0])
         if status == b"overflow":
@@ -77,7 +79,7 @@ class RedisBackend(Backend):
 
     def compare_set(self, key: bytes, expected: bytes | None, value: bytes) -> bytes | None:
         fields = (value,) if expected is None else (value, expected)
-        status, present = self._change("compare_set", _VALUE + key, *fields)
+        status, present = self._write("compare_set", _VALUE + key, *fields)
         return value if status == b"ok" else present
 
     def delete(self, key: bytes) -> bool:
@@ -114,7 +116,7 @@ class RedisBackend(Backend):
 
     def post(self, messages: Sequence[tuple[bytes, bytes]]) -> None:
         fields = [field for box, message in messages for field in (_BOX + box, message)]
-        self._change("post", limits.BOX_MESSAGES, *fields, lifetime=_BOX_SECONDS)
+        self._write("post", limits.BOX_MESSAGES, *fields, lifetime=_BOX_SECONDS)
 
     def receive(self, box: bytes, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         if not (match := re.fullmatch(r"(\d{1,19})-(\d{1,19})", cursor or "0-0", re.ASCII)):
@@ -127,10 +129,8 @@ class RedisBackend(Backend):
                     return cursor, []
         return entries[-1][0].decode(), [fields[1] for _, fields in entries]
 
-    def purge(self, prefix: bytes) -> None:
-        for kind in (_VALUE, _BOX):
-            while self._change("purge", kind + prefix)[1]:
-                pass
+    def purge(self, prefix: bytes) -> bool:
+        return bool(self._change("purge", prefix)[1])
 
     def keep(self, name: bytes, *, is_prefix: bool) -> None:
         (self._kept_prefixes if is_prefix else self._kept_keys).add(name)
@@ -201,6 +201,17 @@ class RedisBackend(Backend):
     def _query(self, connection: RedisConnection, operation: str, *arguments: Argument) -> Any:
         send = functools.partial(connection.run, operation, self._lifetime, arguments)
         return self._pool.exchange(connection, lambda _, timeout: send(timeout))
+
+    def _write(self, operation: str, *arguments: Argument, lifetime: int = 0) -> Any:
+        """A change that takes room. What is being purged does not count against it."""
+        change = functools.partial(self._change, operation + ("" if self._reserve else "?"), *arguments)
+        try:
+            return change(lifetime=lifetime)
+        except Full:
+            with self._pool.borrow() as connection:
+                while self._query(connection, "make_room"):
+                    pass
+        return change(lifetime=lifetime)
 
     def _change(self, operation: str, *arguments: Argument, lifetime: int = 0) -> Any:
         with self._pool.borrow() as connection:

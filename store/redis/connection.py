@@ -45,6 +45,10 @@ def tls_context(settings: RedisSettings) -> ssl.SSLContext:
     return context
 
 
+class Full(StoreError):
+    """Redis is at its maxmemory."""
+
+
 class _GivenSocketConnection(redis.Connection):
     """redis-py's connection, over a socket that we have opened."""
 
@@ -181,7 +185,7 @@ class RedisConnection(Connection):
         if isinstance(error, kinds.ConnectionError) or any(mark in text for mark in _TRANSIENT):
             return OSError(errno.ECONNRESET, text)
         if "maxmemory" in text:
-            return StoreError(f"{store} is full; delete keys that are no longer needed, or raise maxmemory")
+            return Full(f"{store} is full; delete keys that are no longer needed, or raise maxmemory")
         if "DB index" in text:
             return StoreError(f"{store} has no database {self._settings.database}; choose a lower number")
         return StoreError(f"{store} answered: {text}. dlaunch needs Redis 6.2 or later, not in cluster mode")

@@ -1,14 +1,22 @@
 -- The store's operations. Redis runs each atomically, so no key is ever seen without its expiry.
 --
--- KEYS: the index, a sorted set of the names of all values and boxes, by which a prefix is found.
+-- KEYS: the index, a sorted set of the names of all values, boxes and waits, by which a prefix is found.
 -- ARGV: the operation, the lifetime in ms of the value or box that it writes, then its own arguments.
 -- A change begins its own with its session's key, its number in the session, and the number of this try.
--- Where something is freed, that is the first write: only then does a full Redis let a script go on.
+-- An operation whose name ends in "?" is one that a full Redis may refuse.
 
 local index, lifetime = KEYS[1], tonumber(ARGV[2])
 local call = redis.call
 local SESSION_MS, WAIT_MS, BATCH = 3600000, 120000, 500
 local WAKEUP = '\255bell'
+local KINDS = {'dlaunch:value:', 'dlaunch:box:', 'dlaunch:barrier:'}
+local PURGES = index .. '\255purges' -- the prefixes of which some batches are left
+local operation, refusable = ARGV[1]:match('^(.-)(%??)$')
+
+-- Redis holds a script to maxmemory only at its first write, and never refuses a deletion.
+local function pass_limit()
+  call('DEL', index .. '\255nothing')
+end
 
 local function now_ms()
   local time = call('TIME')
@@ -26,7 +34,7 @@ local function add_to_index(key)
       if call('EXISTS', name) == 0 then call('ZREM', index, name) end
     end
   end
-  extend(index, lifetime)
+  extend(index, math.max(lifetime, WAIT_MS))
 end
 
 -- A key's wake-up stream exists only while somebody may wait. Returns the position to wait from.
@@ -34,6 +42,7 @@ local function watch(stream)
   local last = call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
   local position = last and last[1] or call('XADD', stream, '*', '', '')
   call('PEXPIRE', stream, WAIT_MS)
+  add_to_index(stream)
   return position
 end
 
@@ -55,6 +64,23 @@ end
 local function names_under(prefix, after)
   return call('ZRANGEBYLEX', index, after == '' and '[' .. prefix or '(' .. after, '(' .. prefix .. '\255',
     'LIMIT', 0, BATCH)
+end
+
+local function purge_batch(prefix)
+  for _, kind in ipairs(KINDS) do
+    local names = names_under(kind .. prefix, '')
+    if #names > 0 then
+      call('UNLINK', unpack(names))
+      call('ZREM', index, unpack(names))
+    end
+    if #names == BATCH then
+      call('SADD', PURGES, prefix)
+      call('PEXPIRE', PURGES, WAIT_MS)
+      return 'more'
+    end
+  end
+  call('SREM', PURGES, prefix)
+  return ''
 end
 
 -- These may be repeated freely.
@@ -85,9 +111,17 @@ end
 function queries.renew_prefix(prefix, after, turn)
   if after == '' and not call('SET', prefix .. '\255renewed', '', 'NX', 'PX', turn) then return false end
   local names = names_under(prefix, after)
-  for _, name in ipairs(names) do extend(name, lifetime) end
+  for _, name in ipairs(names) do
+    if name:sub(-#WAKEUP) ~= WAKEUP then extend(name, lifetime) end
+  end
   extend(index, lifetime)
   return names[BATCH] or false
+end
+
+-- Goes on with a purge that another client has begun. Returns whether there was one.
+function queries.make_room()
+  local prefix = call('SRANDMEMBER', PURGES)
+  return prefix and purge_batch(prefix) and 1
 end
 
 -- These return 'ok' and a string if they have taken effect, and otherwise another word and its details.
@@ -124,12 +158,7 @@ function changes.delete(key)
 end
 
 function changes.purge(prefix)
-  local names = names_under(prefix, '')
-  if #names > 0 then
-    call('UNLINK', unpack(names))
-    call('ZREM', index, unpack(names))
-  end
-  return {'ok', #names == BATCH and 'more' or ''}
+  return {'ok', purge_batch(prefix)}
 end
 
 function changes.post(most)
@@ -167,22 +196,27 @@ function changes.barrier(key, rank, size, stay)
     notify(key)
     return {'ok', ''}
   end
-  if stay ~= '0' then return {'wait', watch(key .. WAKEUP)} end
+  if stay ~= '0' then
+    call('ZADD', index, 0, key, 0, waiting)
+    return {'wait', watch(key .. WAKEUP)}
+  end
   local came = call('HLEN', key) <= tonumber(size) and call('HKEYS', key) or call('ZRANGE', waiting, 0, -1)
   call('ZREM', waiting, rank)
   if call('EXISTS', waiting) == 0 then call('DEL', key) end
   return {'late', came}
 end
 
-if queries[ARGV[1]] then return queries[ARGV[1]](ARGV[3], ARGV[4], ARGV[5]) end
+if refusable == '' then pass_limit() end
+if queries[operation] then return queries[operation](ARGV[3], ARGV[4], ARGV[5]) end
 
 local session, number, sending = ARGV[3], ARGV[4], ARGV[5]
 local known = call('HMGET', session, 'applied', 'reply', 'sending')
 if known[1] == number then return {'ok', known[2]} end
 -- It was held up on a connection that its sender has given up, and a later one has overtaken it.
 if known[3] and tonumber(known[3]) > tonumber(sending) then return {'overtaken'} end
-local result = changes[ARGV[1]](ARGV[6], ARGV[7], ARGV[8], ARGV[9])
+local result = changes[operation](ARGV[6], ARGV[7], ARGV[8], ARGV[9])
 if result.err then return result end
+if result[1] ~= 'ok' then pass_limit() end
 call('HSET', session, 'sending', sending)
 if result[1] == 'ok' then remember(session, number, result[2]) else call('PEXPIRE', session, SESSION_MS) end
 return result

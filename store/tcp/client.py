@@ -17,9 +17,10 @@ from dlaunch.store.tcp.protocol import Code
 
 
 class TcpBackend(Backend):
-    def __init__(self, address: StoreAddress, token: str, timeout: float) -> None:
+    def __init__(self, address: StoreAddress, token: str, timeout: float, *, reserve: bool) -> None:
         self._address = address
-        self._pool = Pool(address, timeout, functools.partial(TcpConnection, address, Credentials(token)))
+        credentials = Credentials(token, reserve=reserve)
+        self._pool = Pool(address, timeout, functools.partial(TcpConnection, address, credentials))
 
     def __str__(self) -> str:
         return str(self._address)
@@ -61,8 +62,8 @@ class TcpBackend(Backend):
             return cursor, []
         return following.decode(), messages
 
-    def purge(self, prefix: bytes) -> None:
-        self._request(Code.PURGE, (prefix,))
+    def purge(self, prefix: bytes) -> bool:
+        return self._request(Code.PURGE, (prefix,))[1] == [b"1"]
 
     def keep(self, name: bytes, *, is_prefix: bool) -> None:
         """Nothing expires here."""

@@ -35,8 +35,9 @@ _FIRST_READ_BYTES = 448  # Python allocates this much without malloc
 class Credentials:
     """What a client's connections share: its token, and which server they have reached."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, *, reserve: bool = False) -> None:
         self.token = token
+        self.session_mark = protocol.RESERVE_MARK if reserve else b""
         self.instance: bytes | None = None
 
 
@@ -47,7 +48,9 @@ class TcpConnection(Connection):
         super().__init__(address, closed)
         self._credentials = credentials
         self._token = credentials.token
-        self._session = os.urandom(protocol.NONCE_BYTES)
+        self._session = credentials.session_mark + os.urandom(
+            protocol.NONCE_BYTES - len(credentials.session_mark)
+        )
         self._parser = protocol.Parser()
         self._poll = select.poll()
 

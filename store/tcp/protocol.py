@@ -22,6 +22,7 @@ HANDSHAKE_FRAME_BYTES = 256
 REQUEST_FRAME_BYTES = 2 * limits.VALUE_BYTES + (64 << 10)  # compare_set carries two values
 REPLY_FRAME_BYTES = 1 << 62  # a proven server sends only what was asked for
 NONCE_BYTES = 16
+RESERVE_MARK = b"\xffRSV"  # a session whose name begins so may use the reserve
 
 _NAME = b"dlaunch-store "
 _GREETING_BYTES = 32
@@ -55,7 +56,7 @@ class Code:
     COMPARE_SET: Final = 22  # key, value, expected unless absent
     DELETE: Final = 23  # key -> b"1" if it existed
     POST: Final = 24  # box, message, box, message...
-    PURGE: Final = 25  # prefix
+    PURGE: Final = 25  # prefix -> b"1" if more is left
 
     OK: Final = 64
     MISSING: Final = 65  # positions of keys, or ranks, as ranges: start, stop, start, stop...

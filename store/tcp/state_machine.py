@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dlaunch.store import errors, limits
 from dlaunch.store.errors import ProtocolError, StoreError
 from dlaunch.store.tcp.keyspace import Keyspace
-from dlaunch.store.tcp.protocol import Code
+from dlaunch.store.tcp.protocol import RESERVE_MARK, Code
 
 _LONGEST_MILLISECONDS = int(limits.WAIT_SECONDS + 1) * 1000  # the client rounds up
 
@@ -25,10 +25,11 @@ _LONGEST_MILLISECONDS = int(limits.WAIT_SECONDS + 1) * 1000  # the client rounds
 class Session:
     """One client's sequence of requests, across its connections."""
 
-    __slots__ = ("applied", "applied_reply", "name", "sequence", "wait")
+    __slots__ = ("applied", "applied_reply", "name", "reserve", "sequence", "wait")
 
     def __init__(self, name: bytes) -> None:
         self.name = name
+        self.reserve = limits.RESERVE_BYTES if name.startswith(RESERVE_MARK) else 0
         self.sequence = 0
         self.applied = -1
         self.applied_reply: Sequence[bytes] = ()
@@ -124,13 +125,13 @@ class StateMachine:
 
     def _set(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         key, value = fields
-        self._keyspace.set(key, value)
+        self._keyspace.set(key, value, session.reserve)
         self._wake(key)
         self._applied(session)
 
     def _add(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         key, amount = fields
-        total = self._keyspace.add(key, int(amount))
+        total = self._keyspace.add(key, int(amount), session.reserve)
         self._wake(key)
         self._applied(session, total)
 
@@ -146,12 +147,11 @@ class StateMachine:
         self._applied(session, b"%d" % self._keyspace.delete(fields[0]))
 
     def _purge(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
-        self._keyspace.purge(fields[0])
-        self._applied(session)
+        self._applied(session, b"%d" % self._keyspace.purge(fields[0]))
 
     def _post(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         boxes = fields[::2]
-        self._keyspace.post(list(zip(boxes, fields[1::2], strict=True)), now)
+        self._keyspace.post(list(zip(boxes, fields[1::2], strict=True)), now, session.reserve)
         for box in dict.fromkeys(boxes):
             for wait in list(self._box_waits.get(box, ())):
                 if self._deliver(wait.session, box, wait.number, now):

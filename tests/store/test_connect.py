@@ -12,14 +12,6 @@ from dlaunch.store.tcp.protocol import Code
 
 
 @pytest.fixture
-def closed_port(stack):
-    reserved = stack.enter_context(socket.socket())
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reserved.bind(("127.0.0.1", 0))
-    return reserved.getsockname()[1]
-
-
-@pytest.fixture
 def other_server(stack, threads):
     """Starts a server that says each of its lines after hearing something."""
 

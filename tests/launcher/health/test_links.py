@@ -30,13 +30,6 @@ def listener():
         yield listener
 
 
-@pytest.fixture
-def closed_port():
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
 def reach(port, secret="secret", timeout=LONG_TIMEOUT):
     return probe("a", "b", ("127.0.0.1", port), secret, bandwidth=False, timeout=timeout)
 
