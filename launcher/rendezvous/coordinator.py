@@ -287,7 +287,7 @@ class Coordinator:
         if self._failures.failed:
             self._cause_due = self._cause_due or now + WAIT_FOR_CAUSE
             known = self._failures.has_cause
-            if known or now >= self._cause_due or not self._busy:
+            if known or self._failures.timed_out or now >= self._cause_due or not self._busy:
                 halt = Halt(signal.SIGTERM, config.failure_grace, after_failure=True, inquire=not known)
                 saving = any(last.status.saving for last in self._roster)
                 self._halt(dataclasses.replace(halt, saving=saving), now)

@@ -236,10 +236,10 @@ class Member:
     # From this node
 
     def rank_failed(self, failure: Failure) -> None:
-        by_rank = {(known.rank, known.blame == "cut-short"): known for known in self.status.failures}
-        if failure.blame in ("victim", "peer-gone") and len(by_rank) >= _DETAILED_FAILURES:
+        by_rank = {known.key: known for known in self.status.failures}
+        if failure.blame in ("victim", "peer-gone", "timed-out") and len(by_rank) >= _DETAILED_FAILURES:
             failure = dataclasses.replace(failure, detail="", message=failure.message[:80])
-        by_rank[failure.rank, failure.blame == "cut-short"] = failure
+        by_rank[failure.key] = failure
         self._update(failures=list(by_rank.values()))
         if failure.blame == "cause" and self._halt is None:
             grace = self._config.failure_grace
