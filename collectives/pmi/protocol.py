@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
@@ -49,6 +50,8 @@ class Responder:
         self._kvsname, self._size, self._on_barrier, self._on_abort = kvsname, size, on_barrier, on_abort
         self.values: dict[str, str] = {}
         self.unpublished: dict[str, str] = {}
+        self.starts: Counter[int] = Counter()  # by rank: a shell script may run several MPI programs in turn
+        self.running: set[int] = set()  # the ranks that have begun MPI_Init, and not ended MPI_Finalize
         # Which ranks share a node. Without this, MPICH compares host names.
         mapping = "(vector," + ",".join(f"({first},{nodes},{nproc})" for first, nodes, nproc in layout) + ")"
         if len(mapping) <= _MAPPING_LIMIT:
@@ -62,6 +65,8 @@ class Responder:
     def _answer(self, rank: int, request: dict[str, str]) -> str:
         match request.get("cmd"):
             case "init":
+                self.starts[rank] += 1
+                self.running.add(rank)
                 refused = int(request.get("pmi_version") != "1")
                 return f"response_to_init pmi_version=1 pmi_subversion=1 rc={-refused}"
             case "get_maxes":
@@ -83,6 +88,7 @@ class Responder:
             case "barrier_in":
                 self._on_barrier(rank)
             case "finalize":
+                self.running.discard(rank)
                 return "finalize_ack rc=0"
             case "abort":
                 code = request.get("exitcode", "")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from dlaunch.collectives.pmi.protocol import BARRIER_OUT, LINE_LIMIT, Block, Responder
 
+INIT, FINALIZE = "MPI_Init", "MPI_Finalize"
+
 
 @dataclass(frozen=True)
 class PmiHooks:
@@ -17,18 +19,45 @@ class PmiHooks:
     on_barrier: Callable[[dict[str, str]], None]
     on_abort: Callable[[int, int], None]  # the rank, and its code
     on_broken_barrier: Callable[[], None] = lambda: None  # some wait in it, and another has hung up
+    on_finalize: Callable[[], None] = lambda: None  # a rank has begun to wait in MPI_Finalize
 
 
 class PmiServer:
     """For `served` of the job's `size` ranks."""
 
     def __init__(self, kvsname: str, size: int, served: int, blocks: list[Block], hooks: PmiHooks) -> None:
-        self._served, self._hooks = served, hooks
+        self._size, self._served, self._hooks = size, served, hooks
         self._responder = Responder(kvsname, size, blocks, self._enter_barrier, hooks.on_abort)
         self._loop = asyncio.get_running_loop()
         self._sockets: dict[int, socket.socket] = {}
         self._one_has_left = False
+        self._has_met = False  # in a barrier, since MPI was last started
+        self._excused: set[int] = set()
         self.waiting: dict[int, float] = {}  # the ranks in the barrier, and since when
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._responder.starts)
+
+    def call_of(self, rank: int) -> str:
+        """INIT or FINALIZE, if the rank waits there for others.
+
+        MPICH starts through shared memory within a node, which needs all its ranks, and through a barrier
+        between nodes. It ends with a barrier.
+        """
+        starts = self._responder.starts
+        if starts[rank] > (min(starts.values()) if len(starts) == self._served else 0):
+            return INIT
+        if rank not in self.waiting:
+            return ""
+        needs_other_nodes = self._served < self._size and not self._has_met
+        return INIT if self._responder.unpublished or needs_other_nodes else FINALIZE
+
+    def excuse(self, rank: int) -> None:
+        """It has ended without MPI_Finalize. The others' barrier there need not wait for it."""
+        if rank in self._responder.running and rank not in self.waiting:
+            self._excused.add(rank)
+            self._check_barrier()
 
     def attach(self, rank: int, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -38,7 +67,7 @@ class PmiServer:
     def release(self, values: Mapping[str, str]) -> None:
         """End the barrier. `values` are what the ranks of other servers have put."""
         self._responder.values.update(values)
-        waiting, self.waiting = self.waiting, {}
+        waiting, self.waiting, self._has_met = self.waiting, {}, True
         for rank in waiting:
             self._reply(rank, BARRIER_OUT)
 
@@ -63,6 +92,7 @@ class PmiServer:
         for line in lines:
             if reply := self._responder.reply(rank, line):
                 self._reply(rank, reply)
+        self._has_met &= bool(self._responder.running)
         if not data or len(buffer) > LINE_LIMIT:
             self.hang_up(rank)
         if self._one_has_left and 0 < len(self.waiting) < self._served:
@@ -75,6 +105,11 @@ class PmiServer:
 
     def _enter_barrier(self, rank: int) -> None:
         self.waiting[rank] = self._loop.time()
-        if len(self.waiting) == self._served:
+        if self.call_of(rank) == FINALIZE:
+            self._hooks.on_finalize()
+        self._check_barrier()
+
+    def _check_barrier(self) -> None:
+        if len(self.waiting) + len(self._excused) == self._served:
             put, self._responder.unpublished = self._responder.unpublished, {}
             self._hooks.on_barrier(put)

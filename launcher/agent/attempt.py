@@ -16,6 +16,7 @@ from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.store_host import StoreHost
+from dlaunch.launcher.agent.supervisor import ExitHandlersRan, RankExited, SupervisorInput
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.child.channel import STATE_FD
 from dlaunch.launcher.commits.service import CommitService
@@ -54,12 +55,14 @@ class Attempt:
     _manager: ProcessManager | None = None
 
     def __init__(self, services: AgentServices, assignment: Assignment, tasks: Tasks) -> None:
-        self._services, self._config, self._tasks = services, services.config, tasks
+        self._services, self._config = services, services.config
+        self.tasks = tasks  # they last until all nodes' ranks have ended
         self.assignment, self.host = assignment, services.host
         self.ranks: dict[int, Rank] = {}
         self.began = asyncio.get_running_loop().time()
         self.oom = OomWatch()
         self.is_stopping = False
+        self.one_has_left = asyncio.Event()
         self._stdin: TerminalRelay | None = None
         self._error_folder = ""
         self._closed = threading.Event()
@@ -81,8 +84,9 @@ class Attempt:
             facts.shm_prefix,
             assignment,
             self._config.nproc,
-            self._tasks,
+            self.tasks,
             on_abort=lambda rank, code: self.ranks[rank].aborted(code),
+            on_finalize=self.one_has_left.set,
             on_error=self._fail,
         )
         services.spawner.own_shared_memory([facts.shm_prefix, *self._manager.shm_prefixes])
@@ -112,6 +116,8 @@ class Attempt:
         )
         if config.device_notice:
             yield Notice(config.device_notice)
+        if config.check_collectives and assignment.attempt == 0:
+            yield Notice(rank_env.unchecked_calls(config))
         if preloader.problem and (config.verbose or not config.preload.auto):
             dropped = [name for name in preloader.choice.packages if name not in preloaded]
             yield Notice(f"not preloading {', '.join(dropped)}: {preloader.problem}")
@@ -131,7 +137,9 @@ class Attempt:
         assert self._manager, "the attempt is prepared"
         config, services, assignment = self._config, self._services, self.assignment
         local_rank = number - assignment.first_rank
-        rank = self.ranks[number] = Rank(number, self.host, self.log_path(number), self.oom, services.post)
+        rank = self.ranks[number] = Rank(
+            number, self.host, self.log_path(number), self.oom, self._hear, self.ranks, self.uses_mpi
+        )
         env, fds = self._manager.attach(number)
         env |= rank_env.rank_environment(config, assignment, self._facts, local_rank)
         fds[STATE_FD] = services.commits.attach(number)
@@ -145,9 +153,21 @@ class Attempt:
             fds[stream] = rank.open_stream(services.console, stream, route, has_stdin=number == 0)
         if config.program.is_python:
             fds |= rank.open_monitor(services.spawner.preloader.hear)
+        if rank.monitor:
+            rank.monitor.mpi_call = lambda: self.mpi_call(number)
         services.spawner.spawn_rank(rank, env, fds)
         for fd in fds.values():
             os.close(fd)
+
+    def _hear(self, event: SupervisorInput) -> None:
+        if isinstance(event, ExitHandlersRan):
+            self.one_has_left.set()
+        elif isinstance(event, RankExited) and event.failure is None:
+            self.one_has_left.set()
+            # MPI_Finalize is not a Python script's own duty, so `os._exit(0)` at its end is no fault.
+            if self._manager and self._config.program.is_python:
+                self._manager.excuse(event.rank)
+        self._services.post(event)
 
     def _error_file(self, rank: Rank) -> str:
         """For torch's `@record`: beside the log, or in a temporary folder that stays only if it is used."""
@@ -171,8 +191,12 @@ class Attempt:
     def log_path(self, rank: int) -> str:
         return routing.log_path(self._config, self.assignment, rank)
 
-    def starts_mpi_since(self, rank: int) -> float | None:
-        return self._manager.waiting_since(rank) if self._manager else None
+    def uses_mpi(self) -> bool:
+        return bool(self._manager and self._manager.is_used())
+
+    def mpi_call(self, rank: int) -> str:
+        """MPI_Init or MPI_Finalize, if the rank now waits there for the others."""
+        return self._manager.call_of(rank) if self._manager else ""
 
     def release_stdin(self) -> None:
         if self._stdin:

@@ -30,8 +30,14 @@ class ProcessManager(Protocol):
     def attach(self, rank: int) -> tuple[dict[str, str], dict[int, int]]:
         """The rank's variables, and its descriptors as {its number: ours}, which the caller closes."""
 
-    def waiting_since(self, rank: int) -> float | None:
-        """When the rank began to wait for the others, if it does now."""
+    def is_used(self) -> bool:
+        """Has any rank begun to start MPI?"""
+
+    def call_of(self, rank: int) -> str:
+        """MPI_Init or MPI_Finalize, if the rank now waits there for the others."""
+
+    def excuse(self, rank: int) -> None:
+        """It has ended well. Let the others finalize without it."""
 
     def close(self) -> None: ...
 
@@ -67,6 +73,7 @@ class PmiManager:
         tasks: Tasks,
         *,
         on_abort: Callable[[int, int], None],
+        on_finalize: Callable[[], None],
         on_error: Callable[[str], None],
     ) -> None:
         self._assignment, self._nproc, self._on_error = assignment, nproc, on_error
@@ -75,7 +82,7 @@ class PmiManager:
         blocks = [
             (first, nodes, each) for first, (nodes, each) in zip(firsts, assignment.layout, strict=False)
         ]
-        hooks = PmiHooks(lambda put: tasks.start(self._pass_barrier(put)), on_abort)
+        hooks = PmiHooks(lambda put: tasks.start(self._pass_barrier(put)), on_abort, on_finalize=on_finalize)
         self._server = PmiServer(kvsname, assignment.world_size, nproc, blocks, hooks)
         self.shm_prefixes = segment_prefixes(kvsname)
 
@@ -85,8 +92,14 @@ class PmiManager:
         variables = rank_env.pmi_variables(self._assignment, rank - self._assignment.first_rank, self._nproc)
         return variables, {PMI_FD: theirs.detach()}
 
-    def waiting_since(self, rank: int) -> float | None:
-        return self._server.waiting.get(rank)
+    def is_used(self) -> bool:
+        return self._server.is_used
+
+    def call_of(self, rank: int) -> str:
+        return self._server.call_of(rank)
+
+    def excuse(self, rank: int) -> None:
+        self._server.excuse(rank)
 
     def close(self) -> None:
         self._exchange.cancelled.set()

@@ -43,6 +43,7 @@ class RankMonitor:
         self._asked = self._loop.time()
         self._sample: ChildMessage = {}
         self.pid = 0
+        self.mpi_call: Callable[[], str] = str  # where the process manager sees it wait
         self.finished = False  # with the script
         self.stack: list[Frame] = []
         self.collective = ""
@@ -60,6 +61,12 @@ class RankMonitor:
     def handling(self) -> ChildMessage | None:
         """The exception that the main thread was in the middle of, at the last sample."""
         return self._sample.get("handling") if self._answered.is_set() else None
+
+    @property
+    def threads(self) -> ChildMessage:
+        """What they were doing at the last sample: see child/threads.py."""
+        threads: ChildMessage = self._sample.get("threads", {})
+        return threads
 
     @property
     def silent_for(self) -> float:

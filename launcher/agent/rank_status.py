@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 
+from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.child import system
@@ -52,9 +53,11 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
     collective, since = (
         (monitor.collective, monitor.waiting_since) if monitor and state == "waiting" else ("", now)
     )
-    starting_mpi = attempt.starts_mpi_since(rank.number)
-    if starting_mpi is not None and not collective and state not in ("exited", "finishing"):
-        state, collective, since = "waiting", "MPI_Init", max(starting_mpi, attempt.began)
+    mpi_call = attempt.mpi_call(rank.number)
+    if mpi_call == FINALIZE and state != "exited":
+        state, collective, since = "finishing", "", now
+    elif mpi_call and not collective and state not in ("exited", "finishing"):
+        state, collective, since = "waiting", mpi_call, attempt.began
     return RankView(
         rank.number,
         attempt.host,

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from . import channel, system
+from . import channel, system, threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class RankProbe:
             "mpi": "mpi4py.MPI" in sys.modules,
             "on_device": on_device,
             "stack": _frames(sys._current_frames().get(self._main)),
+            "threads": threads.survey(self._main),
             "handling": self._describe(error) if isinstance(error, Exception) else None,
         }
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from dlaunch import collectives, launcher
+from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.views import Frame
 
 _RUNNERS = tuple(os.path.join(launcher.__path__[0], folder, "") for folder in ("child", "api"))
@@ -120,4 +121,4 @@ def render(stack: Sequence[Frame], limit: int | None = None) -> list[str]:
         lines.append(f'File "{frame.file}", line {frame.line}, in {frame.function}')
         lines += [f"  {frame.text}"] if frame.text else []
         previous = at
-    return lines
+    return [formatting.printable(line) for line in lines]

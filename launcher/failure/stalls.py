@@ -63,7 +63,7 @@ def explain(ranks: Sequence[RankView]) -> Failure:
 
 
 def _names(group: Sequence[RankView]) -> str:
-    hosts = list(dict.fromkeys(rank.host for rank in group))
+    hosts = list(dict.fromkeys(formatting.printable(rank.host) for rank in group))
     return f"{formatting.ranks(rank.rank for rank in group)} on {formatting.some(hosts, limit=3)}"
 
 
