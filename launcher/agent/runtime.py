@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from dlaunch.collectives.ports import Ports
 from dlaunch.launcher import events
+from dlaunch.launcher.agent import inquiry
 from dlaunch.launcher.agent import interface as io
 from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
@@ -239,7 +240,7 @@ class NodeRuntime:
         if attempt := self._status.attempt:
             attempt.is_stopping = True
             if halt.inquire:
-                await asyncio.gather(*(rank.inquire() for rank in attempt.ranks.values()))
+                await inquiry.inquire(attempt)
         await self._spawner.count_processes()
         self._inbox.post(StopPrepared(halt, await self._signals.ranks_lack(halt.signal)))
 
