@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 import errno
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from dlaunch.launcher import formatting
 from dlaunch.launcher.output.screen import Screen
 from dlaunch.launcher.output.writer import HIGH_WATER, Writer
 
@@ -30,8 +32,11 @@ class Console:
         self._screens[STDERR] = self._screens[STDOUT] if shared else Screen(os.isatty(STDERR))
         self._writers[STDERR] = self._writers[STDOUT] if shared else self._new_writer()
         self._files = self._new_writer()
+        self._logs: defaultdict[str, Screen] = defaultdict(lambda: Screen(terminal=False))
         self._all_writers = {*self._writers.values(), self._files}
         self.on_interrupted: dict[int, Callable[[], None]] = {}  # by stream: redraw a prompt
+        # Directly, or through a launcher. The others keep every byte.
+        self.reaches_terminal = [stream for stream in (STDOUT, STDERR) if self.is_terminal(stream)]
 
     def is_terminal(self, stream: int) -> bool:
         return self._screens[stream].terminal
@@ -39,7 +44,7 @@ class Console:
     # dlaunch's own words
 
     def say(self, text: str, *, alarm: bool = False) -> None:
-        head, *rest = f"dlaunch: {text}".split("\n")
+        head, *rest = formatting.own_lines(text)
         if alarm and self.is_terminal(STDERR) and not os.environ.get("NO_COLOR"):
             head = f"{_RED}{head}{_PLAIN}"
         self.lines(STDERR, None, b"", [line.encode(errors="backslashreplace") for line in (head, *rest)])
@@ -48,11 +53,13 @@ class Console:
         """On a terminal, a line that the next output replaces."""
         if text or self._screens[STDERR].holds(self):
             width = os.get_terminal_size(STDERR).columns or 80
-            self.open_line(STDERR, self, f"dlaunch: {text}"[: width - 1].encode() if text else b"")
+            self.open_line(
+                STDERR, self, f"dlaunch: {formatting.printable(text)}"[: width - 1].encode() if text else b""
+            )
 
-    def relay(self, stream: int, lines: Sequence[bytes]) -> None:
-        """For a launcher that takes these lines out again, so a progress bar is not ended for them."""
-        self._writers[stream].write(stream, self._screens[stream].lines_over(lines))
+    def relay(self, stream: int, message: bytes) -> None:
+        """For a launcher that takes it out again, so an open line is not ended for it."""
+        self._writers[stream].write(stream, message)
 
     # The ranks' output
 
@@ -60,6 +67,13 @@ class Console:
         self._writers[stream].write(stream, self._screens[stream].lines(source, prefix, lines))
         for redraw in self.on_interrupted.values():
             redraw()
+
+    def append(self, stream: int, source: object, prefix: bytes, data: bytes) -> None:
+        self._writers[stream].write(stream, self._screens[stream].append(source, prefix, data))
+
+    def end_line(self, stream: int, source: object) -> None:
+        if self._screens[stream].holds(source):
+            self.append(stream, source, b"", b"\n")
 
     def open_line(self, stream: int, source: object, text: bytes) -> None:
         if data := self._screens[stream].open_line(source, text):
@@ -70,8 +84,12 @@ class Console:
             if screen.terminal:
                 screen.line_was_ended()
 
-    def log(self, path: str, data: bytes | None) -> None:
-        self._files.write(path, data)
+    def log(self, path: str, source: object, data: bytes, prefix: bytes = b"") -> None:
+        """Without data, it only creates the file."""
+        self._files.write(path, data and self._logs[path].append(source, prefix, data))
+
+    def close_log(self, path: str) -> None:
+        self._files.write(path, None)
 
     # Back-pressure
 

@@ -11,7 +11,31 @@ _TAIL_WIDTH = 400
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
+class LineBuffer:
+    """For a pipe or a file: every byte comes out, and an unfinished line only if it is taken or too long."""
+
+    def __init__(self, *, splits: bool = False) -> None:
+        self._splits = splits  # end a line that is too long, rather than leave it open
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        """At most MAX_LINE bytes at a time."""
+        held = self._held
+        held += data
+        if self._splits and len(held) > MAX_LINE and held.find(b"\n", 0, MAX_LINE + 1) < 0:
+            held[MAX_LINE:MAX_LINE] = b"\n"
+        whole = held.rfind(b"\n") + 1
+        return self.take(None if len(held) - whole > MAX_LINE else whole)
+
+    def take(self, count: int | None = None) -> bytes:
+        taken = bytes(self._held[:count])
+        del self._held[:count]
+        return taken
+
+
 class LineSplitter:
+    """The lines as a terminal would leave them."""
+
     def __init__(self) -> None:
         self._rest = b""
         self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)

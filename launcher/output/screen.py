@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 _ERASE = b"\r\x1b[K"
+_BEFORE_FRAME = re.compile(rb"(?<=\r)(?=[^\r])")
 
 
 class Screen:
     """One line at a time may stand open: a prompt or a progress bar. Methods return the bytes to write.
 
-    When another source interrupts it, a terminal has it erased and a file has it ended. Either way it
-    is written again from its start, so that it appears whole.
+    When another source interrupts it, a terminal has it erased and a file has it ended. What came through
+    `open_line` is then written again from its start, so that it appears whole. `append` repeats nothing.
     """
 
     def __init__(self, terminal: bool) -> None:
@@ -24,9 +26,16 @@ class Screen:
         self._owner, self._shown = None, b""
         return (b"\n" + prefix).join([first, *lines[1:]]) + b"\n"
 
-    def lines_over(self, lines: Sequence[bytes]) -> bytes:
-        """In place of the open line, whoever holds it."""
-        return self.lines(self._owner, b"", lines)
+    def append(self, source: object, prefix: bytes, data: bytes) -> bytes:
+        """All of `data`, which may begin and end within a line."""
+        opening = b"" if self._owner is source else self._replace_open_line(source, prefix)
+        self._owner, self._shown = None if data.endswith(b"\n") else source, b""
+        if not prefix:
+            return opening + data
+        lines = data.removesuffix(b"\n").split(b"\n")
+        if b"\r" in data:  # a progress bar that begins each frame with it would overwrite its prefix
+            lines = [prefix.join(_BEFORE_FRAME.split(line)) if line[:1] == b"\r" else line for line in lines]
+        return opening + (b"\n" + prefix).join(lines) + (b"" if self._owner else b"\n")
 
     def open_line(self, source: object, text: bytes) -> bytes:
         data = self._replace_open_line(source, text)

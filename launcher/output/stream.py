@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Callable
 
 from dlaunch.launcher.output.console import Console
-from dlaunch.launcher.output.lines import LineSplitter
+from dlaunch.launcher.output.lines import LineBuffer, LineSplitter
 
 _READ = 1 << 16
 # An unfinished line that has stood this long is shown, if it is a progress bar or could be a prompt.
@@ -35,13 +36,17 @@ class RankStream:
         self._excerpt_log, self._excerpts = excerpt_log, excerpts
         self._loop = asyncio.get_running_loop()
         self._splitter = LineSplitter()
+        self._is_exact = stream not in console.reaches_terminal
+        self._for_console, self._for_logs = LineBuffer(splits=bool(prefix)), LineBuffer()
+        self._source = object()  # the console remembers it for as long as its last line is open
         self._timer: asyncio.TimerHandle | None = None
         self._showing = False
         self.last_output = 0.0
+        self.is_repeat: Callable[[bytes], bool] | None = None  # of a line that the console is spared
         os.set_blocking(fd, False)
         self._resume()
         for path in filter(None, (log, excerpt_log)):
-            console.log(path, b"")
+            console.log(path, self._source, b"")
         if has_stdin and console.is_terminal(stream):
             console.on_interrupted[stream] = self._show_unfinished_soon
 
@@ -84,19 +89,39 @@ class RankStream:
             self._finish()
             return False
         self.last_output = self._loop.time()
-        self._emit(self._splitter.feed(data))
+        self._feed(data)
         self._show_unfinished_soon()
         return True
 
-    def _emit(self, lines: list[bytes]) -> None:
-        if lines and self._log:
-            self._console.log(self._log, b"\n".join(lines) + b"\n")
-        if self._excerpt_log:
-            picked = (line for line in lines if any(text in line for text in self._excerpts))
-            self._console.log(self._excerpt_log, b"".join(self._prefix + line + b"\n" for line in picked))
-        if lines and self._shown:
+    def _feed(self, data: bytes) -> None:
+        self._show_lines(self._splitter.feed(data))
+        if self._shown and self._is_exact:
+            self._show_bytes(self._for_console.feed(data))
+        if self._log or self._excerpt_log:
+            self._write_logs(self._for_logs.feed(data))
+
+    def _show_lines(self, lines: list[bytes]) -> None:
+        if self._shown and not self._is_exact and (lines := self._without_repeats(lines)):
             self._showing = False
-            self._console.lines(self._stream, self, self._prefix, lines)
+            self._console.lines(self._stream, self._source, self._prefix, lines)
+
+    def _show_bytes(self, data: bytes) -> None:
+        if self.is_repeat:
+            *lines, rest = data.split(b"\n")
+            data = b"\n".join([*self._without_repeats(lines), rest])
+        if data:
+            self._console.append(self._stream, self._source, self._prefix, data)
+
+    def _without_repeats(self, lines: list[bytes]) -> list[bytes]:
+        return [line for line in lines if not self.is_repeat(line)] if self.is_repeat else lines
+
+    def _write_logs(self, data: bytes) -> None:
+        if data and self._log:
+            self._console.log(self._log, self._source, data)
+        if data and self._excerpt_log:
+            lines = (line for line in data.split(b"\n") if any(text in line for text in self._excerpts))
+            picked = b"".join(line + b"\n" for line in lines)
+            self._console.log(self._excerpt_log, self._source, picked, self._prefix)
 
     def _show_unfinished_soon(self) -> None:
         if self._timer is None and self._shown and self._splitter.unfinished:
@@ -108,9 +133,13 @@ class RankStream:
         prompt = self._has_stdin and (
             self._console.is_terminal(self._stream) or text.endswith(_PROMPT_ENDINGS)
         )
-        if text and (prompt or self._splitter.redrawing):
+        if not (text and (prompt or self._splitter.redrawing)):
+            return
+        if self._is_exact:
+            self._show_bytes(self._for_console.take())
+        else:
             self._showing = True
-            self._console.open_line(self._stream, self, self._prefix + text)
+            self._console.open_line(self._stream, self._source, self._prefix + text)
 
     def _finish(self) -> None:
         if self._fd < 0:
@@ -120,6 +149,10 @@ class RankStream:
         self._fd = -1
         if self._has_stdin:
             self._console.on_interrupted.pop(self._stream, None)
-        self._emit(self._splitter.finish())
+        self._show_lines(self._splitter.finish())
+        self._show_bytes(self._for_console.take())
+        if self._is_exact and self._prefix:  # other nodes may write to the same file
+            self._console.end_line(self._stream, self._source)
+        self._write_logs(self._for_logs.take())
         for path in filter(None, (self._log, self._excerpt_log)):
-            self._console.log(path, None)
+            self._console.close_log(path)

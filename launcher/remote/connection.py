@@ -7,7 +7,6 @@ import contextlib
 import os
 import shlex
 import signal
-from collections import deque
 from collections.abc import Callable
 
 from dlaunch.launcher import codec, formatting
@@ -16,6 +15,7 @@ from dlaunch.launcher.events import Event, JobEnded, Joined
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
+from dlaunch.launcher.output.lines import LineSplitter
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.remote import login
 from dlaunch.launcher.remote.hostfile import Host
@@ -38,27 +38,27 @@ class NodeStream(RankStream):
         hear: Callable[[NodeMessage], None],
     ) -> None:
         super().__init__(console, fd, stream, prefix=b"", log="", shown=False, has_stdin=request.stdin >= 0)
-        self._mark, self._hear, self._decoder = request.mark.encode(), hear, Decoder()
-        self.login_lines: deque[bytes] = deque(maxlen=_LOGIN_LINES)
+        self._hear, self._decoder = hear, Decoder(request.mark)
+        self._login = LineSplitter()
 
-    def _emit(self, lines: list[bytes]) -> None:
-        plain: list[bytes] = []
-        for line in lines:
-            text, mark, rest = line.partition(self._mark)
-            if text or not mark:
-                (plain if self._shown else self.login_lines).append(text)
-            if mark:
-                super()._emit(plain)
-                plain, self._shown = [], True
-                if message := self._decoder.feed(rest):
-                    self._hear(message)
-        super()._emit(plain)
+    @property
+    def login_lines(self) -> list[str]:
+        return self._login.tail()[-_LOGIN_LINES:]
 
-    def _show_unfinished(self) -> None:
-        if self._mark in self._splitter.unfinished:
-            self._timer = None
-        else:
-            super()._show_unfinished()
+    def _feed(self, data: bytes) -> None:
+        for part in self._decoder.feed(data):
+            if not isinstance(part, bytes):
+                self._shown = True
+                self._hear(part)
+            elif self._shown:
+                super()._feed(part)
+            else:
+                self._login.feed(part)
+
+    def _finish(self) -> None:
+        if rest := self._decoder.finish():
+            super()._feed(rest)
+        super()._finish()
 
 
 class RemoteNode:
@@ -179,7 +179,7 @@ class RemoteNode:
         how = f"{'its launcher' if self.is_local else 'ssh'} ended with status {status}"
         if self.ready:
             return self._loss(how)
-        words = b"\n".join(filter(None, self.streams[-1].login_lines)).decode(errors="replace")
+        words = "\n".join(self.streams[-1].login_lines)
         return self.start_failure(
             how, detail=words, hint="" if self.is_local else login.fix_for(self.host, status, words)
         )

@@ -29,7 +29,15 @@ from dlaunch.launcher.remote import login
 from dlaunch.launcher.remote.connection import RemoteNode
 from dlaunch.launcher.remote.hostfile import Host
 from dlaunch.launcher.remote.merge import EventMerger
-from dlaunch.launcher.remote.protocol import VERSION, Command, JoinCommand, NodeRequest, Ready, StoreRoute
+from dlaunch.launcher.remote.protocol import (
+    VERSION,
+    Command,
+    JoinCommand,
+    NodeRequest,
+    Ready,
+    StoreRoute,
+    new_mark,
+)
 from dlaunch.launcher.rendezvous.failures import with_store
 from dlaunch.launcher.rendezvous.member import NodeGone
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE
@@ -57,7 +65,7 @@ class SshLauncher:
         self._config = configure.choose_rendezvous(request)
         self._ssh = login.ssh_command(request.node_timeout)
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
-        self._id, self._mark = os.urandom(6).hex(), f"dlaunch-{os.urandom(12).hex()}"
+        self._id, self._mark = os.urandom(6).hex(), new_mark()
         self._last_patience = _LAST_PATIENCE + (SAVE_TIMEOUT if request.state_dir else 0)
         self._console = Console()
         self._recorder = Recorder.of_launcher(request, self._id) if request.record else None
@@ -123,6 +131,7 @@ class SshLauncher:
             over_ssh=not node.is_local,
             loopback_only=node.is_local and all(other.is_local for other in self._living),
             stdin=stdin,
+            terminals=self._console.reaches_terminal,
         )
 
     def _share_of_cores(self) -> dict[str, str]:

@@ -91,19 +91,19 @@ class Node:
             self._console = None
 
     def _relay(self, console: Console) -> events.Subscriber:
-        self._console = console
+        self._console, console.reaches_terminal = console, self._request.terminals
         # The store's address may hold a password. The end is told last of all, however the node ends.
         return lambda event: (
             None if isinstance(event, events.StoreLocated | events.JobEnded) else self.send(event)
         )
 
     def send(self, message: NodeMessage, stream: int = STDERR) -> None:
-        lines = protocol.encode(message, self._request.mark)
+        line = protocol.encode(message, self._request.mark)
         if self._console:
-            self._console.relay(stream, lines)
+            self._console.relay(stream, line)
             return
         with contextlib.suppress(BrokenPipeError), open(stream, "wb", closefd=False) as file:
-            file.write(b"\n".join([*lines, b""]))
+            file.write(line)
 
 
 def main() -> None:

@@ -6,7 +6,9 @@ come back as lines among its output, behind a random mark that neither a banner 
 
 from __future__ import annotations
 
+import os
 import typing
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dlaunch.launcher import codec
@@ -17,9 +19,7 @@ from dlaunch.launcher.rendezvous.member import NodeGone
 from dlaunch.store import net
 from dlaunch.store.address import join_host_port
 
-VERSION = 2
-_PIECE = 1 << 16  # a longer line might be split on its way
-_MORE, _LAST = b"+", b"."
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class NodeRequest:
     over_ssh: bool
     loopback_only: bool  # every node is on the launcher's machine
     stdin: int  # an inherited descriptor for rank 0, or -1
+    terminals: list[int]  # the launcher's streams that are
 
 
 @dataclass(frozen=True)
@@ -88,24 +89,46 @@ _BY_NAME: dict[bytes, type[NodeMessage]] = {
 }
 
 
-def encode(message: NodeMessage, mark: str) -> list[bytes]:
-    """As lines, without their ends."""
-    data = b"%s %s" % (type(message).__name__.encode(), codec.dumps(message))
-    starts = range(0, len(data), _PIECE)
-    return [mark.encode() + (_LAST if at == starts[-1] else _MORE) + data[at : at + _PIECE] for at in starts]
+def new_mark() -> str:
+    """Its first byte is one that text lacks, since output that ends like a mark's start is held back."""
+    return f"\x1edlaunch-{os.urandom(12).hex()}"
+
+
+def encode(message: NodeMessage, mark: str) -> bytes:
+    return b"%s%s %s\n" % (mark.encode(), type(message).__name__.encode(), codec.dumps(message))
 
 
 class Decoder:
-    def __init__(self) -> None:
-        self._held = b""
+    """Parts a node's messages from its other bytes. A message may stand in the middle of a rank's line."""
 
-    def feed(self, after_mark: bytes) -> NodeMessage | None:
-        """None until a message is whole, and for one that the node's death cut short."""
-        self._held += after_mark[1:]
-        if after_mark.startswith(_MORE):
-            return None
-        (name, _, body), self._held = self._held.partition(b" "), b""
-        try:
-            return codec.loads(_BY_NAME[name], body)
-        except (KeyError, ValueError):
-            return None
+    def __init__(self, mark: str) -> None:
+        self._mark = mark.encode()
+        self._unread = b""
+
+    def feed(self, data: bytes) -> Iterator[bytes | NodeMessage]:
+        self._unread += data
+        while True:
+            output, mark, rest = self._unread.partition(self._mark)
+            if not mark and self._mark.startswith(ending := output[max(0, output.rfind(self._mark[:1])) :]):
+                output, rest = output.removesuffix(ending), ending  # it may be the start of a mark
+            line, newline, after = rest.partition(b"\n")
+            self._unread = after if newline else mark + rest
+            if output:
+                yield output
+            if not newline:
+                return
+            if message := _decode(line):
+                yield message
+
+    def finish(self) -> bytes:
+        """What was held back, unless it is a message that the node's death cut short."""
+        rest, self._unread = self._unread, b""
+        return b"" if rest.startswith(self._mark) else rest
+
+
+def _decode(line: bytes) -> NodeMessage | None:
+    name, _, body = line.partition(b" ")
+    try:
+        return codec.loads(_BY_NAME[name], body)
+    except (KeyError, ValueError):
+        return None

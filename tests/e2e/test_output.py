@@ -27,7 +27,7 @@ def test_bad_utf8_an_unfinished_line_and_a_huge_line_survive_in_output_and_logs(
         lines = job.raw["stdout"].splitlines()
         assert [line[4:] for line in lines if line.startswith(b"[%d] " % rank)] == expected
         (log,) = (tmp_path / "logs").glob(f"*/attempt-0/rank-{rank}.log")
-        assert log.read_bytes().splitlines() == expected
+        assert log.read_bytes() == b"\xff\xfe\n" + b"x" * 2500000 + b"\nunfinished"
 
 
 def test_a_tqdm_bar_shows_while_it_runs():
