@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import os
+import stat
 import types
 import typing
 from collections.abc import Callable
@@ -19,14 +21,31 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(kind: type[T], data: bytes) -> T:
-    return build(kind, json.loads(data))
+    return build(kind, parse(data))
+
+
+def parse(data: bytes | str, **hooks: Any) -> Any:
+    """Raises nothing but ValueError, whatever `data` holds."""
+    try:
+        return json.loads(data, **hooks)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def read_file(path: str, limit: int) -> bytes:
+    """One that we stored. Raises ValueError for a pipe, a device or over `limit` bytes in its place."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        found = os.fstat(file.fileno())
+        if not stat.S_ISREG(found.st_mode) or found.st_size > limit:
+            raise ValueError(f"{path} is not a regular file of at most {limit} bytes")
+        return file.read()
 
 
 def build(kind: type[T], value: Any) -> T:
     """Raises ValueError when `value` does not have the shape of `kind`. Unknown fields are passed over."""
     try:
         return typing.cast(T, _reader(typing.cast(Any, kind))(value))
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from None
 
 

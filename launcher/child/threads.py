@@ -31,7 +31,7 @@ def survey(main: int) -> Message:
     frames = sys._current_frames()
     del frames[_thread.get_ident()]
     main_files = _files(frames.pop(main, None))
-    started = getattr(sys.modules.get("threading"), "enumerate", list)()
+    started = getattr(sys.modules.get("threading"), "enumerate", lambda: ())()
     awaited = {thread.ident for thread in started if not thread.daemon}
     doing = {ident: activity(frame.f_code.co_filename) for ident, frame in frames.items()}
     is_over = all(file in _THREAD_WAITS for file in main_files)

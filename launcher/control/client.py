@@ -13,8 +13,9 @@ from dlaunch.launcher.record.entry import Secret
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.launcher.rendezvous.state import JobState
-from dlaunch.store import Store, StoreDenied, StoreTimeout, StoreUnavailable, connect
+from dlaunch.store import Store, StoreDenied, StoreTimeout, StoreUnavailable
 from dlaunch.store.address import StoreAddress
+from dlaunch.store.housekeeping import connect_with_reserve
 
 _CONNECT_TIMEOUT = 1.0
 # For nodes that have in all likelihood gone, and so have no ranks to take time over.
@@ -71,12 +72,16 @@ def _store_credentials(found: FoundJob) -> Secret:
             return secret
     if nodes and nodes[0].entry.store_is_local and nodes[0].seems_alive(found.now):
         raise JobUnreachable(f"its store can be reached only on {nodes[0].entry.view.host}; run this there")
+    if any(node.entry.store and node.seems_alive(found.now) and not node.secret() for node in nodes):
+        raise JobUnreachable(
+            "its token's file is missing or damaged; a running job writes it again within seconds"
+        )
     raise JobUnreachable("")
 
 
 def _connect(secret: Secret, found: FoundJob) -> Store:
     try:
-        return connect(secret.url, token=secret.token, timeout=_CONNECT_TIMEOUT)
+        return connect_with_reserve(secret.url, token=secret.token, timeout=_CONNECT_TIMEOUT)
     except StoreDenied as error:
         if found.named_store:
             raise
@@ -94,11 +99,9 @@ def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
     if leader and not is_over:
         nodes[leader] = ExpectedNode("")
     if state and not is_over:
-        first = 0
-        for slot in state.slots:
+        for slot, ranks in state.ranks():
             if slot.id not in state.departed:
-                nodes[slot.id] = ExpectedNode(slot.host, range(first, first + slot.nproc))
-            first += slot.nproc
+                nodes[slot.id] = ExpectedNode(slot.host, ranks)
     # Spares and nodes that wait have no slot; only the record knows them.
     recorded = [node.entry for node in found.run.nodes if node.seems_alive(found.now)] if found.run else []
     for view in (entry.view for entry in recorded if not entry.is_launcher):

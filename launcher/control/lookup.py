@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -85,6 +86,11 @@ def find(selector: JobSelector) -> FoundJob:
         return FoundJob(run.job_id, now, run, others, named)
     if named:
         return FoundJob(job_id, now, named_store=named)
+    if job_id and (unreadable := _unreadable_record(job_id)):
+        raise NoSuchJob(
+            f"the record of job {job_id} is damaged, or from a later release: {unreadable}. "
+            "A running job writes it again within seconds"
+        )
     if job_id:
         raise NoSuchJob(
             f"there is no record of job {job_id} {where}. `dlaunch status` lists your jobs; "
@@ -114,6 +120,18 @@ def _own_runs(job_id: str) -> tuple[list[Run], float, str]:
     for run in runs:
         retention.clear_secrets(run, now)
     return sorted(runs, key=lambda run: run.began, reverse=True), now, where
+
+
+def _unreadable_record(job_id: str) -> str:
+    """Of a job of which no run was found."""
+    with contextlib.suppress(OSError):
+        archive.check_owner(root := archive.location())
+        for name in (
+            archive.names(folder := os.path.join(root, job_id)) if job_id in archive.job_ids(root) else ()
+        ):
+            if name.endswith(archive.RECORD):
+                return os.path.join(folder, name)
+    return ""
 
 
 def _running(runs: Sequence[Run], now: float) -> list[Run]:

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.record.entry import FORMAT, Entry, Secret
+from dlaunch.launcher.record.entry import Entry, Secret
 
 RECORD, SECRET = ".json", ".secret"
 _MISSED_WRITES = 4
+_LARGEST_FILE = 32 << 20  # a launcher's entry has every rank of the job
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ class EntryFile:
         return now - self.written < _MISSED_WRITES * self.entry.period
 
     def secret(self) -> Secret | None:
-        try:
-            with open(self.stem + SECRET, "rb") as file:
-                return codec.loads(Secret, file.read())
-        except (OSError, ValueError):
-            return None
+        return read_secret(self.stem)
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def clock(root: str) -> float:
     """The time by the clock that dates the files."""
     path = os.path.join(root, ".clock")
     try:
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600))
         os.utime(path)
         return os.stat(path).st_mtime
     except OSError:
@@ -164,15 +160,21 @@ def read_runs(folder: str) -> list[Run]:
     return [Run(sorted(nodes, key=lambda node: node.written)) for nodes in runs]
 
 
+def read_secret(stem: str) -> Secret | None:
+    try:
+        return Secret.decode(codec.read_file(stem + SECRET, _LARGEST_FILE))
+    except (OSError, ValueError):
+        return None
+
+
 def _entries(folder: str) -> Iterator[EntryFile]:
     """A damaged file, or one from a later format, is passed over."""
     for name in names(folder):
         if name.endswith(RECORD):
             path = os.path.join(folder, name)
-            with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-                entry = codec.build(Entry, json.load(file))
-                if entry.version <= FORMAT:
-                    yield EntryFile(entry, path.removesuffix(RECORD), os.fstat(file.fileno()).st_mtime)
+            with contextlib.suppress(OSError, ValueError):
+                entry = Entry.decode(codec.read_file(path, _LARGEST_FILE))
+                yield EntryFile(entry, path.removesuffix(RECORD), os.stat(path).st_mtime)
 
 
 def _make_private(folder: str) -> None:

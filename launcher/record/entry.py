@@ -8,13 +8,17 @@ from __future__ import annotations
 import dataclasses
 import ipaddress
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.store.address import StoreAddress
+from dlaunch.store.errors import StoreError
 
 FORMAT = 1
+_LONGEST_PERIOD = 86400
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,25 @@ class Entry:
     launch_id: str = ""  # the same for all nodes that one command started
     is_launcher: bool = False  # it started the nodes over ssh, and its view holds the ranks of all
 
+    @classmethod
+    def decode(cls, data: bytes) -> Entry:
+        """Raises ValueError unless an agent of this format could have written it."""
+        numbers = {
+            "parse_int": _bounded(int),
+            "parse_float": _bounded(float),
+            "parse_constant": _bounded(float),
+        }
+        entry = codec.build(cls, codec.parse(data, **numbers))
+        if not (
+            entry.version <= FORMAT
+            and entry.process.pid > 0
+            and entry.period <= _LONGEST_PERIOD
+            and (entry.job_id + entry.view.id).isprintable()
+            and all(int(rank) >= 0 for rank in entry.output)
+        ):
+            raise ValueError("a value is out of range")
+        return entry
+
     @property
     def store_is_local(self) -> bool:
         """Whether its address means another store on every other host."""
@@ -100,6 +123,27 @@ class Secret:
     token: str = field(repr=False)
     version: int = FORMAT
     control_key: str = field(default="", repr=False)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Secret:
+        """Raises ValueError unless it can be used."""
+        secret = codec.loads(cls, data)
+        os.fsencode(secret.url + secret.token + secret.control_key)
+        try:
+            if secret.url:
+                StoreAddress.parse(secret.url)
+        except StoreError:
+            raise ValueError("not a store's address") from None
+        return secret
+
+
+def _bounded(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        if not abs(number := kind(text)) < 2**63:  # false for NaN too
+            raise ValueError("a number is out of range")
+        return number
+
+    return read
 
 
 def _last(lines: list[str], size: int) -> list[str]:

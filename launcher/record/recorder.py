@@ -33,7 +33,6 @@ class Recorder:
         self.hint = ""  # how to see the record, once there is one
         self._limit, self._began = limit, time.monotonic()
         self._secret = secret
-        self._secret_written: Secret | None = None
         # The agent replaces the entry and the writer reads it, so they need no lock.
         self._entry = dataclasses.replace(entry, store=_public(secret.url))
         self._urgent, self._finished = threading.Event(), threading.Event()
@@ -122,9 +121,8 @@ class Recorder:
             if has_ended:
                 archive.remove(stem + archive.SECRET)
         self.hint = f"dlaunch status {entry.job_id}"
-        if not has_ended and (secret != self._secret_written or not os.path.exists(stem + archive.SECRET)):
+        if not has_ended and archive.read_secret(stem) != secret:
             archive.write(stem + archive.SECRET, codec.dumps(secret))
-            self._secret_written = secret
         if is_first:
             retention.sweep_in_turn(root, os.stat(stem + archive.RECORD).st_mtime)
 
