@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dlaunch.launcher import codec
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
-from dlaunch.launcher.rendezvous.coordinator import Coordinator, Decision
+from dlaunch.launcher.rendezvous.coordinator import Coordinator
 from dlaunch.launcher.rendezvous.member import Elect
 from dlaunch.launcher.rendezvous.messages import (
     LeaderRecord,
@@ -22,6 +22,7 @@ from dlaunch.launcher.rendezvous.messages import (
     Status,
     VersionMismatch,
 )
+from dlaunch.launcher.rendezvous.phases import Decision
 from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.store import Store, StoreError
 from dlaunch.store.housekeeping import purge, purge_batch

@@ -3,7 +3,7 @@
     gather ──► run ──► halt ──► gather (a restart, or a change of size)
        └────────┴────────┴────► done
 
-Each arrow is a method here; coordinator.py decides when to take it.
+Each arrow is a method here; phases.py decides when to take it.
 """
 
 from __future__ import annotations

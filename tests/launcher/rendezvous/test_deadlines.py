@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from dlaunch.launcher.agent.agent import HELPER_TIMEOUT, PREPARE_TIMEOUT, SWEEP_TIMEOUT
-from dlaunch.launcher.rendezvous.coordinator import HALT_MARGIN
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
+from dlaunch.launcher.rendezvous.phases import HALT_MARGIN
 
 from .simulation import Job
 from .test_recovery import history, running_job
