@@ -139,6 +139,15 @@ def _with_suggestion(error: click.NoSuchOption, arguments: list[str]) -> click.U
     return click.UsageError(f"No such option: {typed}" + (offer and f". Did you mean {offer}?"), error.ctx)
 
 
+def _remove_earlier_report(command: click.Command, arguments: list[str]) -> None:
+    """After bad usage, as far as the options can still be read."""
+    given = command.make_context(None, arguments, resilient_parsing=True, ignore_unknown_options=True).params
+    if given.get("report") and not given.get("dry_run"):
+        from dlaunch.launcher.cli import run
+
+        run.remove_earlier_report(given["report"])
+
+
 def main() -> None:
     if sys.platform == "win32":
         sys.exit("dlaunch: Windows is not supported; run it under WSL")
@@ -156,6 +165,7 @@ def main() -> None:
         shown = _with_suggestion(error, arguments) if isinstance(error, click.NoSuchOption) else error
         shown.show(text := io.StringIO())
         click.echo(redact.masked(text.getvalue()), nl=False, err=True)
+        _remove_earlier_report(command, arguments)
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + 2)  # as a shell reports Ctrl-C

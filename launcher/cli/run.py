@@ -9,27 +9,29 @@ from dataclasses import replace
 
 import click
 
-from dlaunch.launcher import launch, schedulers
+from dlaunch.launcher import formatting, launch, schedulers
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.store.errors import DlaunchError
 
 
-def run(request: LaunchRequest, report: str | None) -> int:
+def run(request: LaunchRequest, report_path: str | None) -> int:
     # Held until the agent can act on them: an early Ctrl-C stops the job like a late one.
     signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     launch.fill_standard_descriptors()
     from dlaunch.launcher.config import configure
-    from dlaunch.launcher.failure import verdict
+    from dlaunch.launcher.failure import report
 
     job_id, writable_report = request.job_id, None
     try:
-        if report and os.path.isdir(report):
-            raise RequestError(f"--report names a file, but {report} is a folder")
-        if report and not os.path.exists(report):
-            configure.writable_folder(os.path.dirname(report) or os.curdir, "--report")
-        writable_report = report
+        if report_path and os.path.isdir(report_path):
+            raise RequestError(f"--report names a file, but {report_path} is a folder")
+        if report_path and not os.path.exists(report_path):
+            configure.writable_folder(os.path.dirname(report_path) or os.curdir, "--report")
+        if report_path:
+            remove_earlier_report(report_path)
+        writable_report = report_path
         resolved = schedulers.resolve(request)
         if isinstance(resolved, schedulers.SrunStep):
             resolved.execute()
@@ -47,10 +49,19 @@ def run(request: LaunchRequest, report: str | None) -> int:
         _complain(str(error))
     if writable_report:
         try:
-            verdict.write_report(writable_report, job_id, outcome)
+            report.write(writable_report, job_id, outcome)
         except OSError as error:
-            _complain(f"cannot write the report {report}: {error.strerror}")
+            _complain(f"cannot write the report {report_path}: {error.strerror}")
     return outcome.exit_code
+
+
+def remove_earlier_report(path: str) -> None:
+    from dlaunch.launcher.failure import report
+
+    try:
+        report.remove_earlier(path)
+    except OSError as error:
+        _complain(f"warning: cannot remove {path}, the report of an earlier run: {error.strerror}")
 
 
 def show_plan(request: LaunchRequest) -> int:
@@ -66,4 +77,4 @@ def show_plan(request: LaunchRequest) -> int:
 
 
 def _complain(text: str) -> None:
-    print(f"dlaunch: {text}", file=sys.stderr)
+    print(*formatting.own_lines(text), sep="\n", file=sys.stderr)
