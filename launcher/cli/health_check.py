@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
+from dlaunch.launcher import formatting
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.errors import EXIT_USAGE
 from dlaunch.launcher.health.findings import Findings, findings_json
@@ -63,7 +64,7 @@ def _health_check(**given: Any) -> NoReturn:
         if speaks and given["html"]:
             page.write_page(findings, given["html"])
     except DlaunchError as error:
-        click.echo(f"dlaunch: {error}", err=True)
+        click.echo("\n".join(formatting.own_lines(str(error))), err=True)
         sys.exit(EXIT_USAGE)
     except job.Stopped as stopped:
         sys.exit(stopped.exit_code)

@@ -61,7 +61,7 @@ def stop_command() -> click.Command:
 def restart_command() -> click.Command:
     about = "Begin a new attempt after the next commit, with the code as it is now. It spends no restart."
     return _command(
-        "restart", lambda selector: click.echo(display.harmless(restart(find(selector), _say))), about
+        "restart", lambda selector: click.echo(display.block(restart(find(selector), _say))), about
     )
 
 
@@ -75,7 +75,7 @@ def _status(selector: JobSelector, *, watch: bool, as_json: bool) -> None:
         if error.running:
             raise
         if not as_json:
-            click.echo(f"{error}{'; the most recent:' if jobs else ''}")
+            click.echo(display.block(f"{error}{'; the most recent:' if jobs else ''}"))
             if jobs:
                 display.console().print(display.listing(jobs))
         return
@@ -126,11 +126,11 @@ def _stacks(selector: JobSelector) -> None:
     if refusing:
         hosts = formatting.some(sorted({node.host for node in refusing}))
         lines.append(f"the job shows no stacks of {hosts}: {refusing[0].refusal}")
-    click.echo(display.harmless("\n".join([*lines, *display.silent_nodes(job)])))
+    click.echo("\n".join(map(display.one_line, [*lines, *display.silent_nodes(job)])))
 
 
 def _stop(selector: JobSelector) -> None:
-    click.echo(display.harmless(stop(find(selector), _say)))
+    click.echo(display.block(stop(find(selector), _say)))
 
 
 def _command(name: str, act: Callable[..., None], about: str, *flags: click.Option) -> click.Command:
@@ -159,7 +159,7 @@ def _command(name: str, act: Callable[..., None], about: str, *flags: click.Opti
 
 
 def _say(text: str) -> None:
-    click.echo(f"dlaunch: {display.harmless(redact.masked(text))}", err=True)
+    click.echo(f"dlaunch: {display.block(redact.masked(text))}", err=True)
 
 
 def _check(selector: JobSelector) -> None:

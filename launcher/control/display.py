@@ -16,14 +16,23 @@ from dlaunch.launcher.failure.outcome import signal_name
 from dlaunch.launcher.failure.views import RankView
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _RANKS_WITH_OUTPUT, _LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 8, 5, 5, 5
 _UNLIMITED_WIDTH = 10_000
 _STYLES = {"running": "green", "stopped": "red", "unresponsive": "red", "debugger": "yellow"}
 
 
 def harmless(text: str) -> str:
-    return _CONTROLS.sub("?", _ESCAPES.sub("", text))
+    """It keeps the lines of the text."""
+    return "\n".join(map(one_line, text.split("\n")))
+
+
+def one_line(text: str) -> str:
+    return formatting.CONTROLS.sub("?", _ESCAPES.sub("", text))
+
+
+def block(text: str) -> str:
+    """Only its first line begins at the margin, so that no line of it passes for another message."""
+    return re.sub(r"\n(?=\S)", "\n  ", harmless(text))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -79,13 +88,11 @@ def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableTyp
     if not job.is_live:
         yield from _output(job)
     for age, text in job.notes[-(1 if job.is_live else _NOTES_SHOWN) :]:
-        yield _text(f"\n{formatting.duration(age)} ago: ", "bold") + _text(text)
+        yield Text.assemble((f"\n{formatting.duration(age)} ago: ", "bold"), block(text))
     if job.verdict:
-        yield _text(f"\n{job.verdict}")
+        yield Text(f"\n{block(job.verdict)}")
     if others:
-        yield _text(
-            f"\n{formatting.count(len(others), 'other run')} under this id (--json has each):", "bold"
-        )
+        yield Text(f"\n{formatting.count(len(others), 'other run')} under this id (--json has each):", "bold")
         for other in others[:_OTHER_RUNS_SHOWN]:
             cause = other.verdict.partition("\n")[0]
             yield _text(f"  job {other.job_id} {headline(other)}" + (f": {cause}" if cause else ""))
@@ -133,7 +140,7 @@ def _output(job: Snapshot) -> Iterator[Text]:
     shown = sorted(sorted(job.output, key=lambda rank: (rank not in failed, rank))[:_RANKS_WITH_OUTPUT])
     if shown:
         rest = len(job.output) - len(shown)
-        yield _text(f"\nlast output{f' (--json has {rest} more)' if rest else ''}:", "bold")
+        yield Text(f"\nlast output{f' (--json has {rest} more)' if rest else ''}:", "bold")
     for rank in shown:
         yield from (_text(f"  [{rank}] {line.rstrip()}") for line in job.output[rank][-_LINES_SHOWN:])
 
@@ -147,4 +154,4 @@ def _table(*names: str) -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text.assemble((harmless(text), style))
+    return Text.assemble((one_line(text), style))
