@@ -14,14 +14,13 @@ from dlaunch.launcher.agent.rank_monitor import RankMonitor
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.errors import EXIT_LAUNCHER
-from dlaunch.launcher.failure import classify, memory
+from dlaunch.launcher.failure import classify, memory, peer_errors
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
-from dlaunch.launcher.output.console import Console
+from dlaunch.launcher.output import repeats
+from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
-
-_INQUIRY = 0.5
 
 
 class Rank:
@@ -41,6 +40,8 @@ class Rank:
         self.monitor: RankMonitor | None = None  # of a Python rank
         self.pid = 0
         self.status: int | None = None  # an exit code, or minus a signal's number
+        self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
+        self._is_on_console = self._prints_traceback = False
 
     @property
     def is_running(self) -> bool:
@@ -49,6 +50,7 @@ class Rank:
     def open_stream(self, console: Console, stream: int, route: Route, *, has_stdin: bool) -> int:
         """Returns the rank's end."""
         ours, theirs = os.pipe()
+        self._is_on_console |= stream == STDERR and route.shown
         self.streams.append(RankStream(console, ours, stream, has_stdin=has_stdin, **vars(route)))
         return theirs
 
@@ -95,6 +97,8 @@ class Rank:
         if report["event"] == "exit-handlers-ran":
             self._post(supervisor.ExitHandlersRan(self.number))
             return
+        if report.get("prints") and self._is_on_console:
+            self._expect_traceback(report["traceback"])
         failure = None
         if report["event"] != "finished":
             failure = self._explain(classify.from_report(report, self._last_lines()))
@@ -104,24 +108,24 @@ class Rank:
         if self.is_running and system.has_ended(self.pid):
             self._post(supervisor.RankVanished(self.number))
 
-    async def inquire(self) -> None:
-        """Is it in the middle of an exception, which would explain why its peers have lost it?"""
-        if self.monitor and self.is_running and await self.monitor.sample(_INQUIRY):
-            handling = self.monitor.handling
-            if suspect := handling and classify.was_handling(handling):
-                self._post(supervisor.RankSuspected(self.number, self._as_own(suspect)))
-
     def found_at(self, view: RankView) -> None:
-        handling = self.monitor and self.is_running and self.monitor.handling
-        if handling and (suspect := classify.was_handling(handling)):
-            self._post(supervisor.RankSuspected(self.number, self._as_own(suspect)))
+        """Where it is, or the exception that it is in the middle of, may explain why its peers fail."""
+        if self.is_running and view.state != "finishing":
+            for record in classify.observed(view, self.monitor.handling if self.monitor else None):
+                self._post(supervisor.RankSuspected(self.number, self._as_own(record)))
 
     def _explain(self, failure: Failure) -> Failure:
         full = (self.monitor and self.monitor.full_shared_memory) or memory.full_shared_memory()
-        return self._as_own(classify.with_evidence(failure, self._oom.evidence(), full))
+        small = memory.too_small_for_mpi(len(self._node_ranks)) if self._uses_mpi() else ""
+        return self._as_own(classify.with_evidence(failure, self._oom.evidence(), full, small))
 
     def _as_own(self, failure: Failure) -> Failure:
-        return dataclasses.replace(failure, host=self._host, rank=self.number, log=self.log)
+        view = failure.view and dataclasses.replace(failure.view, rank=self.number, host=self._host)
+        printed = failure.kind == "exit" and bool(peer_errors.printed_stack(self.streams[1].tail()))
+        shown = self._is_on_console and (self._prints_traceback or printed)
+        return dataclasses.replace(
+            failure, host=self._host, rank=self.number, log=self.log, view=view, shown=shown
+        )
 
     # Signals
 
@@ -145,6 +149,13 @@ class Rank:
             stream.drain()
         stdout, stderr = self.streams
         return stderr.tail() or stdout.tail()
+
+    def _expect_traceback(self, traceback: str) -> None:
+        self._prints_traceback, lines = True, repeats.frames_of(traceback)
+        if any(rank.shown_frames == lines for rank in self._node_ranks.values()):
+            self.streams[1].is_repeat = repeats.RepeatedTraceback(lines)
+        else:
+            self.shown_frames = lines
 
     def recent_output(self) -> list[str]:
         """The last lines of both streams, the one that spoke last at the end."""

@@ -123,6 +123,12 @@ def _error_for(
 ) -> BaseException:
     if cause.kind == "startup" and cause.exit_code == EXIT_USAGE:
         return UsageError(cause.message)
+    if cause.view and cause.kind == "stall" and folder.error(cause.view.rank).exists():
+        # A timeout keeps its type, and says whom it waited for.
+        hint = f"{verdict.headline(cause)}\n{cause.hint}"
+        cause = dataclasses.replace(
+            cause, kind="exception", rank=cause.view.rank, host=cause.view.host, hint=hint
+        )
     if cause.kind == "exception" and cause.rank is not None:
         error, trace = _exception_of(cause, folder.error(cause.rank), classes)
         # The caller is not to take a rank's Ctrl-C for its own.

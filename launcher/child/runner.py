@@ -13,7 +13,7 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel, files, jax_cluster, slurm, threads
+from . import channel, children, exceptions, files, jax_cluster, slurm, threads, torch_checks
 from .probe import RankProbe
 
 TYPE_CHECKING = False
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
 
     from .channel import Message
     from .learned_import import LearnedImport
-
-_FOLDER = os.path.dirname(__file__)
-_TRACEBACK_LIMIT = 8000
 
 
 def prepare(program: list[str]) -> str:
@@ -61,7 +58,7 @@ def reopen_streams() -> None:
 
 def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     os.set_inheritable(channel.CONTROL_FD, False)
-    pid, control = os.getpid(), os.fstat(channel.CONTROL_FD)
+    pid, control, stderr = os.getpid(), os.fstat(channel.CONTROL_FD), os.fstat(2)
     reporting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
     def report(message: Message) -> None:
@@ -85,22 +82,25 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
 
         ImportWatch(rules, learned, report)
     jax_cluster.announce_on_import()
+    children.keep_from_mpi()
+    torch_checks.install_on_import()
     atexit.register(report, {"event": "exit-handlers-ran"})  # the first registered runs last
-    RankProbe(report, lambda error: describe(error, _without_our_frames(error.__traceback__)))
+    RankProbe(report, exceptions.describe)
     try:
         _execute(program)
     except SystemExit as leaving:
+        code, said = leaving.code or 0, ""
         if leaving.code is not None and not isinstance(leaving.code, int):
-            report_failure({"event": "exit", "code": 1, "message": str(leaving.code)[:_TRACEBACK_LIMIT]})
-        elif leaving.code and leaving.code % 256:
-            report_failure({"event": "exit", "code": leaving.code % 256, "message": ""})
+            code, said = 1, str(leaving.code)[: exceptions.TEXT_LIMIT]
+        if code := int(code) % 256:
+            report_failure({**exceptions.describe(leaving), "event": "exit", "code": code, "message": said})
         else:
             report({"event": "finished"})
         raise
     except BaseException as error:
-        trace = _without_our_frames(error.__traceback__)
-        report_failure({"event": "exception", **describe(error, trace)})
-        _show_later(error, trace)
+        prints = exceptions.prints_traceback(sys.excepthook) and _is_still_stderr(stderr)
+        report_failure({**exceptions.describe(error), "event": "exception", "prints": prints})
+        _show_later(error, exceptions.script_trace(error))
         raise
     report({"event": "finished"})
 
@@ -117,29 +117,11 @@ def _show_later(error: BaseException, trace: TracebackType | None) -> None:
     sys.excepthook = show
 
 
-def describe(error: BaseException, trace: TracebackType | None) -> Message:
-    kind = type(error)
+def _is_still_stderr(pipe: os.stat_result) -> bool:
     try:
-        import traceback
-
-        text = "".join(traceback.format_exception(kind, error, trace))
-        summary = str(error).strip()
-    except Exception:
-        text = summary = ""
-    name = kind.__qualname__
-    if kind.__module__ not in ("builtins", "__main__"):
-        name = f"{kind.__module__}.{name}"
-    return {
-        "message": (f"{name}: {summary}" if summary else name)[:1000],
-        "traceback": text[-_TRACEBACK_LIMIT:],
-        "types": [base.__name__ for base in kind.__mro__],
-    }
-
-
-def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    while trace and os.path.dirname(trace.tb_frame.f_code.co_filename) == _FOLDER:
-        trace = trace.tb_next
-    return trace
+        return sys.stderr is sys.__stderr__ and os.path.samestat(pipe, os.fstat(2))
+    except OSError:  # closed
+        return False
 
 
 _replaced_main: list[object] = []  # boot.py is still running in it

@@ -11,6 +11,9 @@ from dlaunch.launcher import cgroups, formatting
 # A large process takes this long, at most, from the kernel's kill to its exit.
 _RECENT = 30.0
 _UNLIMITED = 1 << 60
+# MPICH over UCX takes this much for each rank as it starts, and crashes if it cannot.
+_MPI_SHARE = 5 << 20
+_ENLARGE_SHM = "`docker run --shm-size`, an emptyDir with `medium: Memory`, or `mount -o remount,size=...`"
 
 
 class OomWatch:
@@ -77,13 +80,28 @@ def _number(folder: str, *names: str) -> int:
 
 def full_shared_memory() -> str:
     """What to do about /dev/shm, if it is full."""
+    size, free = _shared_memory()
+    if not size or free * 100 > size:
+        return ""
+    return f"/dev/shm is full (it holds {formatting.size(size)}). Enlarge it: {_ENLARGE_SHM}."
+
+
+def too_small_for_mpi(nproc: int) -> str:
+    """What to do about /dev/shm, if MPI lacks room there. A rank that crashes for that frees what it took."""
+    size, free = _shared_memory()
+    if not size or (size >= nproc * _MPI_SHARE and free >= 2 * _MPI_SHARE):
+        return ""
+    return (
+        f"/dev/shm is too small or too full (it holds {formatting.size(size)}): MPI needs about "
+        f"{formatting.size(nproc * _MPI_SHARE)} there to start {formatting.count(nproc, 'rank')}, "
+        f"and crashes without. Enlarge it: {_ENLARGE_SHM}."
+    )
+
+
+def _shared_memory() -> tuple[int, int]:
+    """Its size and its free bytes; 0 if it has no limit."""
     try:
         status = os.statvfs("/dev/shm")
     except OSError:
-        return ""
-    if not status.f_blocks or status.f_bavail * 100 > status.f_blocks:
-        return ""
-    return (
-        f"/dev/shm is full (it holds {formatting.size(status.f_blocks * status.f_frsize)}). Enlarge it: "
-        "`docker run --shm-size`, an emptyDir with `medium: Memory`, or `mount -o remount,size=...`."
-    )
+        return 0, 0
+    return status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize

@@ -12,6 +12,7 @@ import signal
 from collections.abc import Collection, Mapping, Sequence
 
 from dlaunch.launcher import formatting
+from dlaunch.launcher.failure import timeouts
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 
 _CRASHES = (128 + signal.SIGSEGV, 128 + signal.SIGABRT)
@@ -52,7 +53,9 @@ class FailureLog:
         """`living_ranks` counts those of the nodes that were not lost."""
         failures = self.in_order()
         cause = find_cause(failures)
-        failed = {each.rank for each in failures if each is cause or each.blame != "suspect"}
+        if cause.blame == "timed-out":
+            cause = timeouts.explain(cause, failures)
+        failed = {cause.rank, *(each.rank for each in failures if each.has_failed)}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))
         cancelled = 0 if cause.retry else restarts_left
@@ -64,14 +67,16 @@ class FailureLog:
 
 
 def find_cause(failures: Sequence[Failure]) -> Failure:
-    """The first real failure. Without one: a rank that is handling an exception; then one that left while
-    a library still needed it; then the first victim."""
+    """The first real failure. Without one: the first timeout; a rank that closed its groups on its way out
+    of an exception, or that left, while a library still needed it; then the first victim."""
     peer_gone = any(failure.blame == "peer-gone" for failure in failures)
 
     def doubt(failure: Failure) -> int:
-        if failure.blame != "suspect":
-            return 0 if failure.blame == "cause" else 3
-        return 1 if failure.kind == "exception" else 2 if peer_gone else 4
+        if failure.has_failed:
+            return {"cause": 0, "timed-out": 1}.get(failure.blame, 4)
+        if failure.blame == "suspect" and peer_gone:
+            return 2 if failure.kind == "exception" else 3
+        return 5
 
     return min(failures, key=doubt)
 

@@ -1,17 +1,13 @@
-"""How a job ended: as a short block for people, and as the report for programs."""
+"""How a job ended, as a short block for people."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 import textwrap
-from typing import Any
 
 from dlaunch.launcher import formatting
+from dlaunch.launcher.failure import frames, peer_errors
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 
-REPORT_VERSION = 1
 _DETAIL_LINES = 18
 _LINE_WIDTH = 240
 _CUT_SHORT = "cut short by SIGKILL: {}, still at work when the grace ended (--grace gives more time)"
@@ -19,87 +15,87 @@ _CUT_SHORT = "cut short by SIGKILL: {}, still at work when the grace ended (--gr
 
 def headline(cause: Failure) -> str:
     message = cause.message.partition("\n")[0][: 2 * _LINE_WIDTH]
-    if cause.rank is None or cause.kind == "stall":
-        return message
-    return f"rank {cause.rank} on {cause.host} {'raised ' if cause.kind == 'exception' else ''}{message}"
+    if cause.rank is not None and cause.kind != "stall":
+        message = f"rank {cause.rank} on {cause.host} {'raised ' * (cause.kind == 'exception')}{message}"
+    return formatting.printable(message)
 
 
-def of_job(job_id: str, outcome: Outcome) -> str:
+def of_job(job_id: str, outcome: Outcome, *, after_output: bool = False) -> str:
     """Empty after a success."""
-    return describe(outcome, f"job {job_id}")
+    return describe(outcome, f"job {job_id}", after_output=after_output)
 
 
-def of_attempt(outcome: Outcome) -> str:
-    return describe(outcome, f"attempt {outcome.attempts}")
+def of_attempt(outcome: Outcome, *, after_output: bool = False) -> str:
+    return describe(outcome, f"attempt {outcome.attempts}", after_output=after_output)
 
 
-def describe(outcome: Outcome, opening: str) -> str:
-    """`opening` names what ended."""
+def describe(outcome: Outcome, opening: str, *, after_output: bool = False) -> str:
+    """`opening` names what ended. After the ranks' output, a traceback in it is not repeated."""
     if (cause := outcome.cause) is None:
         return ""
+    hint = cause.hint.split("\n")
     cut_short = outcome.cut_short and _CUT_SHORT.format(outcome.cut_short)
     if cause.kind == "stopped":
-        return "\n  ".join(filter(None, [f"{opening} was {cause.message}", cause.hint, cut_short]))
-    lines = [
-        textwrap.shorten(line, _LINE_WIDTH) if len(line) > _LINE_WIDTH else line
-        for line in cause.detail.splitlines()
-    ]
-    if len(lines) > _DETAIL_LINES and cause.kind != "stall":
-        kept = _DETAIL_LINES - 2
-        lines = [lines[0], f"  ... {len(lines) - kept - 1} more lines", *lines[-kept:]]
+        return _block(f"{opening} was {cause.message}", *hint, cut_short)
     aftermath = [f"{outcome.victims} failed after it"] if outcome.victims else []
     if outcome.stopped and (cause.rank is not None or cause.kind == "node-lost"):
         aftermath.append(f"{formatting.count(outcome.stopped, 'other rank')} stopped")
     if outcome.cancelled_restarts:
         left = formatting.count(outcome.cancelled_restarts, "restart")
         aftermath.append(f"{left} cancelled, since another attempt would fail the same way")
-    block = [f"{opening} failed: {headline(cause)}", *(f"  {line}" for line in lines)]
-    logs = (
-        f"{cause.log} on {cause.host}"
-        if cause.log
-        else outcome.record and f"`{outcome.record}` (or use --log-dir)"
+    return _block(
+        f"{opening} failed: {headline(cause)}",
+        *(_place(cause) if after_output and cause.shown else _detail(cause)),
+        *hint,
+        "; ".join(aftermath),
+        cut_short,
+        _logs(cause, outcome, opening),
     )
-    block += filter(None, [cause.hint, "; ".join(aftermath), cut_short, logs and f"logs: {logs}"])
-    return "\n  ".join(block)
+
+
+def of_traceback(cause: Failure) -> str:
+    """For a console that the rank's own output does not reach."""
+    return _block(f"from rank {cause.rank} on {cause.host}:", *_detail(cause))
 
 
 def describe_stall(stall: Failure, timeout: float | None) -> str:
     then = "The job runs on; --stall-timeout would end it."
     if timeout:
         then = f"The attempt ends if this lasts {formatting.duration(timeout)}."
-    return "\n  ".join(
-        [f"stall: {stall.message}", *(f"  {line}" for line in stall.detail.splitlines()), then]
-    )
+    return _block(f"stall: {stall.message}", *(f"  {line}" for line in _lines(stall)), then)
 
 
-def report(job_id: str | None, outcome: Outcome) -> dict[str, Any]:
-    cause = outcome.cause
-    fields = ("kind", "rank", "host", "message", "detail", "hint", "log")
-    return {
-        "version": REPORT_VERSION,
-        "job_id": job_id,
-        "ok": cause is None,
-        "exit_code": outcome.exit_code,
-        "attempts": outcome.attempts,
-        "cause": cause and {name: getattr(cause, name) for name in fields},
-        "victims": outcome.victims,
-        "cut_short": outcome.cut_short,
-    }
+def _block(*lines: str) -> str:
+    return "\n  ".join(formatting.printable(line) for line in lines if line)
 
 
-def write_report(path: str, job_id: str | None, outcome: Outcome) -> None:
-    """Readers never see half a report, even when several nodes write the same file."""
-    text = json.dumps(report(job_id, outcome), indent=2) + "\n"
-    path = os.path.realpath(path) if os.path.isfile(path) or not os.path.exists(path) else path
-    if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
-        with open(path, "w") as file:
-            file.write(text)
-        return
-    draft = f"{path}.{os.urandom(4).hex()}"
-    try:
-        with open(draft, "x") as file:
-            file.write(text)
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+def _lines(failure: Failure) -> list[str]:
+    return failure.detail.removesuffix("\n").split("\n") if failure.detail else []
+
+
+def _detail(cause: Failure) -> list[str]:
+    lines = [
+        textwrap.shorten(line, _LINE_WIDTH) if len(line) > _LINE_WIDTH else line for line in _lines(cause)
+    ]
+    if len(lines) > _DETAIL_LINES and cause.kind != "stall":
+        kept = _DETAIL_LINES - 2
+        lines = [lines[0], f"  ... {len(lines) - kept - 1} more lines", *lines[-kept:]]
+    return [f"  {line}" for line in lines]
+
+
+def _place(cause: Failure) -> list[str]:
+    """The script's own line in the traceback, and the error, where the headline lacks it."""
+    lines = _lines(cause)
+    place = frames.place(peer_errors.printed_stack(lines))
+    found = [f"at {place.file}:{place.line} in {place.function}"] if place else []
+    if place and place.text:
+        found[0] += f": {place.text}"
+    return found + lines[-1:] if cause.kind == "exit" else found
+
+
+def _logs(cause: Failure, outcome: Outcome, opening: str) -> str:
+    if not cause.log:
+        return outcome.record and f"logs: `{outcome.record}` (or use --log-dir)"
+    is_numbered = outcome.attempts > 1 or opening.startswith("attempt")
+    folder = f" (folders count from 0: this is attempt {outcome.attempts})" if is_numbered else ""
+    return f"logs: {cause.log} on {cause.host}{folder}"

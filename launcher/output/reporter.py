@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from dlaunch.launcher import events, formatting
 from dlaunch.launcher.failure import verdict
+from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, Console
 
 # Makes the subscriber that speaks for a launch. What it prints shares the console with the ranks' output.
@@ -26,6 +27,7 @@ class StatusReporter:
         self._timer: asyncio.TimerHandle | None = None
         self._wait = self._wait_said = ""
         self._wait_began = self._said_at = 0.0
+        self._start: events.AttemptStarted | None = None
 
     def __call__(self, event: events.Event) -> None:
         match event:
@@ -42,18 +44,27 @@ class StatusReporter:
             case events.LoginsPending(text):
                 self._console.say(text)
             case events.AttemptStarted():
+                self._start = event
                 self._console.say(_describe_start(event))
             case events.AttemptFailed(outcome):
-                self._console.say(verdict.of_attempt(outcome), alarm=True)
+                self._say_verdict(outcome, verdict.of_attempt(outcome, after_output=True))
             case events.Stalled(text):
                 self._console.say(text, alarm=True)
             case events.HostFailed(failure):
-                lines = [f"warning: {failure.message}; going on without it", *failure.detail.splitlines()]
+                warning = formatting.printable(f"warning: {failure.message}; going on without it")
+                lines = [warning, *failure.detail.splitlines()]
                 self._console.say("\n  ".join(filter(None, [*lines, failure.hint])))
             case events.JobEnded(job_id, outcome):
                 self._stop_waiting()
-                if outcome.cause:
-                    self._console.say(verdict.of_job(job_id, outcome), alarm=outcome.cause.kind != "stopped")
+                self._say_verdict(outcome, verdict.of_job(job_id, outcome, after_output=True))
+
+    def _say_verdict(self, outcome: Outcome, text: str) -> None:
+        """It is the same on every node, so a traceback that only another node has shown goes before it."""
+        if cause := outcome.cause:
+            start = self._start
+            if cause.shown and not (start and (start.node_rank is None or cause.rank in start.ranks)):
+                self._console.say(verdict.of_traceback(cause))
+            self._console.say(text, alarm=cause.kind != "stopped")
 
     def _say_once(self, *texts: str) -> None:
         for text in texts:
