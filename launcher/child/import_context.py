@@ -15,7 +15,7 @@ from . import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Iterable
 
     # The digest of each changed thing, by its name: one of the prefixes below and a name, or plain words.
     Changes = dict[str, str]
@@ -44,19 +44,25 @@ class ImportContext:
         changed = [name for name in now.keys() | start.keys() if now.get(name) != start.get(name)]
         return {name: files.digest(repr(now.get(name))) for name in changed} | self._lasting
 
+    def pass_over(self, modules: Iterable[str]) -> None:
+        """They came from the fork server, which has looked at them."""
+        self._seen.update(modules)
+
     def _look_at_new_modules(self) -> None:
-        modules = sys.modules.copy()
-        for name in modules.keys() - self._seen:
-            package, path = name.partition(".")[0], files.file_of(modules[name])
+        # In a forked rank, each object that is looked at costs the copy of its page.
+        names = set(sys.modules)
+        for name in names - self._seen:
+            package = name.partition(".")[0]
             if package in (_OURS, "dlaunch") or package in sys.stdlib_module_names:
                 continue
-            if not path and name == package and not hasattr(modules[name], "__path__"):
+            path = files.file_of(module := sys.modules.get(name))
+            if not path and name == package and not hasattr(module, "__path__"):
                 self._lasting[STAND_IN + name] = ""
             if path.endswith(".so") and package not in self._known:
                 self._lasting[f"{NATIVE}the libraries of {package}"] = ""
             if files.is_own(path):
                 self.own_files.append(path)
-        self._seen = set(modules)
+        self._seen = names
 
 
 def differences(theirs: Changes, ours: Changes) -> list[str]:

@@ -117,6 +117,7 @@ class ImportWatch:
                     shown.append(other)
             for other in shown:
                 self._holders.pop(other, None)
+            self._context.pass_over(filter(self._is_learnable, shown))
 
 
 class _Loader:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,11 @@ _SAFE = {
     "dlaunch": ["dlaunch", "dlaunch.collectives.world"],
     **{name: [name] for name in ("accelerate", "transformers", "jax")},
     **{name: [name] for name in ("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics")},
+}
+# What a `State` imports for each preloaded package. Every restart would otherwise wait for these.
+_STATE_ADAPTERS = {
+    "dlaunch": "dlaunch.state.frameworks.numpy_values",
+    "torch": "dlaunch.state.frameworks.torch_values",
 }
 # The other safe packages import whichever optional ones are installed. These are kept if that goes wrong.
 _SELF_CONTAINED = ("numpy", "torch", "dlaunch")
@@ -95,6 +101,9 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
         if reason := _take_leading_imports(path, program.folder, preload):
             preload.reason = reason
             break
+    if "dlaunch" in preload.modules and any(map(_mentions_state, program.sources())):
+        adapters = [_STATE_ADAPTERS[package] for package in preload.packages if package in _STATE_ADAPTERS]
+        preload.add("dlaunch.state", *adapters)
     if preload.passed_over:
         preload.reason += f"; left to the ranks: {', '.join(preload.passed_over)}"
     return preload
@@ -138,6 +147,12 @@ def _take_leading_imports(path: str, folder: str, preload: Preload) -> str:
                 preload.add(*_PASSED_OVER[package])
                 preload.passed_over[package] = None
     return ""
+
+
+def _mentions_state(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return b"State(" in file.read()
+    return False
 
 
 def _imported(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, list[str]]]:

@@ -37,6 +37,21 @@ def test_auto_takes_only_safe_leading_imports(tmp_path, source, packages):
     assert chosen(tmp_path, source) == packages
 
 
+@pytest.mark.parametrize(
+    ("source", "adapters"),
+    [
+        ("import dlaunch, torch\ndlaunch.State({})", {"numpy_values", "torch_values"}),
+        ("import dlaunch\nimport unknown, torch\ndlaunch.State({})", {"numpy_values"}),
+        ("import dlaunch, torch\ndlaunch.init()", set()),
+        ("import unknown, dlaunch\ndlaunch.State({})", set()),
+    ],
+)
+def test_a_state_is_preloaded_only_for_the_packages_that_are(tmp_path, source, adapters):
+    (tmp_path / "job.py").write_text(source)
+    modules = choose("auto", Program("script", str(tmp_path / "job.py"), []), forks_once=False).modules
+    assert {name.rpartition(".")[2] for name in modules if ".frameworks." in name} == adapters
+
+
 @pytest.mark.parametrize("name", ["random", "numpy", "datasets"])
 def test_the_scripts_own_module_is_unknown_whatever_its_name(tmp_path, name):
     (tmp_path / f"{name}.py").touch()
