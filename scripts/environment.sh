@@ -11,7 +11,7 @@ die() {
 prepare_environment() {
     local folder=$1 python=${PYTHON:-python3} wanted
     shift
-    wanted="$PWD $* $(cat pyproject.toml collectives/engines/shm/*.[ch] | cksum)"
+    wanted="$PWD $* $(cat pyproject.toml collectives/engines/shm/*.[ch] src/dlaunch/state/*.c | cksum)"
     if ! "$folder/bin/python" -c 'import pip' 2>/dev/null; then
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
             die "$python is not Python 3.10 or newer; name one that is, as in PYTHON=python3.12 $0"

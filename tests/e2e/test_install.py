@@ -19,7 +19,10 @@ pytestmark = pytest.mark.timeout(600)  # pip downloads the dependencies
 
 # Read on import, before the tests get a home of their own: pip needs the user's settings and cache.
 USER_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-EXTENSION = "dlaunch/collectives/engines/shm/native" + sysconfig.get_config_var("EXT_SUFFIX")
+EXTENSIONS = {
+    f"dlaunch/{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    for name in ("collectives/engines/shm/native", "state/streaming")
+}
 PACKAGES = {"src/dlaunch": "", "launcher": "launcher/", "collectives": "collectives/", "store": "store/"}
 
 
@@ -60,7 +63,7 @@ def wheel(checkout, tmp_path_factory):
 def test_the_wheel_built_from_the_sdist_holds_every_source_file_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == source_files() | {EXTENSION}, (
+    assert packed == source_files() | EXTENSIONS, (
         "is a kind of file missing from package-data in pyproject.toml?"
     )
 

@@ -19,6 +19,7 @@ from dlaunch.launcher.commits.client import CommitClient, StateError
 from dlaunch.state.batches import Batches, Start
 from dlaunch.state.commit_reader import CommitReader
 from dlaunch.state.contents import Contents
+from dlaunch.state.host_memory import keep_freed_memory
 from dlaunch.state.interval import IntervalEstimate
 
 _made: weakref.ref[State] | None = None
@@ -111,6 +112,7 @@ class State(MutableMapping[str, Any]):
     def _resume(self, client: CommitClient, rank: int, size: int) -> None:
         if not (point := client.resume):
             return self._contents.resume(None)
+        keep_freed_memory()
         commit = CommitReader(client, point, rank, size)
         self._contents.resume(commit)
         self._step, self._is_reading = point.step, True

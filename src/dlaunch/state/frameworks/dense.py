@@ -11,6 +11,7 @@ from typing import Any
 from dlaunch.collectives.arrays.buffer import HOST, address_of
 from dlaunch.collectives.arrays.library import ArrayLibrary, library_named
 from dlaunch.collectives.reshard.boxes import whole
+from dlaunch.state.host_memory import copy_out
 from dlaunch.state.parts import Bits
 from dlaunch.state.values import Defer, Node, Read, Sharding, Target
 
@@ -53,7 +54,7 @@ class Dense(Target):
 
     def save(self, target: Bits) -> None:
         if self._is_packed and self.device == HOST:
-            ctypes.memmove(address_of(target), self.address, target.nbytes)
+            copy_out(address_of(target), self.address, target.nbytes)
         else:
             self._save(target)
 

@@ -12,6 +12,7 @@ from dlaunch.collectives.arrays.buffer import DTYPES, HOST, dtype_named
 from dlaunch.collectives.reshard.boxes import Span, shape_of, whole
 from dlaunch.collectives.reshard.layout import Cut, Mesh, coordinates_of
 from dlaunch.state.frameworks.dense import Dense, Sharded, in_order, is_subclass
+from dlaunch.state.host_memory import advise_huge_pages
 from dlaunch.state.parts import Bits
 from dlaunch.state.values import Array, Examples, Node, Sharding, Target
 
@@ -111,7 +112,10 @@ def blank(node: Node, examples: Examples) -> Target:
 def _empty(node: Node, shape: Sequence[int], device: str) -> Any:
     size, axes = in_order(node, shape)
     dtype = getattr(torch, node["dtype"])
-    return torch.empty(size, dtype=dtype, device=device.replace("gpu", "cuda")).permute(axes).detach()
+    tensor = torch.empty(size, dtype=dtype, device=device.replace("gpu", "cuda"))
+    if device == HOST:
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor.permute(axes).detach()
 
 
 def _blank_dtensor(node: Node, like: Array, placements: Sequence[Any]) -> Target:
