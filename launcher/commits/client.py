@@ -49,6 +49,8 @@ class CommitClient:
                 f"dlaunch.State needs descriptor {channel.STATE_FD}, which this process has not inherited "
                 "from its rank; make the State in the rank's own process, or pass the descriptor on"
             ) from None
+        os.set_inheritable(channel.STATE_FD, False)  # it is this process's from now on
+        self._pid = os.getpid()
         self._maps: dict[tuple[int, int], mmap.mmap] = {}  # by inode, so each is mapped once
         self._sizes = (0, 0)
         self._is_pausing = self._is_over = False
@@ -66,10 +68,12 @@ class CommitClient:
 
     def restored(self) -> None:
         """The agent may now free what it fetched."""
+        self._refuse_in_child()
         channel.send(self._socket, {"do": "restored"})
 
     def begin(self, own_size: int, shared_size: int) -> tuple[memoryview, memoryview] | None:
         """Where to write the two parts. None once a rank has ended, since no commit can then be complete."""
+        self._refuse_in_child()
         while not (self._buffers or self._is_over):
             if not self._is_readable(_LONG_WAIT):
                 self._say("the last commit is not complete yet: every rank must commit at the same steps")
@@ -100,6 +104,10 @@ class CommitClient:
         if self._is_pausing:
             signal.pause()
 
+    def _refuse_in_child(self) -> None:
+        if os.getpid() != self._pid:
+            raise StateError("a State works only in the rank's own process, not in a child forked from it")
+
     def _make_room(self, fds: list[int]) -> None:
         growth = [max(0, size - os.fstat(fd).st_size) for fd, size in zip(fds, self._sizes, strict=True)]
         if sum(growth) and (needed := sum(growth) * self._job.local_size) > (room := memory.room()):
@@ -127,6 +135,7 @@ class CommitClient:
             return memoryview(mmap.mmap(file.fileno(), answer["size"], access=mmap.ACCESS_COPY))
 
     def _ask(self, request: dict[str, Any], answer: str) -> tuple[dict[str, Any], list[int]]:
+        self._refuse_in_child()
         channel.send(self._socket, request)
         while (received := self._receive())[0]["event"] != answer:
             pass

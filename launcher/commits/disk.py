@@ -17,6 +17,7 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from dlaunch.launcher.rendezvous.commit_messages import Commit
 FORMAT = 1
 _FOLDER = re.compile(r"step-(\d{8,18})-([\w.-]+)-(\d{1,18})", re.ASCII)
 _LIST = re.compile(r"(node-\d+|shared)\.json")
+_LARGEST_JSON = 64 << 20
 _LOCK = ".lock-"
 _CLAIM_PATIENCE = 5.0  # a node that has claimed some files, and has written nothing for this long, is gone
 
@@ -83,20 +85,21 @@ class StateFolder:
         saved = SavedCommit(saved.commit, dict(saved.parts), set(saved.lists))  # another thread reads the old
         with contextlib.suppress(OSError):
             for name in set(filter(_LIST.fullmatch, os.listdir(folder))) - saved.lists:
-                with contextlib.suppress(OSError, ValueError, RecursionError):
-                    saved.parts |= codec.loads(_PartList, _read(os.path.join(folder, name))).parts
+                with contextlib.suppress(OSError, ValueError):
+                    text = codec.read_file(os.path.join(folder, name), _LARGEST_JSON)
+                    saved.parts |= codec.loads(_PartList, text).parts
                     saved.lists.add(name)
         return saved
 
     def _describe(self, folder: str) -> Commit | None:
         try:
-            text = _read(os.path.join(folder, "commit.json"))
+            text = codec.read_file(os.path.join(folder, "commit.json"), _LARGEST_JSON)
             if codec.loads(_Version, text).version > FORMAT:
                 raise RequestError(
                     f"{folder} was written by a later dlaunch; upgrade, or use another --state-dir"
                 )
             commit = codec.loads(_Description, text).commit
-        except (OSError, ValueError, RecursionError):
+        except (OSError, ValueError):
             return None
         is_sound = commit and commit.name == os.path.basename(folder) and {*map(len, commit.layout)} == {2}
         return commit if is_sound else None
@@ -130,12 +133,15 @@ class StateFolder:
     def load(self, commit: str, name: str, buffer: Buffer) -> Part | None:
         """None if it is damaged."""
         part = Part(buffer, self.saved[commit].parts[name])
+        path = os.path.join(self.path, commit, f"{name}.safetensors")
         try:
-            with open(os.path.join(self.path, commit, f"{name}.safetensors"), "rb") as file:
-                is_whole = os.fstat(file.fileno()).st_size == part.digest.size and file.readinto(part.data)
+            found = os.stat(path)
+            if not stat.S_ISREG(found.st_mode) or found.st_size != part.digest.size:
+                return None
+            with open(path, "rb") as file:
+                return part if file.readinto(part.data) and part.is_intact() else None
         except FileNotFoundError:
             return None
-        return part if is_whole and part.is_intact() else None
 
     def write(self, commit: Commit, lists: Mapping[str, Mapping[str, Part]], *, to_the_end: bool) -> None:
         """What another node has claimed is left to it; `to_the_end` waits, and takes over if it dies."""
@@ -177,11 +183,6 @@ class StateFolder:
         for name, saved in self.saved.items():
             if saved.commit.serial < commit.serial and name != keep:
                 shutil.rmtree(os.path.join(self.path, name), ignore_errors=True)  # other nodes are at it too
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _write(path: str, data: bytes | memoryview) -> None:

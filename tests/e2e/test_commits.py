@@ -38,6 +38,11 @@ def saved(folder):
     return sorted(Path(folder, "state").glob("step-*"))
 
 
+def held_by(job):
+    files = [fd for fd in Path(f"/proc/{job.process.pid}/fd").iterdir() if "memfd:" in os.readlink(fd)]
+    return sum({fd.stat().st_ino: fd.stat().st_blocks * 512 for fd in files}.values())
+
+
 def launch(folder, *args, expect=0, nodes=("--nproc", 2), **options):
     return run(*nodes, "--state-dir", "state", ADD, *args, cwd=folder, expect=expect, **options)
 
@@ -60,11 +65,18 @@ def test_the_state_needs_no_room_in_dev_shm_and_the_agent_holds_two_commits(make
     cluster.hosts[0].sh("mount -o remount,size=64k /dev/shm")
     job = cluster.launch(cluster.hosts[0], "--nproc", 2, ADD, 30, "--hold", 20, "--size", 1 << 20)
     job.expect("holding", 2)
-    files = [fd for fd in Path(f"/proc/{job.process.pid}/fd").iterdir() if "memfd:" in os.readlink(fd)]
-    held = sum({fd.stat().st_ino: fd.stat().st_blocks * 512 for fd in files}.values())
-    assert 1 <= held / (3 * 8 << 20) < 2.1
+    assert 1 <= held_by(job) / (3 * 8 << 20) < 2.1
     (cluster.folder / "go").touch()
     assert job.wait() == 0 and job.stdout.count(sums(30)) == 2
+
+
+def test_the_agent_lets_go_of_a_larger_worlds_parts(tmp_path):
+    launch(tmp_path, 2, "--size", 1 << 20, nodes=("--nproc", 4))
+    with Job(
+        "--nproc", 2, "--state-dir", "state", ADD, 9, "--hold", 8, "--size", 1 << 20, cwd=tmp_path
+    ) as job:
+        job.expect("holding", 2)
+        assert starts(job) == [2, 2] and 1 <= held_by(job) / (3 * 8 << 20) < 2.1
 
 
 @pytest.fixture
@@ -197,6 +209,11 @@ def test_it_is_written_while_the_job_runs_and_only_the_last_two_stay(tmp_path):
     assert starts(again)[0] > 1 and again.stdout.count(sums(last + 2)) == 2
 
 
+def make_pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
 def flip_a_bit(folder):
     data = bytearray((path := folder / "rank-1.safetensors").read_bytes())
     data[-1] ^= 1
@@ -210,6 +227,8 @@ def flip_a_bit(folder):
         (flip_a_bit, "damaged"),
         (lambda folder: os.truncate(next(folder.glob("shared-*")), 10), "damaged"),
         (lambda folder: (folder / "rank-0.safetensors").unlink(), "damaged"),
+        (lambda folder: make_pipe(folder / "rank-0.safetensors"), "damaged"),
+        (lambda folder: make_pipe(folder / "shared.json"), "incomplete"),
         (lambda folder: (folder / "node-0.json").unlink(), "incomplete"),
         (lambda folder: (folder / "commit.json").write_text("[" * 100_000), "incomplete"),
     ],
@@ -220,8 +239,8 @@ def test_a_damaged_or_half_written_copy_falls_back_to_the_one_before_and_never_t
     for steps in (3, 6):
         launch(tmp_path, steps)
     older, newer = saved(tmp_path)
+    harm(shutil.copytree(newer, tmp_path / "alone" / "state" / newer.name))
     harm(newer)
-    shutil.copytree(newer, tmp_path / "alone" / "state" / newer.name)
     job = launch(tmp_path, 9)
     assert f"warning: step 6 in {older.parent} is {word}" in job.stderr
     assert starts(job)[-2:] == [3, 3] and job.stdout.count(sums(9)) == 2
