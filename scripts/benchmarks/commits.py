@@ -76,7 +76,7 @@ def growth_row(what: str, scale: int, growth: float) -> Row:
 def auto_rows(records: list[Record]) -> list[Row]:
     committing, agent = (max(record[key] for record in records) for key in ("committing", "agent"))
     step, plain = (statistics.mean(record[key] for record in records) for key in ("step", "plain"))
-    parts, cost = f"{committing:.2%} in commits, {agent:.2%} the agent's CPU", committing + agent
+    parts, cost = f"{committing:.2%} in commits, {agent:.2%} of the cores in the agent", committing + agent
     times = f"{step * 1e3:.0f} ms", f"without commits: {plain * 1e3:.0f} ms", f"{step / plain:.3f}x as long"
     return [
         Row('`every="auto"`, share of the time', parts, "", f"{cost:.2%}", "at most 2%", cost <= 0.02),

@@ -82,7 +82,7 @@ def main() -> int:
     options = parser.parse_args()
 
     ranks, seconds, period = options.ranks, options.seconds, options.period
-    calm_seconds = max(2, seconds // 15)
+    calm_seconds = max(2, seconds // 6)
     with tempfile.TemporaryDirectory() as cache:
         plain = [[*dlaunch(ranks, cache), *with_checkpoint(ENDLESS, ENDLESS)]]
         calm = [run(ranks, plain, calm_seconds, None)]

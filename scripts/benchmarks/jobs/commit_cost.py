@@ -94,7 +94,7 @@ def measure_auto():
         train()
     seconds, cpu = time.perf_counter() - began, sum(agent.cpu_times()[:2]) - cpu
     plain += [train() for _ in range(count // 3)]
-    shares = {"committing": committing / seconds, "agent": cpu / seconds}
+    shares = {"committing": committing / seconds, "agent": cpu / seconds / len(os.sched_getaffinity(0))}
     return {**shares, "step": seconds / count, "plain": statistics.mean(plain)}
 
 
