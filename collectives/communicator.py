@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from functools import partial
 
 from dlaunch.collectives import device_engines
 from dlaunch.collectives.arguments import integer, member
+from dlaunch.collectives.calls import collective
 from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.group import Group, collective, complete_handles
-from dlaunch.collectives.group_factory import form_group
+from dlaunch.collectives.group import Group, complete_handles
+from dlaunch.collectives.group_factory import form_group, uninterrupted
 from dlaunch.collectives.operations import Operations
 from dlaunch.collectives.progress import inside
 from dlaunch.store import Store
@@ -56,7 +58,7 @@ class Communicator(Operations):
     @property
     def store(self) -> Store:
         """A key-value store that all the job's ranks share, empty at the start of each attempt."""
-        self._group.check_usable()
+        self._group.check_open()
         return self._registry.context.user_store
 
     def group(self, ranks: Iterable[int], ring_id: int = 0) -> Communicator:
@@ -64,7 +66,7 @@ class Communicator(Operations):
 
         The same ranks and ring id give the same object. Another ring id gives an independent one.
         """
-        self._group.check_usable()
+        self._group.check_open()
         if not isinstance(ranks, Iterable):
             raise UsageError(f"ranks must be a list of ranks, not {ranks!r}")
         members = [member(rank, "each of ranks", self.size) for rank in ranks]
@@ -73,7 +75,13 @@ class Communicator(Operations):
         if self.rank not in members:
             raise UsageError(f"rank {self.rank} is not in {members}; only a group's members call group()")
         key = tuple(self._group.ranks[rank] for rank in members), integer(ring_id, "ring_id")
-        return self._registry.cached(*key) or self._group.run("group", self._registry.create, *key)
+        if cached := self._registry.cached(*key):
+            return cached
+        with inside("group"):
+            try:
+                return self._registry.create(*key)
+            except self._host.errors as error:
+                raise self._group.failure("group", error) from None
 
     @collective
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
@@ -98,10 +106,16 @@ class Communicator(Operations):
             if isinstance(other, str):
                 raise UsageError(other)
         self._splits += 1
-        if color is None:
-            return None
         members = sorted((other[1], rank) for rank, other in enumerate(choices) if other[0] == choice[0])
-        world_ranks = tuple(self._group.ranks[rank] for _, rank in members)
+        world_ranks = None if color is None else tuple(self._group.ranks[rank] for _, rank in members)
+        if self.size == 1:
+            return self._form_part(world_ranks)
+        return uninterrupted(partial(self._form_part, world_ranks), _abort_part)
+
+    def _form_part(self, world_ranks: Ranks | None) -> Communicator | None:
+        self._host.barrier()  # past this, no rank is interrupted, so none waits for one that is
+        if world_ranks is None:
+            return None
         made = self._registry.create(world_ranks, f"{self._group.name}/split-{self._splits}")
         self._parts[self._splits] = weakref.ref(made), made._devices
         return made
@@ -167,6 +181,18 @@ class Registry:
         for group in [group for group, owner in self._owners.items() if owner() is None]:
             del self._owners[group]
             group.host.close()
+
+
+def _abort_part(part: Communicator | None) -> None:
+    if part:
+        part._group.abort()
+
+
+def abort_subgroups(world: Communicator) -> None:
+    """Abort every group that `subgroup` may have given, the world too."""
+    for (ranks, ring), communicator in list(world._registry._open.items()):
+        if ring == 0 and list(ranks) == sorted(ranks):
+            communicator._group.abort()
 
 
 def subgroup(world: Communicator, ranks: Ranks) -> Group:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dlaunch.collectives.arrays.buffer import HOST
@@ -33,7 +34,15 @@ os.register_at_fork(after_in_child=_connected.clear)
 
 
 class DeviceEngines:
-    def __init__(self, context: RankContext, world_ranks: Ranks, name: str, timeout: float) -> None:
+    def __init__(
+        self,
+        context: RankContext,
+        world_ranks: Ranks,
+        name: str,
+        timeout: float,
+        peer_fault: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._peer_fault = peer_fault
         self.whole: CclEngine | None = None
         self.pinned: Device | None = None  # by the first call on device memory
         self.timeout = timeout
@@ -111,7 +120,8 @@ class DeviceEngines:
         try:
             spec = GroupSpec(f"{ccl.name}/{self._name}/{label}", ranks, self.timeout)
             group_id, rank = context.share_id(spec, ccl.make_id), ranks.index(context.rank)
-            return CclEngine(CclComm(ccl, group_id, rank, len(ranks), device.index, self.timeout))
+            comm = CclComm(ccl, group_id, rank, len(ranks), device.index, self.timeout, self._peer_fault)
+            return CclEngine(comm)
         except DlaunchError as error:
             self._failures[label] = str(error)
             raise

@@ -6,9 +6,18 @@ from collections.abc import Sequence
 
 from dlaunch.store.errors import DlaunchError
 
+ALREADY_IN_A_CALL = (
+    "this communicator is already in a call, on another thread or under this signal handler; "
+    "give each thread a group of its own, and have a handler only set a flag"
+)
+
 
 class UsageError(DlaunchError, ValueError):
     """The call is wrong; repeating it will not help."""
+
+
+class PeerRefused(UsageError):
+    """This rank's call was sound, but a peer refused its own. The communicator still works."""
 
 
 class CommunicationError(DlaunchError, RuntimeError):

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
+import threading
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 
 from dlaunch.collectives.bootstrap.unified import GroupSpec
 from dlaunch.collectives.context import RankContext
@@ -12,6 +17,13 @@ from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.topology import Topology
+from dlaunch.store.errors import DlaunchError
+from dlaunch.store.retry import BlockingCall
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.engines.mpi import MPIEngine
+
+T = TypeVar("T")
 
 _ID_BYTES = 16
 
@@ -37,24 +49,56 @@ def form_group(
     """
     key = ranks, ring
     name = hashlib.sha256(repr((key, _generations[key])).encode()).hexdigest()[:32]
-    host: Engine
     if len(ranks) == 1:
-        host, mpi, topology = SoloEngine(), None, Topology((0,))
-    else:
-        context.join(timeout)
-        # The id comes first: waiting for it has a deadline and names the absent, unlike MPI's own start.
-        group_id = context.share_id(GroupSpec(f"mpi/{name}", ranks, timeout), lambda: os.urandom(_ID_BYTES))
-        host = mpi = ((world and world.mpi) or context.start_mpi(timeout)).subgroup(ranks, group_id)
-        topology = context.topology.subgroup(ranks)
-        # Every member decides alike. Nodes may share a machine, so only a probe can rule that out.
-        if topology.on_one_node or not _same_machine or _same_machine.issuperset(ranks):
-            from dlaunch.collectives.engines.shm.attach import try_shared_memory  # it needs MPI running
+        devices = DeviceEngines(context, ranks, name, timeout)
+        return Group(SoloEngine(), None, devices, ranks, Topology((0,)), name, context.rank)
+    context.join(timeout)
+    # The id comes first: waiting for it has a deadline and names the absent, unlike MPI's own start.
+    group_id = context.share_id(GroupSpec(f"mpi/{name}", ranks, timeout), lambda: os.urandom(_ID_BYTES))
+    parent = (world and world.mpi) or context.start_mpi(timeout)
 
-            shm, seen = try_shared_memory(mpi, context.shm_prefix + group_id.hex(), context.rank)
-            host = shm or mpi
-            if len(ranks) == context.size and not _same_machine:
-                _same_machine.update([context.rank, *(ranks[rank] for rank in seen)])
-    if not once:
-        _generations[key] += 1
-    devices = DeviceEngines(context, ranks, name, timeout)
-    return Group(host, mpi, devices, ranks, topology, name, context.rank, context.checked and len(ranks) > 1)
+    def connect() -> Group:
+        mpi, topology = parent.subgroup(ranks, group_id), context.topology.subgroup(ranks)
+        host = _host_engine(context, mpi, ranks, topology, context.shm_prefix + group_id.hex())
+        if not once:
+            _generations[key] += 1
+        devices = DeviceEngines(context, ranks, name, timeout, mpi.device_fault)
+        return Group(host, mpi, devices, ranks, topology, name, context.rank, context.checked)
+
+    return uninterrupted(connect, Group.abort)
+
+
+def uninterrupted(form: Callable[[], T], give_up: Callable[[T], object]) -> T:
+    """For steps in which the peers block where no abort can reach them. MPI must be running.
+
+    They run on a thread, since signal handlers do not. If one raises meanwhile, they are finished first.
+    """
+    from dlaunch.collectives.engines.mpi import allows_threads
+
+    if threading.current_thread() is not threading.main_thread() or not allows_threads():
+        return form()
+    call = BlockingCall(form)
+    try:
+        call.wait(math.inf)
+    except BaseException:
+        call.wait(math.inf)
+        with suppress(DlaunchError):
+            give_up(call.result())
+        raise
+    return call.result()
+
+
+def _host_engine(
+    context: RankContext, mpi: MPIEngine, ranks: tuple[int, ...], topology: Topology, shm_name: str
+) -> Engine:
+    # These need MPI running.
+    from dlaunch.collectives.engines.agreement import AgreeingEngine
+    from dlaunch.collectives.engines.shm.attach import try_shared_memory
+
+    shm = None
+    # Every member decides alike. Nodes may share a machine, so only a probe can rule that out.
+    if topology.on_one_node or not _same_machine or _same_machine.issuperset(ranks):
+        shm, seen = try_shared_memory(mpi, shm_name, context.rank)
+        if len(ranks) == context.size and not _same_machine:
+            _same_machine.update([context.rank, *(ranks[rank] for rank in seen)])
+    return shm or AgreeingEngine(mpi, context.rank)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
 from dlaunch.collectives.arrays.staging import ArraySpec, Operand
-from dlaunch.collectives.errors import CommunicationError, UsageError
+from dlaunch.collectives.errors import CommunicationError, PeerRefused, UsageError
 
 HEADER_BYTES = 256  # a shape of 64 dimensions fits
 
@@ -56,7 +56,7 @@ def _decode(header: bytes) -> ArraySpec:
 
 def decode(header: bytes | bytearray, sender: int) -> ArraySpec:
     if header.startswith(b"!"):
-        raise UsageError(f"on rank {sender}: {header[1:].decode(errors='replace').rstrip()}")
+        raise PeerRefused(f"on rank {sender}: {header[1:].decode(errors='replace').rstrip()}")
     try:
         return _decode(bytes(header))
     except (ValueError, KeyError, TypeError):

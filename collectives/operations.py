@@ -15,9 +15,10 @@ from dlaunch.collectives.arguments import member
 from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, HOST, Buffer
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
 from dlaunch.collectives.arrays.staging import ArraySpec, Operand, Output
+from dlaunch.collectives.calls import collective, harmless, point_to_point
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.group import Group, Handle, collective, point_to_point
+from dlaunch.collectives.group import Group, Handle
 from dlaunch.collectives.header import (
     HEADER_BYTES,
     PendingOperand,
@@ -54,33 +55,40 @@ class Operations:
     def all_reduce(self, x: Array, op: str = "sum", *, out: Array = None, async_op: bool = False) -> Any:
         """Combine all ranks' arrays by sum, prod, min, max or avg. `async_op` returns a handle at once."""
         # The hot path. It repeats `Group.run`, since each Python call shows beside a small all-reduce.
-        if type(x) is ndarray and type(op) is str and not async_op:
-            result = np.empty(x.shape, x.dtype) if out is None else out
-            progress.entered += 1
-            progress.current = "all_reduce"
-            try:
-                if type(result) is ndarray and self._group.try_all_reduce(x, result, op):
-                    return result
-            except self._host.errors as error:
-                raise self._group.failure("all_reduce", error) from None
-            finally:
-                progress.current = None
-            progress.entered -= 1
-            del result
-        elif (
-            (out is x or out is None)
-            and not async_op
-            and (done := self._try_on_device(x, op, out)) is not None
-        ):
-            return done
-        return self._all_reduce(x, op, out, async_op)
+        try:
+            if type(x) is ndarray and type(op) is str and not async_op:
+                result = np.empty(x.shape, x.dtype) if out is None else out
+                progress.entered += 1
+                progress.current = "all_reduce"
+                try:
+                    if type(result) is ndarray and self._group.try_all_reduce(x, result, op):
+                        return result
+                except BaseException as error:
+                    self._group.fail("all_reduce", error)
+                finally:
+                    progress.current = None
+                progress.entered -= 1
+                del result
+            elif (
+                (out is x or out is None)
+                and not async_op
+                and (done := self._try_on_device(x, op, out)) is not None
+            ):
+                return done
+            return self._all_reduce(x, op, out, async_op=async_op)
+        except BaseException as error:
+            self._group.abort_unless_in_step(error)
+            raise
 
     def _try_on_device(self, x: Array, op: str, out: Array) -> Array | None:
         """The same fast path for device memory, where the host's work limits small all-reduces."""
         group, devices = self._group, self._group.devices
-        if not devices or not devices.whole or group.unusable or group.checked:
+        if not devices or not devices.whole or group.unusable or group.aborted or group.checked:
             return None
-        library = library_of(x)
+        try:
+            library = library_of(x)
+        except UsageError:
+            return None
         seen = library.describe_fast(x)
         if seen is None or seen[3] != devices.pinned or type(op) is not str:
             return None
@@ -89,12 +97,17 @@ class Operations:
         recv = library.address(result) if out is None else send
         progress.entered += 1
         progress.current = "all_reduce"
+        assert group.mpi
+        queued = False
         try:
-            if not devices.whole.try_queue_all_reduce(send, recv, count, dtype, op, stream):
-                progress.entered -= 1
-                return None
+            group.mpi.device_calls += 1  # first, since a library's call may block
+            queued = devices.whole.try_queue_all_reduce(send, recv, count, dtype, op, stream)
         finally:
             progress.current = None
+            group.mpi.device_calls -= not queued
+        if not queued:
+            progress.entered -= 1
+            return None
         if out is not None:
             library.mark_written(out)
         return result
@@ -103,8 +116,8 @@ class Operations:
     def _all_reduce(self, x: Array, op: str, out: Array, async_op: bool) -> Any:
         source = self._operand(x)
         check_op(op, source.spec.dtype)
-        engine = self._group.engine_for(source.spec)
         result = Output(source.library, source.spec, out, source, in_place=True)
+        engine = self._group.engine_for(source.spec)
         if async_op:
             return Handle(self, engine.start_all_reduce(source.buffer, result.buffer, op), result)
         engine.all_reduce(source.buffer, result.buffer, op)
@@ -205,12 +218,12 @@ class Operations:
         sends, recvs = (
             Buffer.over(data).split([HEADER_BYTES] * self.size) for data in (b"".join(sent), received)
         )
-        self._host.exchange(dict(enumerate(sends)), dict(enumerate(recvs)))
+        self._group.transfer().exchange(dict(enumerate(sends)), dict(enumerate(recvs)))
         own, specs = pending.operand().spec, decode_all(received)
         _check_one_device_kind(specs)
         engine = self._group.engine_for(own)
         results = [
-            Output(source.library, self._group.localised(spec), None, source)
+            _output_for(self._group.localised(spec), source.array, source=source)
             for source, spec in zip(sources, specs, strict=True)
         ]
         engine.exchange(
@@ -221,10 +234,11 @@ class Operations:
 
     @point_to_point
     def send(self, x: Array, dst: int) -> None:
-        """Send to one rank. It may block until that rank calls `recv`."""
+        """Send to one rank. It may block until that rank calls `recv`, which raises too if `x` is refused."""
         dst = self._peer(dst, "dst")
-        source = self._operand(x)
-        self._host.send(as_buffer(encode(source.spec)), dst)
+        pending = PendingOperand(partial(self._operand, x))
+        self._host.send(as_buffer(pending.header), dst)
+        source = pending.operand()
         engine, peer = self._group.engine_to(dst, source.spec)
         engine.send(source.buffer, peer)
 
@@ -233,6 +247,8 @@ class Operations:
         """The next array that `src` sent. If `out` does not fit, the message stays for the next call."""
         src = self._peer(src, "src")
         if src not in self._incoming:
+            with harmless():
+                self._host.await_message(src)
             header = bytearray(HEADER_BYTES)
             self._host.recv(Buffer.over(header), src)
             self._incoming[src] = self._group.localised(decode(header, src))
@@ -246,13 +262,15 @@ class Operations:
     @collective
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._host.barrier()
+        self._group.transfer().barrier()
 
     @collective
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """A copy of the root's picklable object."""
         root = member(root, "root", self.size)
-        return pickle.loads(self._broadcast(partial(_pickled, obj), root))
+        data = self._broadcast(partial(_pickled, obj), root)
+        with harmless():
+            return pickle.loads(data)
 
     @collective
     def all_gather_object(self, obj: Any) -> list[Any]:
@@ -261,9 +279,9 @@ class Operations:
 
     def _all_gather_object(self, obj: Any) -> list[Any]:
         data, specs = self._all_gather(partial(_pickled, obj))
-        return [
-            pickle.loads(piece.data) for piece in np.split(data, np.cumsum(_counts(specs[:-1]), dtype=int))
-        ]
+        pieces = np.split(data, np.cumsum(_counts(specs[:-1]), dtype=int))
+        with harmless():
+            return [pickle.loads(piece.data) for piece in pieces]
 
     def _operand(self, x: Array, axis: int | None = None, *, scalar_as_row: bool = False) -> Operand:
         operand = Operand(x, axis, scalar_as_row=scalar_as_row)
@@ -279,17 +297,18 @@ class Operations:
 
     def _all_gather_headers(self, make: Callable[[], Operand]) -> tuple[Operand, list[ArraySpec]]:
         pending = PendingOperand(make)
-        self._host.all_gather(as_buffer(pending.header), self._headers_buffer, [HEADER_BYTES] * self.size)
+        host = self._group.transfer()
+        host.all_gather(as_buffer(pending.header), self._headers_buffer, [HEADER_BYTES] * self.size)
         return pending.operand(), decode_all(self._headers)
 
     def _broadcast_header(self, make: Callable[[], Operand], root: int) -> tuple[Operand | None, ArraySpec]:
         if self.rank == root:
             pending = PendingOperand(make)
             header = as_buffer(pending.header)
-            self._host.broadcast(header, header, root)
+            self._group.transfer().broadcast(header, header, root)
             source = pending.operand()
             return source, source.spec
-        self._host.broadcast(None, self._first_header, root)
+        self._group.transfer().broadcast(None, self._first_header, root)
         return None, self._group.localised(decode(self._headers[:HEADER_BYTES], root))
 
 
@@ -304,10 +323,10 @@ def _check_one_device_kind(specs: Sequence[ArraySpec]) -> None:
         )
 
 
-def _output_for(spec: ArraySpec, like: Array, out: Array = None) -> Output:
+def _output_for(spec: ArraySpec, like: Array, out: Array = None, source: Operand | None = None) -> Output:
     """Memory for a peer's array, of the array type of `out` or `like` if there is one, else of the peer's."""
     try:
-        return Output(_first_library(out, like) or library_named(spec.library), spec, out)
+        return Output(_first_library(out, like) or library_named(spec.library), spec, out, source)
     except UsageError as fault:
         # This rank cannot hold such an array. It still takes the bytes, so that the sender goes on.
         name = "numpy" if spec.device == HOST else spec.library

@@ -1,8 +1,8 @@
-"""`--check-collectives`: before a collective, the ranks compare their calls on the host engine.
+"""Describing the ranks' calls, for `--check-collectives` and for the error when they disagree.
 
 A call is described by a text that holds just what must agree, or the reason why its arguments are refused.
-The ranks exchange a digest of this text, and the text itself only when the digests differ. Both steps
-are the same for every collective, so ranks in different calls still pair up.
+The ranks compare a digest of this text, and exchange the text itself only when the digests differ. Both
+steps are the same for every collective, so ranks in different calls still pair up.
 """
 
 from __future__ import annotations
@@ -18,18 +18,23 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, groupby, pairwise
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlaunch.collectives.arguments import member
 from dlaunch.collectives.arrays import staging
 from dlaunch.collectives.arrays.buffer import HOST, Buffer
-from dlaunch.collectives.engines.engine import Engine, check_op
-from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.engines.engine import Abort, Engine, check_op
+from dlaunch.collectives.errors import PeerRefused, UsageError
+from dlaunch.collectives.progress import progress
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.engines.mpi import MPIEngine
 
 # Of any other collective only the name and the root must agree: its headers tell the rest, faults included.
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 _GATHERS = ("all_gather", "gather")
 
+_REFUSED = ", refused: "
 _MOST_CALLS_SHOWN = 6
 _MOST_SITES_SHOWN = 2
 _NOT_SITES = ("dlaunch.", "torch.distributed.", "threading")
@@ -42,6 +47,7 @@ class _Call(NamedTuple):
     text: str
     site: str
     job_rank: int
+    device_calls: int
 
 
 def describe(
@@ -55,19 +61,37 @@ def describe(
         return refusal(name, fault)
 
 
-def refusal(name: str, fault: Exception) -> str:
-    return f"{name}, refused: {fault}"
+def refusal(name: str, fault: BaseException) -> str:
+    return f"{name}{_REFUSED}{str(fault) or type(fault).__name__}"
 
 
-def compare(host: Engine, text: str, job_rank: int) -> None:
+def current_call(reduction: tuple[int, str, str] | None, root: int | None) -> str:
+    """As far as an engine knows it. `reduction` has the number of elements, the dtype and the op."""
+    terms = ["{} of {}, op='{}'".format(*reduction)] if reduction else []
+    return f"{progress.current}({', '.join(terms + [f'root={root}'] * (root is not None))})"
+
+
+def key_of(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "big") >> 1
+
+
+def compare(host: Engine, text: str) -> None:
     """Every rank returns, or every rank raises. A call that all refuse alike is left to raise by itself."""
-    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
-    if len(set(_gather(host, digest, [len(digest)] * host.size))) == 1:
-        return
-    own = json.dumps(_Call(text, _site(), job_rank)).encode()
-    lengths = _gather(host, _LENGTH.pack(len(own)), [_LENGTH.size] * host.size)
-    calls = _gather(host, own, [_LENGTH.unpack(length)[0] for length in lengths])
-    raise UsageError(_report([_Call(*json.loads(call)) for call in calls]))
+    host.agree(key_of(text), text)
+
+
+def disagreement(mpi: MPIEngine, text: str, job_rank: int) -> UsageError:
+    """The error that shows each rank's call. All have seen the same disagreement, so all come here."""
+    own = json.dumps(_Call(text, _site(), job_rank, mpi.device_calls)).encode()
+    lengths = _gather(mpi, _LENGTH.pack(len(own)), [_LENGTH.size] * mpi.size)
+    calls = [_Call(*json.loads(call)) for call in _gather(mpi, own, [_LENGTH.unpack(n)[0] for n in lengths])]
+    behind = min(range(mpi.size), key=lambda rank: calls[rank].device_calls)
+    if any(call.device_calls != calls[behind].device_calls for call in calls):
+        mpi.abort(Abort(behind, calls[behind].device_calls))  # the others have queued what it never will
+    if all(call.text == text for call in calls):
+        return UsageError(f"the ranks disagree on {progress.current}: their arrays differ in shape")
+    by_peer = _REFUSED not in text and any(_REFUSED in call.text for call in calls)
+    return (PeerRefused if by_peer else UsageError)(_report(calls))
 
 
 def _terms(name: str, arguments: Mapping[str, Any], size: int) -> list[str]:

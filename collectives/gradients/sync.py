@@ -17,6 +17,7 @@ from dlaunch.collectives.gradients.buckets import bucket_for
 from dlaunch.collectives.gradients.fast_check import fast_check_for
 from dlaunch.collectives.group import group_of
 from dlaunch.collectives.operations import Operations
+from dlaunch.collectives.progress import progress
 
 # The device engine queues every call on the current stream, so all_reduce_xpu needs no path of its own.
 MODES = ("all_reduce", "fuse_all_reduce", "all_gather", "all_reduce_xpu")
@@ -130,11 +131,10 @@ class GradientSync:
             for group in groups
             if len(group) > 1
         ]
+        self._calls = len(plan.specs) if self._gathers and comm.size > 1 else len(groups)
 
     def __repr__(self) -> str:
-        gradients, calls = len(self._plan.specs), len(self._singles) + len(self._buckets)
-        if self._gathers and self._comm.size > 1:
-            calls = gradients
+        gradients, calls = len(self._plan.specs), self._calls
         return f"<GradientSync {self._plan.mode} of {counted(gradients)}, collectives a step: {calls}>"
 
     def __call__(self, grads: Iterable[Array]) -> list[Array]:
@@ -143,13 +143,20 @@ class GradientSync:
         Under all_gather, leave them alone and return a new array for each, whose row r is rank r's.
         """
         self._group.check_usable()
+        entered, gradients = progress.entered, None
         try:
-            gradients = _listed(grads)
-            unusual = self._check(gradients)
-        except UsageError as fault:
-            if self._group.checked:
-                self._group.compare("GradientSync", fault)
+            listed = _listed(grads)
+            unusual, gradients = self._check(listed), listed
+            return self._step(gradients, unusual)
+        except BaseException as error:
+            if self._calls and not self._group.aborted:
+                unsent = gradients is None or progress.entered == entered
+                if unsent and not isinstance(error, SystemExit):
+                    self._group.refuse("GradientSync", error)
+                self._group.abort_unless_in_step(error)
             raise
+
+    def _step(self, gradients: list[Array], unusual: Mapping[int, _Inspected]) -> list[Array]:
         if self._gathers:
             return [self._gather(gradient) for gradient in gradients]
         if self._comm.size > 1:

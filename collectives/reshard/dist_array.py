@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from dlaunch.collectives.arrays.buffer import HOST
 from dlaunch.collectives.arrays.library import Array
 from dlaunch.collectives.arrays.staging import ArraySpec, inspect
-from dlaunch.collectives.communicator import Communicator, subgroup
+from dlaunch.collectives.communicator import Communicator, abort_subgroups, subgroup
 from dlaunch.collectives.engines.engine import check_op
-from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.group import Group, group_of
+from dlaunch.collectives.errors import CommunicationError, UsageError
+from dlaunch.collectives.group import Group, group_of, is_in_step, mark_in_step
 from dlaunch.collectives.reshard import planner
 from dlaunch.collectives.reshard.boxes import shape_of
 from dlaunch.collectives.reshard.executor import PlanExecutor
@@ -41,11 +42,17 @@ class DistArray:
 
         A rank outside the mesh passes None.
         """
-        world = init()
+        with _all_or_abort(world := init()):
+            return cls._from_local(world, piece, mesh, placements)
+
+    @classmethod
+    def _from_local(
+        cls, world: Communicator, piece: Array | None, mesh: Mesh, placements: Sequence[Placement]
+    ) -> DistArray:
         try:
             own = None if piece is None else _spec_of(world, piece)
             _check_mesh(world, mesh)
-        except UsageError as fault:
+        except Exception as fault:
             _refuse(group_of(world), "from_local", fault)
         listed = list(placements) if isinstance(placements, tuple) else placements
         group_of(world).compare("from_local", f"from_local({listed!r} on {mesh})")
@@ -96,8 +103,12 @@ class DistArray:
 
     def reshard(self, placements: Sequence[Placement], mesh: Mesh | None = None) -> DistArray:
         """The same array in another layout, in new memory. Every rank of the two meshes calls this."""
+        group_of(self._world).check_usable()
+        with _all_or_abort(self._world):
+            return self._reshard(placements, mesh)
+
+    def _reshard(self, placements: Sequence[Placement], mesh: Mesh | None) -> DistArray:
         world, ranks = self._world, self.mesh.ranks
-        group_of(world).check_usable()
         # Copies need nothing from one another, so no rank can be left waiting.
         alone = not group_of(world).checked and all(type(p) is Replicate for p in self._layout.placements)
         alone = alone and (mesh is None or (isinstance(mesh, Mesh) and mesh == self.mesh))
@@ -106,8 +117,9 @@ class DistArray:
                 _check_mesh(world, mesh)
                 ranks = (*ranks, *mesh.ranks)
             plan = self.plan(placements, mesh)
-        except UsageError as fault:
+        except Exception as fault:
             if alone or world.rank not in ranks:
+                mark_in_step(fault)
                 raise
             _refuse(subgroup(world, ranks_of(ranks, ())), "reshard", fault)
         if world.rank not in ranks:
@@ -125,19 +137,34 @@ class DistArray:
 
 def distribute(x: Array, mesh: Mesh, placements: Sequence[Placement]) -> DistArray:
     """Every rank of the job passes the same whole `x`, and keeps a copy of its own piece."""
-    world = init()
+    with _all_or_abort(world := init()):
+        return _distribute(world, x, mesh, placements)
+
+
+def _distribute(world: Communicator, x: Array, mesh: Mesh, placements: Sequence[Placement]) -> DistArray:
     try:
         spec = _spec_of(world, x)
         _check_mesh(world, mesh)
         layout = checked_layout(spec.shape, mesh, placements)
         _check_ops(layout, spec)
-    except UsageError as fault:
+    except Exception as fault:
         _refuse(group_of(world), "distribute", fault)
     group_of(world).compare("distribute", f"distribute({_element(spec)} of shape {spec.shape} to {layout})")
     if world.rank not in mesh:
         return DistArray(world, spec, layout, None)
     copies = layout._replace(placements=(Replicate(),) * len(mesh.shape))
     return DistArray(world, spec, layout, PlanExecutor(world, spec, x).run(planner.plan(copies, layout)))
+
+
+@contextmanager
+def _all_or_abort(world: Communicator) -> Iterator[None]:
+    """A plan has steps on several groups, and the peers of a rank that leaves it may wait in any."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, CommunicationError) or not is_in_step(error):
+            abort_subgroups(world)
+        raise
 
 
 def _spec_of(world: Communicator, array: Array) -> ArraySpec:
@@ -165,8 +192,9 @@ def _check_ops(layout: Layout, spec: ArraySpec) -> None:
                 raise UsageError(f"{placement}: {fault}") from None
 
 
-def _refuse(group: Group, name: str, fault: UsageError) -> NoReturn:
+def _refuse(group: Group, name: str, fault: Exception) -> NoReturn:
     group.compare(name, fault)
+    mark_in_step(fault)
     raise fault
 
 

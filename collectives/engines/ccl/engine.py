@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer, DType
@@ -30,15 +30,22 @@ class CclComm:
     """The library's own communicator. Use `handle` while `fault` is None; after that, raise `abort()`."""
 
     def __init__(
-        self, ccl: CclLibrary, group_id: bytes, rank: int, size: int, device_index: int, timeout: float
+        self,
+        ccl: CclLibrary,
+        group_id: bytes,
+        rank: int,
+        size: int,
+        device_index: int,
+        timeout: float,
+        peer_fault: Callable[[], str | None] = lambda: None,
     ) -> None:
-        self.ccl, self.rank, self.size = ccl, rank, size
+        """`peer_fault` tells of work that is queued here, and that a peer will never queue."""
+        self.ccl, self.rank, self.size, self._peer_fault = ccl, rank, size, peer_fault
         self.fault: str | None = None
         self.handle = self._join(group_id, device_index, timeout)
         self._ended = threading.Event()
         self._lock = threading.Lock()  # so that the watcher never asks about a freed communicator
-        if ccl.async_error:
-            threading.Thread(target=self._watch, name=f"dlaunch-{ccl.name}-errors", daemon=True).start()
+        threading.Thread(target=self._watch, name=f"dlaunch-{ccl.name}-errors", daemon=True).start()
 
     def abort(self, code: int = 0, doing: str = "") -> CommunicationError:
         """Abort, since the ranks are no longer in step, and return the error to raise."""
@@ -48,6 +55,7 @@ class CclComm:
         return CommunicationError(self.fault)
 
     def close(self) -> None:
+        self.fault = self.fault or self._peer_fault()  # a destroy would wait for that work
         if self.fault and not self._ended.is_set():
             raise self.abort()
         if self._end():
@@ -72,11 +80,13 @@ class CclComm:
         return call.result()
 
     def _watch(self) -> None:
-        assert self.ccl.async_error
+        async_error = self.ccl.async_error or (lambda _: 0)
         while not self.fault and not self._ended.wait(POLL_SECONDS):
             with self._lock:
-                if not self._ended.is_set() and (code := self.ccl.async_error(self.handle)):
+                if not self._ended.is_set() and (code := async_error(self.handle)):
                     self.fault = str(self.ccl.failure(code, "a collective queued on the device"))
+                elif not self._ended.is_set() and (fault := self._peer_fault()):
+                    self.fault = fault
         if not self._ended.wait(GRACE_SECONDS):
             # The program is probably waiting for the device. An abort would let it go on with garbage.
             end_process(str(self.fault))

@@ -55,6 +55,12 @@ static void futex_wake(BarrierHeader *header) {
     syscall(SYS_futex, &header->futex_word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+void barrier_abort(Barrier *self, int rank) {
+    uint32_t none = 0;
+    atomic_compare_exchange_strong(&self->header->aborted_by, &none, (uint32_t)rank + 1);
+    futex_wake(self->header);
+}
+
 static void futex_wait(const Barrier *self, int *seen, long nanoseconds) {
     BarrierHeader *header = self->header;
     atomic_fetch_add(&header->sleepers, 1);
@@ -86,9 +92,7 @@ static Outcome wait_for(Barrier *self, int *seen) {
         if (all_arrived(self, seen)) return DONE;
         WaitAction action = self->on_wakeup(self->context, now() - began > LONG_WAIT);
         if (action == ABORT) {
-            uint32_t none = 0;
-            atomic_compare_exchange_strong(&header->aborted_by, &none, (uint32_t)self->rank + 1);
-            futex_wake(header);
+            barrier_abort(self, self->rank);
             return INTERRUPTED;
         }
         if (atomic_load(&header->aborted_by)) return ABORTED;

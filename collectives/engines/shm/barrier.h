@@ -38,3 +38,5 @@ static inline char *slot(const Barrier *self, int rank, uint32_t generation) {
 
 /* Returns when all have arrived. What a rank wrote before it arrived, all may then read. */
 Outcome barrier_wait(Barrier *);
+/* Ends every wait, now and later. `rank` is the one that the others will name. */
+void barrier_abort(Barrier *, int rank);

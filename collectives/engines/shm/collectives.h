@@ -8,7 +8,7 @@
 
 enum { MAX_RANKS = 256 };
 
-typedef enum { BARRIER, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, REDUCE, EXCHANGE } Kind;
+typedef enum { BARRIER, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, REDUCE, EXCHANGE, KEY } Kind;
 
 /* What the ranks must agree on. They compare it at a collective's first barrier. */
 typedef struct {

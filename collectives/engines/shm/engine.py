@@ -10,12 +10,12 @@ import numpy as np
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
 from dlaunch.collectives.engines import checking
-from dlaunch.collectives.engines.engine import OPS, Engine
+from dlaunch.collectives.engines.agreement import AgreeingEngine
+from dlaunch.collectives.engines.engine import OPS, Abort, Engine
 from dlaunch.collectives.engines.mpi import MPIEngine, make_progress
 from dlaunch.collectives.engines.shm import native
 from dlaunch.collectives.engines.shm.capacity import BUFFER_BYTES
-from dlaunch.collectives.errors import CommunicationError, UsageError
-from dlaunch.collectives.progress import progress
+from dlaunch.collectives.errors import ALREADY_IN_A_CALL, UsageError
 
 _REDUCTIONS = native.reductions()
 _NUMBERS = {reduction: number for number, reduction in enumerate(_REDUCTIONS)}
@@ -31,7 +31,8 @@ class ShmEngine(Engine):
     shares_memory = True
 
     def __init__(self, mpi: MPIEngine, fd: int, start: int, job_rank: int, *, oversubscribed: bool) -> None:
-        self._mpi = mpi
+        self._mpi, self._job_rank = mpi, job_rank
+        self._asynchronous = AgreeingEngine(mpi, job_rank)
         self.name, self.errors, self.rank, self.size = mpi.name, mpi.errors, mpi.rank, mpi.size
         # Neither refers to this engine: the collector cannot see a cycle through the segment.
         idle, raise_error = partial(make_progress, mpi.comm), partial(_raise_error, mpi, job_rank)
@@ -39,6 +40,10 @@ class ShmEngine(Engine):
             fd, start, self.rank, self.size, BUFFER_BYTES, oversubscribed, _FAST_PATHS, idle, raise_error
         )
         self.try_all_reduce = self._segment.try_all_reduce  # type: ignore[method-assign]
+
+    def agree(self, key: int, text: str) -> None:
+        if not self._segment.agree(native.KEY, 0, 0, key):
+            raise checking.disagreement(self._mpi, text, self._job_rank)
 
     def barrier(self) -> None:
         self._segment.agree(native.BARRIER)
@@ -69,7 +74,10 @@ class ShmEngine(Engine):
         self._mpi.exchange(sends, recvs)
 
     def start_all_reduce(self, send: Buffer, recv: Buffer, op: str) -> Callable[[], None]:
-        return self._mpi.start_all_reduce(send, recv, op)
+        return self._asynchronous.start_all_reduce(send, recv, op)
+
+    def refuse_async(self) -> None:
+        self._asynchronous.refuse_async()
 
     def send(self, buffer: Buffer, peer: int) -> None:
         self._mpi.send(buffer, peer)
@@ -77,7 +85,21 @@ class ShmEngine(Engine):
     def recv(self, buffer: Buffer, peer: int) -> None:
         self._mpi.recv(buffer, peer)
 
+    def await_message(self, peer: int) -> None:
+        self._mpi.await_message(peer)
+
+    def abort(self, abort: Abort) -> None:
+        self._segment.abort(abort.rank)
+        self._mpi.abort(abort)
+
+    def aborted(self) -> Abort | None:
+        """The segment may know before MPI's notice has come. A wait that a handler ends marks only it."""
+        rank = self._segment.aborted_by()
+        return self._mpi.aborted() or (Abort(rank, self._mpi.device_calls) if rank >= 0 else None)
+
     def close(self) -> None:
+        if aborted := self.aborted():
+            self._mpi.abort(aborted)
         del self._segment, self.try_all_reduce
         self._mpi.close()
 
@@ -93,19 +115,12 @@ def _raise_error(
     nbytes: int,
 ) -> NoReturn:
     if outcome == native.BUSY:
-        raise UsageError(
-            "this communicator is already in a call, on another thread or under this signal handler; "
-            "give each thread a group of its own, and have a handler only set a flag"
-        )
+        raise UsageError(ALREADY_IN_A_CALL)
     if outcome == native.ABORTED:
-        raise CommunicationError(
-            f"rank {aborted_by} was interrupted in a collective, so this communicator's ranks are out of "
-            "step; close it and make another"
-        )
-    terms = [f"root={root}"] if kind in (native.BROADCAST, native.REDUCE) else []
+        raise Abort(aborted_by, 0).error()
+    reduction = None
     if kind in (native.ALL_REDUCE, native.REDUCE_SCATTER, native.REDUCE):
         dtype, op = _REDUCTIONS[number]
-        terms[:0] = [f"{nbytes // DTYPES[dtype].itemsize} of {dtype}", f"op='{op}'"]
-    # All ranks have seen the same disagreement, so all are here.
-    checking.compare(mpi, f"{progress.current}({', '.join(terms)})", job_rank)
-    raise UsageError(f"the ranks disagree on {progress.current}: their arrays differ in shape")
+        reduction = nbytes // DTYPES[dtype].itemsize, dtype, op
+    text = checking.current_call(reduction, root if kind in (native.BROADCAST, native.REDUCE) else None)
+    raise checking.disagreement(mpi, text, job_rank)

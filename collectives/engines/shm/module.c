@@ -78,7 +78,19 @@ static PyObject *segment_agree(Segment *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i|iin", &kind, &reduction, &root, &bytes)) return NULL;
     Call call = {(uint16_t)kind, (uint16_t)reduction, (uint32_t)root, (uint64_t)bytes, 0};
     WITHOUT_GIL(self, outcome, agree(&self->group, call))
+    if (outcome == DISAGREED && kind == KEY) Py_RETURN_FALSE;
     return to_result(self, outcome);
+}
+
+static PyObject *segment_abort(Segment *self, PyObject *args) {
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank)) return NULL;
+    barrier_abort(&self->group.barrier, rank);
+    Py_RETURN_NONE;
+}
+
+static PyObject *segment_aborted_by(Segment *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLong((long)atomic_load(&self->group.barrier.header->aborted_by) - 1);
 }
 
 static PyObject *segment_all_reduce(Segment *self, PyObject *args) {
@@ -204,6 +216,8 @@ static void segment_dealloc(Segment *self) {
 #define METHOD(name, flags) {#name, (PyCFunction)(void (*)(void))segment_##name, flags, NULL}
 static PyMethodDef segment_methods[] = {
     METHOD(agree, METH_VARARGS),
+    METHOD(abort, METH_VARARGS),
+    METHOD(aborted_by, METH_NOARGS),
     METHOD(all_reduce, METH_VARARGS),
     METHOD(reduce_scatter, METH_VARARGS),
     METHOD(all_gather, METH_VARARGS),
@@ -256,7 +270,7 @@ PyMODINIT_FUNC PyInit_native(void) {
     PyObject *module = dtype_name ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &segment_type) || ADD(MAX_RANKS) || ADD(ABORTED) || ADD(BUSY) ||
                    ADD(BARRIER) || ADD(ALL_REDUCE) || ADD(REDUCE_SCATTER) || ADD(BROADCAST) || ADD(REDUCE) ||
-                   ADD(EXCHANGE)))
+                   ADD(EXCHANGE) || ADD(KEY)))
         Py_CLEAR(module);
     return module;
 }

@@ -15,6 +15,7 @@ REDUCE_SCATTER: int
 BROADCAST: int
 REDUCE: int
 EXCHANGE: int
+KEY: int  # compares `nbytes`, and returns False where the others raise a disagreement
 
 def offset(rank: int, buffer_bytes: int, /) -> int:
     """Where a rank's part of the segment begins. For the group's size, the segment's length."""
@@ -31,7 +32,7 @@ def transfer(arrays: Sequence[NDArray[Any]], flat: NDArray[Any], itemsize: int, 
     """Copy a tuple of packed arrays into a flat one of their dtype, or back."""
 
 class Segment:
-    """Every method releases the GIL. `send` and `recv` are addresses."""
+    """Every collective releases the GIL. `send` and `recv` are addresses."""
 
     def __new__(
         cls,
@@ -46,7 +47,11 @@ class Segment:
         raise_error: Callable[[int, int, int, int, int, int], NoReturn],
         /,
     ) -> Segment: ...
-    def agree(self, kind: int, reduction: int = 0, root: int = 0, nbytes: int = 0, /) -> None: ...
+    def agree(self, kind: int, reduction: int = 0, root: int = 0, nbytes: int = 0, /) -> bool: ...
+    def abort(self, rank: int, /) -> None: ...
+    def aborted_by(self) -> int:
+        """-1 if nobody has."""
+
     def all_reduce(self, send: int, recv: int, nbytes: int, reduction: int, /) -> None: ...
     def try_all_reduce(self, x: NDArray[Any], out: NDArray[Any], op: str) -> bool: ...
     def reduce_scatter(

@@ -238,9 +238,9 @@ def check_ranks_that_plan_differently_all_raise(comm, kind):
         with refused(f"rank {last}", words):
             GradientSync(comm, **{"grads": [x, y], **(odd if comm.rank == last else {})})
     sync = GradientSync(comm, [x, y])
-    if CHECKED:
-        with refused("disagree", f"rank {last}", "gradient 1 is None"):
-            sync([x, None if comm.rank == last else y])
+    told = ["disagree", f"rank {last}"] if CHECKED or comm.rank != last else []
+    with refused(*told, "gradient 1 is None"):
+        sync([x, None if comm.rank == last else y])
     averaged(comm, kind, sync([x, y]))
 
 

@@ -20,13 +20,16 @@ X = np.arange(220.0).reshape(11, 20)
 @contextlib.contextmanager
 def recorded(engine):
     """The names of the calls on this class of engine."""
-    calls, names = [], ("all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast", "exchange")
+    calls, names = (
+        [],
+        ("agree", "all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast", "exchange"),
+    )
     originals = {name: getattr(engine, name) for name in names}
 
     def spy(name):
         def call(self, send, recv, *rest):
             assert snapshot()[1] == "reshard"
-            calls.append("compare" if name == "all_gather" and recv.dtype.name == "uint8" else name)
+            calls.append("compare" if name == "agree" else name)
             originals[name](self, send, recv, *rest)
 
         return call

@@ -113,8 +113,6 @@ def check_two_threads_never_use_one_mpi_request(comm):
         return
     from mpi4py import MPI
 
-    from dlaunch.collectives.engines import mpi
-
     engine, waiting, overlaps = group_of(group).mpi, threading.Event(), []
 
     class Request(MPI.Request):
@@ -124,19 +122,22 @@ def check_two_threads_never_use_one_mpi_request(comm):
             overlaps.append(waiting.wait(0.2))
             return super().Get_status()
 
-        @staticmethod
-        def Waitall(requests):
-            waiting.set()
+        def Test(self):
             comm.store.set("both threads wait", b"")
-            MPI.Request.Waitall(requests)
+            if self is posted[-1]:  # the one that moves the data
+                waiting.set()
+            return super().Test()
 
-    real = engine.comm
-    with patch.object(engine, "comm", Mock(Iallreduce=lambda *args: Request(real.Iallreduce(*args)))):
+    def post(*args):
+        posted.append(Request(real.Iallreduce(*args)))
+        return posted[-1]
+
+    real, posted = engine.comm, []
+    with patch.object(engine, "comm", Mock(Iallreduce=post)):
         handle = group.all_reduce(np.ones(1), async_op=True)
     waiter = threading.Thread(target=handle.wait)
-    with patch.object(mpi, "MPI", Mock(Request=Request)):
-        comm.barrier()
-        waiter.join()
+    comm.barrier()
+    waiter.join()
     assert overlaps and not any(overlaps) and handle.wait() == comm.size
 
 
