@@ -21,6 +21,7 @@ _DESCRIPTOR = "PMI_FD"
 # In the descriptor's place, once a process of the rank has started MPI: its pid.
 _OWNER = "DLAUNCH_ATTEMPT_MPI_OWNER"
 _OUR_DESCRIPTOR = "200"  # where dlaunch, and no other launcher, puts the process manager
+_OPEN_MPI_FINALIZED = 5  # the last of its states
 
 
 def claim() -> None:
@@ -95,12 +96,18 @@ def _skip_finalize_at_exit() -> None:
 def _skip_finalize() -> None:
     """mpi4py calls MPI_Finalize after Python has ended, which in a child would wait for the other ranks.
 
-    Its first step is to delete the attributes of COMM_SELF, and it returns if one's destructor fails.
+    Nothing turns that off once mpi4py is loaded, and an `os._exit` here would know no exit status.
     """
     mpi: Any = sys.modules["mpi4py.MPI"]
-    if not mpi.Is_finalized():
-        library, key = ctypes.CDLL(mpi.__file__), ctypes.c_int()
-        failing_destructor = ctypes.CDLL(None).getpid  # in C, and never 0
-        library.MPI_Comm_create_keyval(None, failing_destructor, ctypes.byref(key), None)
-        mpi.COMM_SELF.Set_errhandler(mpi.ERRORS_RETURN)
-        mpi.COMM_SELF.Set_attr(key.value, 0)
+    if mpi.Is_finalized():
+        return
+    mpi._set_abort_status(0)  # under `python -m mpi4py`, a child's failure would abort the job
+    library, key = ctypes.CDLL(mpi.__file__), ctypes.c_int()
+    if hasattr(library, "ompi_mpi_state"):
+        ctypes.c_int.in_dll(library, "ompi_mpi_state").value = _OPEN_MPI_FINALIZED
+        return
+    # MPICH's first step is to delete the attributes of COMM_SELF, and it returns if a destructor fails.
+    failing_destructor = ctypes.CDLL(None).getpid  # in C, and never 0
+    library.MPI_Comm_create_keyval(None, failing_destructor, ctypes.byref(key), None)
+    mpi.COMM_SELF.Set_errhandler(mpi.ERRORS_RETURN)
+    mpi.COMM_SELF.Set_attr(key.value, 0)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import sys
+from importlib.machinery import ModuleSpec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None], before: Callable[[], None] = lambda: None) -> None:
@@ -17,33 +15,36 @@ def after_import(name: str, action: Callable[[], None], before: Callable[[], Non
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Finder(name, before, action))
+        sys.meta_path.insert(0, _Hook(name, before, action))
 
 
-class _Finder:
-    """It hands on what the later finders find, with its own step around the loader's."""
+class _Hook:
+    """A finder and its loader, which imports the module again, this time through the other finders."""
 
     def __init__(self, name: str, before: Callable[[], None], after: Callable[[], None]) -> None:
         self._name, self._before, self._after = name, before, after
+        self._is_spent = False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != self._name or self._is_spent:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                self._wrap(spec.loader)
-                return spec
+        # Not `importlib.util.find_spec`, whose caller wants the true spec.
+        importer = sys._getframe(1).f_back
+        if not importer or importer.f_code.co_name != "_find_and_load_unlocked":
+            return None
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def _wrap(self, loader: Any) -> None:
-        execute = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            if module.__name__ != self._name:  # a loader may serve several
-                return execute(module)  # type: ignore[no-any-return]
-            loader.exec_module = execute
-            self._before()
-            execute(module)
-            return self._after()
-
-        loader.exec_module = exec_module
+    def exec_module(self, placeholder: object) -> None:
+        """Python returns whatever a loader leaves in sys.modules."""
+        del sys.modules[self._name]
+        self._before()
+        self._is_spent = True
+        try:
+            __import__(self._name)
+        except BaseException:
+            self._is_spent = False
+            raise
+        self._after()

@@ -35,6 +35,7 @@ _OPERATORS = {
     "alltoall_base_": ("all_to_all", "input"),
     "barrier": ("barrier", "tensor"),
 }
+_NOT_SITES = (f"{__package__}.", "torch.", "typing_extensions", "warnings", "contextlib")
 _RECORD_BYTES = 1024
 _JOB_RANK, _JOB_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -80,7 +81,9 @@ def _kernel(torch: Any, operator: str) -> Any:
         if group.size() > 1 and tensors and not tensors[0].is_meta:
             # The script's own modes, such as a default device or a tracer, are not for our tensors.
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                _compare(torch, group, tensors[0].device, _describe(torch, name, tensors, arguments), arguments)
+                _compare(
+                    torch, group, tensors[0].device, _describe(torch, name, tensors, arguments), arguments
+                )
         return overload.redispatch(keys & below, *args)
 
     return check_then_start
@@ -174,7 +177,9 @@ def _first_call(group: Any, backend: str, own: _Call) -> _Call:
     except (RuntimeError, AttributeError) as error:  # its rank has finished, or the group never had a store
         _without_store.add(group)
         reason = str(error).partition("\n")[0]
-        print(f"dlaunch: cannot check asynchronous calls without their group's store: {reason}", file=sys.stderr)
+        print(
+            f"dlaunch: cannot check asynchronous calls without their group's store: {reason}", file=sys.stderr
+        )
         return own
     return _Call(*json.loads(first))
 
@@ -182,7 +187,7 @@ def _first_call(group: Any, backend: str, own: _Call) -> _Call:
 def _site() -> str:
     """The innermost line that is neither ours nor torch's."""
     frame: Any = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith((__package__ or "", "torch.")):
+    while frame and str(frame.f_globals.get("__name__")).startswith(_NOT_SITES):
         frame = frame.f_back
     if frame is None:
         return "an unknown line"
