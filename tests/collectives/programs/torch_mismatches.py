@@ -1,0 +1,136 @@
+"""Calls in which the last rank goes its own way: another dtype, a refused argument, an interruption."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from harness import refused
+
+
+def collectives(dtype, **how):
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def new(length=2):
+        return torch.ones(length, dtype=dtype)
+
+    def several():
+        return [new() for _ in range(size)]
+
+    return [
+        lambda: dist.all_reduce(new(), **how),
+        lambda: dist.reduce(new(), 0, **how),
+        lambda: dist.broadcast(new(), 0, **how),
+        lambda: dist.all_gather(several(), new(), **how),
+        lambda: dist.all_gather_into_tensor(new(2 * size), new(), **how),
+        lambda: dist.reduce_scatter(new(), several(), **how),
+        lambda: dist.reduce_scatter_tensor(new(), new(2 * size), **how),
+        lambda: dist.gather(new(), several() if rank == 0 else None, 0, **how),
+        lambda: dist.scatter(new(), several() if rank == 0 else None, 0, **how),
+        lambda: dist.all_to_all(several(), several(), **how),
+        lambda: dist.all_to_all_single(new(size), new(size), **how),
+        lambda: dist.all_reduce_coalesced(several(), **how),
+    ]
+
+
+def is_last():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def assert_in_step(group=None):
+    dist.all_reduce(x := torch.tensor([7.0]), group=group)
+    assert x.item() == 7 * dist.get_world_size()
+
+
+def dtypes_that_differ():
+    for async_op in (False, True):
+        for call in collectives(torch.bfloat16 if is_last() else torch.int16, async_op=async_op):
+            try:
+                call().wait()
+            except (ValueError, RuntimeError) as error:  # a future turns ours into a RuntimeError
+                assert "bfloat16" in str(error) and "int16" in str(error), error
+            else:
+                raise AssertionError("no error")
+    assert_in_step()
+
+
+def messages_whose_dtypes_differ():
+    for dtype, source in ((torch.bfloat16, 0), (torch.int8, 0), (torch.float64, None)):
+        if dist.get_rank() == 0:
+            dist.send(torch.ones(4, dtype=torch.float16), 1, tag=5)
+        elif dist.get_rank() == 1:
+            with refused("sent torch.float16", str(dtype)):
+                dist.recv(torch.ones(4, dtype=dtype), source, tag=5)
+
+
+def refusals_on_one_rank():
+    for async_op in (False, True):
+        for ahead in (False, True):
+            earlier = dist.barrier(async_op=ahead)
+            with refused("sparse"):
+                dist.all_reduce(
+                    torch.ones(1).to_sparse() if is_last() else torch.ones(1), async_op=async_op
+                ).wait()
+            assert not ahead or earlier.wait()
+            assert_in_step()
+    with refused("sparse"):
+        pair = [torch.ones(1), torch.ones(1).to_sparse() if is_last() else torch.ones(1)]
+        dist.group.WORLD.allreduce_coalesced(pair).wait()
+    assert_in_step()
+
+
+def a_second_try_at_a_receive():
+    group = dist.new_group()
+    if dist.get_rank() == 1:
+        with refused("timed out"):
+            dist.irecv(torch.ones(1), 0, group).wait(timedelta(seconds=0.01))
+        with refused("earlier recv", "still counts"):
+            dist.recv(torch.ones(1), 0, group)
+    dist.destroy_process_group(group)
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        dist.send(torch.tensor([4.0]), 1, group)
+    elif dist.get_rank() == 1:
+        dist.recv(x := torch.ones(1), 0, group)
+        assert x.item() == 4
+
+
+def interrupt_once_waiting():
+    main = threading.main_thread().ident
+    while sys._current_frames()[main].f_code.co_name != "wait" or not calling.is_set():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+calling = threading.Event()
+
+
+def an_interrupted_wait():
+    group = dist.new_group()
+    if is_last():
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        dist.barrier(group, async_op=True)
+        threading.Thread(target=interrupt_once_waiting).start()
+        try:
+            calling.set()
+            dist.broadcast(torch.ones(1), 0, group)
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, handler)
+    dist.barrier()
+    with refused("interrupted"):
+        if not is_last():
+            dist.barrier(group)
+            dist.broadcast(torch.ones(1), 0, group)
+        assert_in_step(group)
+
+
+def run_all():
+    dtypes_that_differ()
+    messages_whose_dtypes_differ()
+    refusals_on_one_rank()
+    a_second_try_at_a_receive()
+    an_interrupted_wait()
