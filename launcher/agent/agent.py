@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.agent import interface as io
-from dlaunch.launcher.agent.supervisor import Supervisor, SupervisorInput
+from dlaunch.launcher.agent.grace import Grace, RanksExamined
+from dlaunch.launcher.agent.supervisor import RankReported, Supervisor, SupervisorInput
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice
+from dlaunch.launcher.failure import classify
 from dlaunch.launcher.failure.outcome import Failure, Outcome, stopped_by
 from dlaunch.launcher.rendezvous.member import Finish, Member, MemberInput, RunPreflight, Start
 from dlaunch.launcher.rendezvous.messages import Halt, Node, RendezvousConfig
@@ -40,7 +42,7 @@ class Agent:
         self._order: Start | RunPreflight | Finish | None = None
         self._replies: dict[type, Any] = {}
         self._needs_sweep = False
-        self._grace_ends = math.inf
+        self._grace = Grace()
         self._killing = False
         self._has_finished = False
         self.signals = 0
@@ -58,7 +60,7 @@ class Agent:
             await self._start(order)
             await self._watch()
             if self._ranks.halt:
-                await self._stop(self._ranks.halt)
+                await self._stop()
             await self._settle_commits()
             # The coordinator decides once every node has said this. Its decision is the next order.
             self.member.ranks_ended(self._runtime.renew_ports())
@@ -97,14 +99,27 @@ class Agent:
             elif not await self._within(HELPER_TIMEOUT, lambda: ranks.halt or ranks.awaited != awaited):
                 self._give_up_helpers(HELPER_TIMEOUT)
 
-    async def _stop(self, halt: Halt) -> None:
+    async def _stop(self) -> None:
         """The ranks' children too: they may be the real workers behind a shell script."""
-        if not await self._within_grace(lambda: not self._ranks.living):
-            if not ((halt := self._ranks.halt or halt).after_failure or self._killing):
-                names, grace = formatting.ranks(self._ranks.living), formatting.duration(halt.grace)
-                self._say(f"killing {names}: still running after --grace {grace}")
-            self._ranks.expect_deaths()
-        await self._end_leftovers()
+        self._grace.watch(self._runtime.now())
+        ended = await self._within_grace(lambda: not self._ranks.living) and await self._end_leftovers()
+        self._grace.stop_watching()
+        if not (ended or self._killing) and self._ranks.halt:
+            self._announce_kill(self._ranks.halt, self._ranks.living)
+        self._ranks.expect_deaths()
+        await self._sweep()
+
+    def _announce_kill(self, halt: Halt, living: list[int]) -> None:
+        if at_work := self._grace.at_work(living):
+            self.member.rank_failed(classify.cut_short(at_work))
+        if halt.fenced and living:
+            self._say(f"killing {formatting.ranks(living)} now, since the job may go on without this node")
+        elif halt.after_failure:
+            for reason, ranks in self._grace.idle(living).items():
+                self._say(f"killing {formatting.ranks(ranks)}: {reason}")
+        elif living:
+            names, grace = formatting.ranks(living), formatting.duration(halt.grace)
+            self._say(f"killing {names}: still running after --grace {grace}")
 
     async def _settle_commits(self) -> None:
         """Without the last of them the job resumes from the one before, so this is not worth a long wait."""
@@ -118,7 +133,7 @@ class Agent:
             return
         # A child may still be uploading logs.
         grace = self._config.grace
-        self._grace_ends = self._runtime.now() + grace
+        self._grace = Grace(self._runtime.now() + grace)
         found = await self._ask(io.SignalLeftovers(0, []), io.Leftovers, SWEEP_TIMEOUT)
         if found and found.commands and not await self._within(min(grace, _QUIET_WAIT), self._is_alone):
             left = formatting.some([command[:60] for command in found.commands], limit=3)
@@ -132,16 +147,17 @@ class Agent:
 
     async def _clear(self, grace: float) -> None:
         if self._needs_sweep:
-            self._grace_ends = self._runtime.now() + grace
+            self._grace = Grace(self._runtime.now() + grace)
             await self._end_leftovers()
+            await self._sweep()
 
-    async def _end_leftovers(self) -> None:
-        """Ask them to go, and kill them when the grace ends."""
-        if self._grace_left() > 0:
-            self._replies.clear()
-            self._runtime.perform(io.SignalLeftovers(signal.SIGTERM, self._ranks.signalled_groups))
-            await self._within_grace(self._is_alone)
-        await self._sweep()
+    async def _end_leftovers(self) -> bool:
+        """Ask them to go. False if they have not when the grace ends."""
+        if self._grace_left() <= 0:
+            return False
+        self._replies.clear()
+        self._runtime.perform(io.SignalLeftovers(signal.SIGTERM, self._ranks.signalled_groups))
+        return await self._within_grace(self._is_alone)
 
     def _is_alone(self) -> bool:
         return io.LeftoversEnded in self._replies
@@ -188,7 +204,9 @@ class Agent:
 
     def _grace_left(self) -> float:
         """A later halt moves its end, and a second Ctrl-C ends it."""
-        return 0 if self._killing else self._grace_ends - self._runtime.now()
+        if self._killing:
+            return 0
+        return self._grace.left(self._runtime.now(), all_blocked=self.member.all_blocked)
 
     async def _until(self, condition: Callable[[], object], left: Callable[[], float]) -> bool:
         """False when no time is left. Each such wait depends on the helpers, so they are not left stopped."""
@@ -207,7 +225,7 @@ class Agent:
     async def _turn(self, timeout: float = math.inf) -> None:
         self._step()
         now = self._runtime.now()
-        due = min(self.member.deadline(now), self._ranks.deadline())
+        due = min(self.member.deadline(now), self._ranks.deadline(), self._grace.next_examination)
         if event := await self._runtime.receive(max(0, min(timeout, due - now))):
             self._handle(event, self._runtime.now())
         self._step()
@@ -216,7 +234,11 @@ class Agent:
         if isinstance(event, MemberInput):
             self.member.handle(event, now)
         elif isinstance(event, SupervisorInput):
+            if isinstance(event, RankReported) and event.saving:
+                self.member.rank_is_saving()
             self._ranks.handle(event, now)
+        elif isinstance(event, RanksExamined):
+            self._on_examined(event, now)
         elif isinstance(event, io.Signalled):
             self._on_signal(event)
         elif isinstance(event, io.StopRequested):
@@ -229,6 +251,12 @@ class Agent:
             self._fail_node(event.failure)
         else:
             self._replies[type(event)] = event
+
+    def _on_examined(self, examined: RanksExamined, now: float) -> None:
+        if self._grace.is_watching:
+            self._grace.hear(examined, now)
+            self._ranks.spare_only_the_saving(examined.ranks)
+            self.member.ranks_blocked(not self._grace.at_work(self._ranks.living))
 
     def _on_signal(self, event: io.Signalled) -> None:
         self.signals += 1
@@ -243,12 +271,14 @@ class Agent:
     def _step(self) -> None:
         """The supervisor's failures go to the member, and the member's halts to the supervisor."""
         now = self._runtime.now()
-        while actions := self._ranks.step(now) or self.member.step(now):
+        if self.member.all_blocked:
+            self._ranks.spare_none()
+        while actions := self._ranks.step(now) or self.member.step(now) or self._grace.step(now):
             for action in actions:
                 if isinstance(action, Failure):
                     self.member.rank_failed(action)
                 elif isinstance(action, Halt):
-                    self._grace_ends = now + action.grace
+                    self._grace.halt(action, self._config.grace, now)
                     self._ranks.stop(action)
                 elif isinstance(action, Start | RunPreflight | Finish):
                     self._take_order(action)
@@ -261,6 +291,7 @@ class Agent:
             first = order.assignment.first_rank
             ranks = range(first, first + self._node.nproc)
             self._ranks = Supervisor(ranks, self._node.host, is_python=self._is_python)
+            self._grace = Grace()
 
     def _say(self, text: str) -> None:
         self._runtime.perform(Notice(text))

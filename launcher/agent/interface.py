@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
 from dlaunch.launcher.agent.supervisor import PrepareStop, SignalRank, SpawnRank, SupervisorInput
 from dlaunch.launcher.events import Event
 from dlaunch.launcher.failure.outcome import Failure
@@ -116,6 +117,7 @@ Input = (
     MemberInput
     | SupervisorInput
     | Reply
+    | RanksExamined
     | Signalled
     | StopRequested
     | RestartRequested
@@ -124,7 +126,7 @@ Input = (
 )
 Action = (
     (Send | Elect | Reconnect | RunPreflight | PrepareAttempt | SpawnRank | PrepareStop | SignalRank)
-    | (SignalLeftovers | Sweep | WakeHelpers | KillHelpers | CommitOrder | SettleCommits)
+    | (ExamineRanks | SignalLeftovers | Sweep | WakeHelpers | KillHelpers | CommitOrder | SettleCommits)
     | Event
 )
 

@@ -14,8 +14,10 @@ from dlaunch.collectives.ports import Ports
 from dlaunch.launcher import events
 from dlaunch.launcher.agent import inquiry
 from dlaunch.launcher.agent import interface as io
+from dlaunch.launcher.agent.activity import RankExaminer
 from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
 from dlaunch.launcher.agent.helpers import HelperProcesses
 from dlaunch.launcher.agent.identity import describe_node
 from dlaunch.launcher.agent.node_status import NodeStatus
@@ -102,6 +104,7 @@ class NodeRuntime:
             self._inbox.post,
         )
         self._preflight = Preflight(self._services, self.perform)
+        self._examiner: RankExaminer | None = None  # once the attempt halts
         self._ports = Ports(0)
         self._driver = MemberDriver(config.rendezvous, node, self._store.open, self._inbox.post)
         self._signals = Signals(self._services, self._status.ranks, self._node_tasks)
@@ -185,6 +188,7 @@ class NodeRuntime:
                 self._attempt_tasks.start(self._preflight.run(self._node))
             case io.PrepareAttempt(assignment):
                 self._status.attempt = Attempt(self._services, assignment, self._attempt_tasks)
+                self._examiner = None
                 self._watch_tasks.start(self._prepare_and_watch(self._attempt))
             case SpawnRank(rank):
                 self._attempt.spawn(rank)
@@ -193,7 +197,11 @@ class NodeRuntime:
                 self._attempt_tasks.start(self._prepare_stop(halt))
             case SignalRank(rank, signum, to_group):
                 self._attempt.ranks[rank].stop(signum, to_group=to_group)
+            case ExamineRanks():
+                self._attempt_tasks.start(self._examine())
             case io.SignalLeftovers(signum, except_groups):
+                if self._examiner:
+                    self._examiner.leftovers_were_signalled = True
                 groups = [self._attempt.ranks[rank].pid for rank in except_groups]
                 self._spawner.signal_leftovers(signum, groups)
             case io.Sweep():
@@ -239,10 +247,14 @@ class NodeRuntime:
     async def _prepare_stop(self, halt: Halt) -> None:
         if attempt := self._status.attempt:
             attempt.is_stopping = True
+            self._examiner = self._examiner or RankExaminer(attempt, halt.signal)
             if halt.inquire:
                 await inquiry.inquire(attempt)
         await self._spawner.count_processes()
         self._inbox.post(StopPrepared(halt, await self._signals.ranks_lack(halt.signal)))
+
+    async def _examine(self) -> None:
+        self._inbox.post(RanksExamined(await self._examiner.examine() if self._examiner else []))
 
     async def _sweep(self) -> None:
         survivors = await self._spawner.sweep()

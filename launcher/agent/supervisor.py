@@ -5,6 +5,8 @@
 Invariants:
 - No rank is started after a halt, and none is signalled twice.
 - A rank fails at most once. The death of one that was told to stop is no failure.
+- After a failure, a rank that is on its way out is spared the signal, which would end its save, until no
+  rank of the job is at work.
 """
 
 from __future__ import annotations
@@ -12,16 +14,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from dlaunch.launcher.agent.grace import Activity
 from dlaunch.launcher.failure import classify, root_cause
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.messages import Halt
 
 # Requests to start a rank that are in flight at once: few enough that neither side's socket fills.
 SPAWN_WINDOW = 32
-# A rank that has raised is on its way out. Let it print its traceback and run its exit handlers.
+# A rank that is spared has this long, at work or not.
 OWN_EXIT = 1.5
 
 
@@ -123,12 +127,14 @@ class RankState:
     phase: Literal["pending", "starting", "running", "ended"] = "pending"
     log: str = ""
     has_failed: bool = False
-    is_victim: bool = False
+    is_cause: bool = False  # as far as can be told here
+    is_suspected: bool = False
     script_ended: bool = False
     has_no_work: bool = False
     has_vanished: bool = False
     stop: StopPrepared | None = None
     stop_at: float = math.inf
+    spared_until: float = math.inf  # at least
     told_to_stop: bool = False
     group_signalled: bool = False
 
@@ -171,6 +177,17 @@ class Supervisor:
         for rank in self._ranks.values():
             rank.told_to_stop = True
 
+    def spare_only_the_saving(self, found: Iterable[Activity]) -> None:
+        """A script that just runs on would not end by itself."""
+        for activity in found:
+            rank = self._ranks[activity.rank]
+            if not (rank.script_ended or activity.saving or (rank.is_suspected and activity.handling)):
+                rank.stop_at = min(rank.stop_at, rank.spared_until)
+
+    def spare_none(self) -> None:
+        for rank in self._ranks.values():
+            rank.stop_at = min(rank.stop_at, rank.spared_until)
+
     def handle(self, event: SupervisorInput, now: float) -> None:
         if isinstance(event, ParentDied):
             if self.living:
@@ -178,10 +195,12 @@ class Supervisor:
                 self.expect_deaths()
         elif isinstance(event, StopPrepared):
             for rank in self._ranks.values():
-                is_leaving = rank.has_failed and rank.script_ended and event.halt.after_failure
-                is_leaving &= not rank.has_no_work
-                if (due := now + OWN_EXIT * is_leaving) < rank.stop_at:
-                    rank.stop, rank.stop_at = event, due
+                is_leaving = rank.script_ended or rank.is_suspected or event.halt.saving
+                if event.halt.after_failure and is_leaving and not rank.has_no_work:
+                    rank.stop = rank.stop or event
+                    rank.spared_until = min(rank.spared_until, now + OWN_EXIT)
+                elif now < rank.stop_at:
+                    rank.stop, rank.stop_at = event, now
         elif (found := self._ranks.get(event.rank)) and found.phase in ("starting", "running"):
             self._hear(found, event)
 
@@ -207,11 +226,12 @@ class Supervisor:
             case RankVanished():
                 rank.has_vanished = True
             case RankSuspected(_, failure) if not rank.has_failed:
+                rank.is_suspected |= failure.blame == "suspect"
                 self._actions.append(failure)
             case RankReported(_, failure, script_ended):
                 rank.script_ended |= script_ended
                 self._conclude(rank, failure)
-            case ExitHandlersRan() if rank.is_victim:  # the teardown of torch is a third of a restart
+            case ExitHandlersRan() if not rank.is_cause:  # the teardown of torch is a third of a restart
                 rank.has_no_work = True
                 rank.stop_at = -math.inf if rank.stop else math.inf
             case RankExited(_, failure):
@@ -223,7 +243,7 @@ class Supervisor:
         if rank.has_failed:
             return
         if failure:
-            rank.has_failed, rank.is_victim = True, failure.blame != "cause"
+            rank.has_failed, rank.is_cause = True, failure.blame == "cause"
             self._actions.append(root_cause.after_stop(failure) if rank.told_to_stop else failure)
         elif not self._one_has_left and self.halt is None:
             self._one_has_left = True

@@ -199,4 +199,12 @@ def is_stopped(pid: int) -> bool:
 
 
 def handles(pid: int, signum: int) -> bool:
-    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (signum - 1) & 1)
+    return _is_in_mask(pid, "SigCgt", signum)
+
+
+def ignores(pid: int, signum: int) -> bool:
+    return _is_in_mask(pid, "SigIgn", signum)
+
+
+def _is_in_mask(pid: int, mask: str, signum: int) -> bool:
+    return bool(int(_status(pid).get(mask, "0"), 16) >> (signum - 1) & 1)

@@ -146,6 +146,11 @@ def handles(pid: int, signum: int) -> bool:
     return True
 
 
+def ignores(pid: int, signum: int) -> bool:
+    """It cannot be seen from outside."""
+    return False
+
+
 # No signal is free for asking a rank for its stack, and none can be aimed at a thread.
 DUMP_SIGNALS: frozenset[int] = frozenset()
 

@@ -31,6 +31,7 @@ has_ended = _ours.has_ended
 namespace = _ours.namespace
 is_stopped = _ours.is_stopped
 handles = _ours.handles
+ignores = _ours.ignores
 
 # Stacks and progress
 DUMP_SIGNALS = _ours.DUMP_SIGNALS
