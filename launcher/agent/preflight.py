@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
 from dlaunch.launcher import codec, formatting
+from dlaunch.launcher.agent import load
 from dlaunch.launcher.agent.attempt import AgentServices
 from dlaunch.launcher.agent.interface import PreflightDone
 from dlaunch.launcher.child import channel, system
@@ -16,6 +18,7 @@ from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice, Subscriber
 from dlaunch.launcher.failure.outcome import Failure, signal_name
 from dlaunch.launcher.rendezvous.messages import Node
+from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import net
 
 # A variable, because it holds the store's token and anyone can read a command line.
@@ -49,9 +52,10 @@ class _Checker:
 
     def __init__(self) -> None:
         self.ended: asyncio.Future[int | str] = asyncio.get_running_loop().create_future()
+        self.pid = 0
 
     def started(self, pid: int) -> None:
-        pass
+        self.pid = pid
 
     def not_started(self, reason: str) -> None:
         self.ended.set_result(reason)
@@ -87,14 +91,17 @@ class Preflight:
             "time_limit": limit * _CHECKS_SHARE,
         }
         env, deadline = {_SETTING: codec.dumps(setting).decode()}, loop.time() + limit
-        ending, findings, output = await self._run_checker(env, limit)
+        ending, findings, output = await self._run_checker(checker := _Checker(), env, limit)
         # A scheduler's signal to the whole job can reach the child before it ignores them.
         while isinstance(ending, int) and -ending in channel.JOB_SIGNALS:
-            ending, findings, output = await self._run_checker(env, deadline - loop.time())
+            ending, findings, output = await self._run_checker(
+                checker := _Checker(), env, deadline - loop.time()
+            )
         with contextlib.suppress(ValueError):
             return codec.loads(_Findings, findings).checks
         if ending is None:
-            return [_Finding("checks", "fail", f"did not end within {formatting.duration(limit)}", _IF_HUNG)]
+            late = f"did not end within {formatting.duration(limit)}"
+            return [await in_thread(lambda: _explain_lateness(checker.pid, late))]
         if isinstance(ending, str):
             how = f"could not be started: {ending}"
         else:
@@ -102,9 +109,11 @@ class Preflight:
         last_line = output.decode(errors="replace").strip().splitlines()[-1:]
         return [_Finding("checks", "fail", ": ".join([how, *last_line]), _LOOK_CLOSER)]
 
-    async def _run_checker(self, env: dict[str, str], limit: float) -> tuple[int | str | None, bytes, bytes]:
+    async def _run_checker(
+        self, checker: _Checker, env: dict[str, str], limit: float
+    ) -> tuple[int | str | None, bytes, bytes]:
         """Its exit status, or why it did not start, or None if it still runs; its findings; its output."""
-        checker, argv = _Checker(), [sys.executable, "-c", _PROGRAM, *sys.path]
+        argv = [sys.executable, "-c", _PROGRAM, *sys.path]
         with (
             open(system.anonymous_file("findings"), "rb") as findings,
             open(system.anonymous_file("output"), "rb") as output,
@@ -115,6 +124,15 @@ class Preflight:
             findings.seek(0)
             output.seek(max(0, os.fstat(output.fileno()).st_size - 4096))
             return checker.ended.result() if checker.ended.done() else None, findings.read(), output.read()
+
+
+def _explain_lateness(pid: int, late: str) -> _Finding:
+    if pid and load.wanting_a_core({"checks": pid}):
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)  # or they would count as the load
+        if (waiting := load.waiting_share()) >= load.CONTENDED:
+            return _Finding(load.CHECK, "warn", load.describe(waiting, f"the checks {late}"), load.FIX)
+    return _Finding("checks", "fail", late, _IF_HUNG)
 
 
 def _failure(host: str, checks: list[_Finding]) -> Failure | None:

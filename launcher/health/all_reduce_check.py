@@ -60,7 +60,7 @@ def take_part(member: GroupMember, setting: Setting, limit: float) -> Trial:
     if worst and (len(ended.results) == setting.nproc or worst.state in ("wrong", "error")):
         return Trial(worst.state, worst.detail)
     if late:
-        return Trial("error", f"the all-reduce did not end within {formatting.duration(limit)}")
+        return Trial("error", f"the all-reduce did not end within {formatting.duration(limit)}", is_late=True)
     why = verdict.headline(ended.cause) if ended.cause else f"it ended with status {node.returncode}"
     return Trial("error", why)
 

@@ -14,7 +14,7 @@ from dlaunch.launcher.health import fault_isolation, node_faults, peers
 from dlaunch.launcher.health.all_reduce_check import GroupMember
 from dlaunch.launcher.health.check_config import HOST_SECONDS
 from dlaunch.launcher.health.fault_isolation import Trial
-from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, Link
+from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, Link, overloaded_hosts
 from dlaunch.launcher.health.host import HostReport
 from dlaunch.launcher.health.links.diagnosis import diagnose
 from dlaunch.launcher.health.links.schedule import LinkSchedule
@@ -55,6 +55,10 @@ class LocalHost(Protocol):
     def all_reduce(self, member: GroupMember, limit: float) -> Trial: ...
 
 
+class _HeldUpByLoad(Exception):
+    """An all-reduce in which an overloaded host took part did not end in time."""
+
+
 class ClusterCheck:
     """`addresses` has the hosts in the order of their ranks. `name` is this check's alone."""
 
@@ -64,6 +68,7 @@ class ClusterCheck:
         self._number = {host: number for number, host in enumerate(self._hosts)}
         self._examined: dict[str, HostAnswer] = {}
         self._schedule = LinkSchedule(self._hosts)
+        self._overloaded: list[str] = []
         self._sums = 0
 
     def findings(self) -> Findings:
@@ -74,13 +79,15 @@ class ClusterCheck:
             del unfinished[:1]
             self._measure_links()
             del unfinished[:1]
-            sums = self._check_sums()
+            try:
+                sums = self._check_sums([])
+            except _HeldUpByLoad:
+                sums = self._check_sums(self._overloaded)
             unfinished = []
         except OutOfTime:
             pass
-        links = (
-            diagnose(self._schedule.hosts, self._schedule.links) if self._schedule.links else Findings([], [])
-        )
+        measured = [link for link in self._schedule.links if not self._is_held_up(link)]
+        links = diagnose(self._schedule.hosts, measured) if measured else Findings([], [])
         reports = {host: examined.report for host, examined in self._examined.items()}
         silent = [
             node_faults.silent(self._hosts[who], at) for who, at in sorted(self._lockstep.silent.items())
@@ -88,7 +95,11 @@ class ClusterCheck:
         own = [*silent, *(check for report in reports.values() for check in report.checks), *sums]
         bad = {*links.bad_nodes, *(check.host for check in own if check.status == "fail")}
         speed = peers.compare_compute({host: report.compute for host, report in reports.items()})
-        slow = {*links.slow_nodes, *(check.host for check in speed if check.status == "warn")}
+        slow = {
+            *self._overloaded,
+            *links.slow_nodes,
+            *(check.host for check in speed if check.status == "warn"),
+        }
         versions = {host: report.versions for host, report in reports.items() if report.versions}
         return dataclasses.replace(
             links,
@@ -97,6 +108,10 @@ class ClusterCheck:
             bad_nodes=[host for host in self._hosts if host in bad],
             slow_nodes=[host for host in self._hosts if host in slow],
         )
+
+    def _is_held_up(self, link: Link) -> bool:
+        """The kernel took the connection, and then a process that waits for a core had to answer."""
+        return link.fault == "stalled" and not {link.source, link.target}.isdisjoint(self._overloaded)
 
     def _late(self, unfinished: list[str]) -> list[Check]:
         if not unfinished:
@@ -126,6 +141,9 @@ class ClusterCheck:
         parts = dict.fromkeys(self._number.values(), limit)
         answers = self._lockstep.step(stage, parts, self._here.examine, HostAnswer, limit)
         self._examined = {self._hosts[who]: examined for who, examined in answers.items()}
+        self._overloaded = overloaded_hosts(
+            check for each in answers.values() for check in each.report.checks
+        )
 
     def _measure_links(self) -> None:
         self._drop_silent()
@@ -146,11 +164,12 @@ class ClusterCheck:
         for host in sorted(set(self._schedule.hosts) - set(self._living())):
             self._schedule.drop(host)
 
-    def _check_sums(self) -> list[Check]:
+    def _check_sums(self, overloaded: list[str]) -> list[Check]:
         living = self._living()
         if len(self._hosts) < 2:
             return []
         out = {host: "its own all-reduce did not work" for host in living if not self._sums_alone(host)}
+        out |= dict.fromkeys(overloaded, "it is overloaded, and the all-reduce did not end in time")
         devices = [self._examined[host].device for host in living]
         usual = max(devices, key=devices.count, default="")
         odd = {host: device for host, device in zip(living, devices, strict=True) if device != usual}
@@ -189,7 +208,12 @@ class ClusterCheck:
         )
         if self._lockstep.was_cut_short and any(trial.state == "error" for trial in answers.values()):
             raise OutOfTime  # which is no host's fault
-        return {self._hosts[who]: trial for who, trial in answers.items()}
+        trials = {self._hosts[who]: trial for who, trial in answers.items()}
+        if all(trial.state != "wrong" for trial in trials.values()) and any(
+            trials[host].is_late for host in self._overloaded if host in trials
+        ):
+            raise _HeldUpByLoad
+        return trials
 
 
 def _odd_devices(odd: Iterable[tuple[str, str]], usual: str) -> list[Check]:

@@ -23,6 +23,7 @@ class Trial:
 
     state: Literal["ok", "wrong", "error", "skip"]
     detail: str
+    is_late: bool = False  # the error is only that it did not end in time
 
 
 # Runs an all-reduce in each group, all at once. A host that fell silent has no result.

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal
+
+from dlaunch.launcher.agent import load
 
 Status = Literal["ok", "warn", "fail", "skip"]
 Fault = Literal[
@@ -48,6 +51,11 @@ class Findings:
     seconds: float = 0.0
 
     @property
+    def overloaded(self) -> list[str]:
+        """They are among the slow nodes."""
+        return overloaded_hosts(self.checks)
+
+    @property
     def status(self) -> Status:
         found = {check.status for check in self.checks}
         return "fail" if "fail" in found else "warn" if "warn" in found else "ok" if "ok" in found else "skip"
@@ -58,6 +66,14 @@ class CheckProgress:
     stage: str  # such as "waiting for node3" or "links, round 2 of 3"
     done: int
     total: int
+
+
+def overload_warning(host: str, share: float, consequence: str = "") -> Check:
+    return Check(load.CHECK, host, "warn", load.describe(share, consequence), load.FIX)
+
+
+def overloaded_hosts(checks: Iterable[Check]) -> list[str]:
+    return [check.host for check in checks if check.name == load.CHECK]
 
 
 def findings_json(findings: Findings) -> str:

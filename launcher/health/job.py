@@ -21,7 +21,7 @@ from dlaunch.launcher.errors import EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.health import node_faults
 from dlaunch.launcher.health.check_config import CheckConfig, ProberReport
-from dlaunch.launcher.health.findings import Check, CheckProgress, Findings
+from dlaunch.launcher.health.findings import Check, CheckProgress, Findings, overloaded_hosts
 from dlaunch.launcher.health.host import examine
 
 _PROBER = "dlaunch.launcher.health.prober"
@@ -114,7 +114,7 @@ class HealthCheck:
         setting, checks = self._config.setting(self._here, env)
         checks += examine(self._here, setting, quick=False).checks
         bad_nodes = [self._here] if any(check.status == "fail" for check in checks) else []
-        return Findings([self._here], checks, bad_nodes=bad_nodes)
+        return Findings([self._here], checks, bad_nodes=bad_nodes, slow_nodes=overloaded_hosts(checks))
 
     def _run_job(self) -> Outcome:
         request = self._request

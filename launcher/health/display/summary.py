@@ -101,10 +101,12 @@ def verdict(findings: Findings) -> str:
 
 def culprits(findings: Findings) -> list[tuple[Status, str, str]]:
     """Such as ("fail", "Bad link", "node1 <-> node2")."""
+    overloaded = findings.overloaded
     kinds: list[tuple[Status, str, list[str]]] = [
         ("fail", "Bad node", findings.bad_nodes),
         ("fail", "Bad link", [" <-> ".join(pair) for pair in findings.bad_links]),
-        ("warn", "Slow node", findings.slow_nodes),
+        ("warn", "Overloaded node", overloaded),
+        ("warn", "Slow node", [host for host in findings.slow_nodes if host not in overloaded]),
         ("warn", "Slow link", [" <-> ".join(pair) for pair in findings.slow_links]),
     ]
     return [(status, kind + "s" * (len(names) > 1), some(names)) for status, kind, names in kinds if names]

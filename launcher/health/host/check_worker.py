@@ -32,6 +32,7 @@ class WorkerRequest:
 class CheckEvent:
     check: str
     result: CheckResult | None = None  # None when it has only begun
+    pid: int = 0  # in which it has begun
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def main() -> None:
         for check in [check for check in waiting if done.issuperset(check.after)]:
             waiting.remove(check)
             child = _Child(check, system.anonymous_file("answer"), system.anonymous_file("output"))
-            running[_start(child, request.setting)] = child
-            _emit(CheckEvent(check.name))
+            running[pid := _start(child, request.setting)] = child
+            _emit(CheckEvent(check.name, pid=pid))
         pid, status = os.wait()
         child = running.pop(pid)
         done.add(child.check.name)

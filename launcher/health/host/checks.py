@@ -36,6 +36,7 @@ class CheckResult:
     fix: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     compute: float | None = None
+    timed_out: bool = False  # it fails only for that, which the host's load may explain
 
 
 @dataclass(frozen=True)

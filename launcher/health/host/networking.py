@@ -162,7 +162,7 @@ def store(setting: Setting) -> CheckResult:
             "unresolvable": f"give --store an address, or add {address.host} to /etc/hosts",
         }
         fix = fixes.get(error.reason, f"open port {address.port} of {address.host} to this host")
-        return CheckResult("fail", str(error), fix)
+        return CheckResult("fail", str(error), fix, timed_out=error.reason == "unreachable")
     except StoreError as error:
         return CheckResult("fail", str(error), "see the store's log; it must accept writes and keep them")
     detail = f"{address} lets this host in; a round trip takes {trip * 1000:.2f} ms"

@@ -7,9 +7,11 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass, field
 
 from dlaunch.launcher import codec, formatting
-from dlaunch.launcher.health.findings import Check
+from dlaunch.launcher.agent import load
+from dlaunch.launcher.health.findings import Check, overload_warning
 from dlaunch.launcher.health.host.check_worker import MARK, CheckEvent, WorkerRequest
 from dlaunch.launcher.health.host.checks import CheckResult, CheckSpec, HostReport, Setting, checks_for
 from dlaunch.store.retry import Deadline
@@ -23,20 +25,37 @@ _TIME_TO_KILL = 0.2
 _IMPORT_FIX = "Check that the ranks' Python can import dlaunch"
 
 
+_EXAMINATION = "examination"  # stands for all checks, where none could run
+
+
+@dataclass
+class _WorkerRun:
+    on_time: bool  # it ended by itself
+    reported: dict[str, CheckResult | None] = field(default_factory=dict)
+    pids: dict[str, int] = field(default_factory=dict)  # by check
+    other_lines: list[str] = field(default_factory=list)
+    runnable: list[str] = field(default_factory=list)  # the checks that wanted a core when the time was up
+
+    @classmethod
+    def of_output(cls, output: bytes, *, on_time: bool) -> _WorkerRun:
+        run = cls(on_time)
+        for line in filter(None, output.decode(errors="replace").splitlines()):
+            try:
+                event = codec.loads(CheckEvent, line.removeprefix(MARK).encode())
+                run.reported[event.check], run.pids[event.check] = event.result, event.pid
+            except ValueError:
+                run.other_lines.append(line)
+        return run
+
+
 def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
     """Check this host, whose name in the findings is `host`, within `setting.time_limit`.
 
     `quick` leaves out what loads libraries or starts ranks, and accelerators that the job does not use.
     """
-    output, on_time = _run_worker(WorkerRequest(setting, quick))
-    reported: dict[str, CheckResult | None] = {}
-    other_lines = []
-    for line in filter(None, output.splitlines()):
-        try:
-            event = codec.loads(CheckEvent, line.removeprefix(MARK).encode())
-            reported[event.check] = event.result
-        except ValueError:
-            other_lines.append(line)
+    waiting = load.waiting_share()
+    run = _run_worker(WorkerRequest(setting, quick))
+    reported, on_time = run.reported, run.on_time
     checks = checks_for(setting, quick=quick)
     limit = formatting.duration(setting.time_limit)
     results = {
@@ -44,13 +63,24 @@ def examine(host: str, setting: Setting, *, quick: bool) -> HostReport:
     }
     if not reported or (on_time and not all(reported.get(check.name) for check in checks)):
         python = setting.python or sys.executable
-        why = (other_lines or ["it was killed"])[-1] if on_time else f"Python did not start in {limit}"
+        why = (run.other_lines or ["it was killed"])[-1] if on_time else f"Python did not start in {limit}"
         fix = f"see that this works in the ranks' environment: {python} -m dlaunch --help"
         if setting.python and on_time and not reported:
             why, fix = f"{python} cannot run dlaunch: {why}", _IMPORT_FIX
-        results = {"examination": CheckResult("fail", f"the checks could not run: {why}", fix), **results}
+        results = {_EXAMINATION: CheckResult("fail", f"the checks could not run: {why}", fix), **results}
+    overload = []
+    held_up = [*run.runnable, *(name for name, found in results.items() if found.timed_out)]
+    if held_up and (waiting := load.waiting_share()) >= load.CONTENDED:
+        late = CheckResult("skip", "not finished in time, since the host is overloaded")
+        results |= dict.fromkeys(held_up, late)
+        overload = [overload_warning(host, waiting, "not all checks finished in time")]
+    elif waiting >= load.OVERLOADED and (waiting := load.waiting_share()) >= load.OVERLOADED:  # it lasts
+        overload = [overload_warning(host, waiting)]
     return HostReport(
-        [Check(name, host, found.status, found.detail, found.fix) for name, found in results.items()],
+        [
+            *overload,
+            *(Check(name, host, each.status, each.detail, each.fix) for name, each in results.items()),
+        ],
         {name: version for found in results.values() for name, version in found.versions.items()},
         next((found.compute for found in results.values() if found.compute), None),
     )
@@ -67,8 +97,7 @@ def _absent(
     return CheckResult("skip", f"not begun in {limit}{awaited}")
 
 
-def _run_worker(request: WorkerRequest) -> tuple[str, bool]:
-    """What it printed, and whether it ended by itself."""
+def _run_worker(request: WorkerRequest) -> _WorkerRun:
     limit = request.setting.time_limit
     deadline = Deadline(max(limit - _TIME_TO_KILL, limit / 2))
     try:
@@ -81,12 +110,15 @@ def _run_worker(request: WorkerRequest) -> tuple[str, bool]:
             start_new_session=True,
         )
     except OSError as error:
-        return f"cannot start a process: {error.strerror}", True
+        return _WorkerRun(on_time=True, other_lines=[f"cannot start a process: {error.strerror}"])
     try:
         output = worker.communicate(codec.dumps(request), deadline.left)[0]
-        return output.decode(errors="replace"), True
+        return _WorkerRun.of_output(output, on_time=True)
     except subprocess.TimeoutExpired as late:
-        return (late.output or b"").decode(errors="replace"), False
+        run = _WorkerRun.of_output(late.output or b"", on_time=False)
+        unfinished = {name: pid for name, pid in run.pids.items() if pid}
+        run.runnable = load.wanting_a_core(unfinished if run.reported else {_EXAMINATION: worker.pid})
+        return run
     finally:
         if worker.returncode is None:
             _kill(worker)
