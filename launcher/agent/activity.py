@@ -73,7 +73,7 @@ class RankExaminer:
         workers = [pid for pid in session.pids if self._is_worker(rank, pid)]
         if not (workers or rank.is_running):
             return None
-        if monitor and await monitor.sample(_ANSWER_PATIENCE):
+        if monitor and await monitor.sample(_ANSWER_PATIENCE) and monitor.threads:
             idle = _idleness_by_probe(monitor)
         elif call := self._attempt.mpi_call(rank.number):
             idle = f"blocked in {call}"
