@@ -256,7 +256,11 @@ class Agent:
         if self._grace.is_watching:
             self._grace.hear(examined, now)
             self._ranks.spare_only_the_saving(examined.ranks)
-            self.member.ranks_blocked(not self._grace.at_work(self._ranks.living))
+            at_work = self._grace.at_work(self._ranks.living)
+            self.member.ranks_blocked(not at_work)
+            if at_work and self._grace.extends_now(now):
+                names, grace = formatting.ranks(at_work), formatting.duration(self._config.grace)
+                self._say(f"the attempt has failed; waiting up to --grace {grace} for {names}, still at work")
 
     def _on_signal(self, event: io.Signalled) -> None:
         self.signals += 1

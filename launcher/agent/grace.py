@@ -46,7 +46,7 @@ class Grace:
         self._ends = self._ends_at_work = ends
         self._first_halt = self.next_examination = math.inf
         self._found: list[Activity] = []
-        self.is_watching = False
+        self.is_watching = self._is_extended = False
 
     def halt(self, halt: Halt, whole_grace: float, now: float) -> None:
         first = self._first_halt = min(self._first_halt, now)
@@ -56,6 +56,11 @@ class Grace:
 
     def left(self, now: float, *, all_blocked: bool) -> float:
         return (self._ends if all_blocked else self._ends_at_work) - now
+
+    def extends_now(self, now: float) -> bool:
+        """True once: when the halt's few seconds are over, and there is more for those at work."""
+        was_extended, self._is_extended = self._is_extended, self._ends <= now < self._ends_at_work
+        return self._is_extended and not was_extended
 
     def watch(self, now: float) -> None:
         self.is_watching, self.next_examination = True, now + _FIRST_EXAMINATION

@@ -36,6 +36,7 @@ def test_every_way_of_saving_gets_its_time(tmp_path, wrapper, ways):
 def test_the_verdict_names_only_those_that_were_at_work(tmp_path):
     ways = ["fail", "endless", "ignore"]
     job = run("--grace", 5, "--report", "report", "--nproc", 3, SAVER, *ways, expect=1, cwd=tmp_path)
+    assert "waiting up to --grace 5s for rank 1," in job.stderr
     assert "cut short by SIGKILL: rank 1," in job.stderr
     assert "killing rank 2: ignoring the signal" in job.stderr
     assert json.loads((tmp_path / "report").read_text())["cut_short"] == "rank 1"

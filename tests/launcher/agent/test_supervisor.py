@@ -1,10 +1,13 @@
 """What each rank is due, given what has happened to it and to the others."""
 
+import dataclasses
+import math
 import signal
 
 import pytest
 
 from dlaunch.launcher.agent import supervisor as s
+from dlaunch.launcher.agent.grace import Activity
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.messages import Halt
 
@@ -69,8 +72,28 @@ def test_a_rank_that_has_raised_gets_time_to_exit_by_itself():
     ranks.handle(s.RankReported(10, raised(10)), 0)
     assert ranks.step(0) == [raised(10)]
     assert [action.rank for action in halted(ranks, AFTER_FAILURE)] == [11]
+    ranks.spare_only_the_saving([Activity(10)])
+    assert ranks.deadline() == math.inf
+    ranks.spare_none()
     assert ranks.deadline() == s.OWN_EXIT
     assert [action.rank for action in ranks.step(s.OWN_EXIT)] == [10]
+
+
+def test_a_victim_is_stopped_once_its_exit_handlers_have_run_but_the_cause_is_not():
+    ranks = running(2)
+    ranks.handle(s.RankReported(10, raised(10)), 0)
+    ranks.handle(s.RankReported(11, dataclasses.replace(raised(11), blame="peer-gone")), 0)
+    assert halted(ranks, AFTER_FAILURE) == []
+    for rank in (10, 11):
+        ranks.handle(s.ExitHandlersRan(rank), 0.1)
+    assert [action.rank for action in ranks.step(0.1)] == [11]
+
+
+def test_during_a_common_save_only_ranks_that_have_no_part_in_it_are_signalled():
+    ranks = running(2)
+    assert halted(ranks, dataclasses.replace(AFTER_FAILURE, saving=True)) == []
+    ranks.spare_only_the_saving([Activity(10, saving=True), Activity(11)])
+    assert [action.rank for action in ranks.step(s.OWN_EXIT)] == [11]
 
 
 def test_a_rank_fails_once_and_not_by_dying_when_told_to():
