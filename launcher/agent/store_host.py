@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import ipaddress
+import os
 import socket
 
 from dlaunch.launcher.config.job import SHARED_JOB_ID, StoreChoice
@@ -45,8 +46,9 @@ class StoreHost:
 
     def open(self, node: Node) -> tuple[Store, Node]:
         """One try. It blocks."""
-        if self._server is None:
-            self._serve_if_ours()
+        # Once another has served the store, its port is left free for it to come back to.
+        if self._server is None and self._job_store is None:
+            self._serve_if_ours(node.host)
         try:
             store = connect_with_reserve(self.url, token=self._token, timeout=_CONNECT_TRY)
         except StoreUnavailable:
@@ -55,6 +57,7 @@ class StoreHost:
         try:
             served_for = self._job_id if self._server else wire.served_for(store)
             self._check_job_id(served_for)
+            store_host = node.host if self._server else wire.served_by(store)
             ours, theirs = addresses(store)
         except BaseException:
             store.close()
@@ -64,7 +67,7 @@ class StoreHost:
             address=ours,
             store_address=theirs,
             serves_store=self._server is not None,
-            store_is_embedded=served_for is not None,
+            store_host=store_host,
         )
         self._job_store = wire.job_store(store, self._job_id)
         return self._job_store, node
@@ -73,16 +76,17 @@ class StoreHost:
         if self._server:
             self._server.close(linger=0 if self._is_private else _LINGER)
 
-    def _serve_if_ours(self) -> None:
+    def _serve_if_ours(self, host: str) -> None:
         listener = self._listener or (None if self._is_private else _claim(StoreAddress.parse(self.url)))
         if listener or self._is_private:
-            self._server = serve(self._token, listener, initial={wire.SERVED_FOR_KEY: self._job_id.encode()})
+            initial = {wire.SERVED_FOR_KEY: self._job_id.encode(), wire.SERVED_BY_KEY: os.fsencode(host)}
+            self._server = serve(self._token, listener, initial=initial)
             self.url = self.url or f"tcp://{LOOPBACK}:{self._server.port}"
 
     def _check_port(self) -> None:
         """The address is ours, yet we can neither serve there nor reach a store."""
         address = StoreAddress.parse(self.url)
-        if not self._if_busy or self._server or not own_address(address.host):
+        if not self._if_busy or self._server or self._job_store or not own_address(address.host):
             return
         self._busy_until = self._busy_until or Deadline(_BUSY_PATIENCE)
         if not self._busy_until.left:

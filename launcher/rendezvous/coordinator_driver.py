@@ -51,6 +51,7 @@ class CoordinatorDriver:
         self._next_check = clock.now() + config.heartbeat_interval
         self._leaving = threading.Event()
         self._committed: bytes | None = None
+        self._instance: bytes | None = None
         self._ended: list[str] = []  # as the state last had them
         self._to_free: list[str] = []
 
@@ -78,6 +79,12 @@ class CoordinatorDriver:
             elif isinstance(message, VersionMismatch):
                 coordinator.receive_mismatch(message, now)
         if self._is_deposed(now) or not self._perform(coordinator, coordinator.step(now)):
+            # Without a successor, the store has lost or undone our writes. The election tells each node so.
+            if (
+                persist(lambda: wire.read_leader_record(self._store), self._leaving).epoch
+                <= self.leader.epoch
+            ):
+                persist(lambda: wire.end_instance(self._store, self._instance), self._leaving)
             self._post(coordinator.resign())
             return None
         # A deadline that passed while the store was busy must not be skipped.
@@ -92,20 +99,22 @@ class CoordinatorDriver:
         if now < self._next_check:
             return False
         self._next_check = now + self._config.heartbeat_interval
-        return not self._holds_lead()
+        return self._read(wire.STATE_KEY) != self._committed or not self._holds_lead()
 
     def _holds_lead(self) -> bool:
-        return persist(lambda: self._store.get(wire.LEADER_KEY, timeout=0), self._leaving) == codec.dumps(
-            self.leader
-        )
+        return self._read(wire.LEADER_KEY) == codec.dumps(self.leader)
+
+    def _read(self, key: str) -> bytes | None:
+        return persist(lambda: wire.read(self._store, key), self._leaving)
 
     def _receive(self, cursor: str, timeout: float) -> tuple[str, list[bytes]]:
         return persist(lambda: self._boxes.receive(self._inbox, cursor, timeout), self._leaving)
 
     def take_over(self) -> Coordinator | None:
         """The predecessor may still be writing: read its state until our first commit sticks."""
+        self._instance = self._read(wire.INSTANCE_KEY)
         while True:
-            self._committed = persist(lambda: wire.read(self._store, wire.STATE_KEY), self._leaving)
+            self._committed = self._read(wire.STATE_KEY)
             found = wire.decode(JobState, self._committed)
             state = found if isinstance(found, JobState) else None
             now = self._clock.now()

@@ -111,7 +111,31 @@ def dropped(host: str) -> Failure:
 
 
 def store_lost(node: Node, reason: str, hint: str = "") -> Failure:
-    host, hint = node.host, f"{hint} {_OUTLIVING_STORE if node.store_is_embedded else ''}".strip()
-    return Failure(
-        "store-lost", f"{host} lost the store: {reason}", EXIT_LAUNCHER, host, hint=hint, retry=False
+    """For all that this node knows, the others still reach it."""
+    return _store_failure(node, node.host, reason, hint)
+
+
+def store_stopped(node: Node) -> Failure:
+    if node.store_host:
+        return _store_failure(node, None, "that node's launcher has ended", "")
+    hint = "`dlaunch store serve` keeps nothing across a restart. Redis does, with `appendonly yes`."
+    return _store_failure(node, None, "its server has stopped", hint)
+
+
+def store_emptied(node: Node) -> Failure:
+    hint = (
+        "It was restarted without its latest data, or flushed, or it evicts keys. "
+        "Give Redis `appendonly yes` and `maxmemory-policy noeviction`."
     )
+    return _store_failure(node, None, "it no longer has the job's keys", hint)
+
+
+def store_frozen(node: Node, seconds: float) -> Failure:
+    reason = f"that node was frozen for {formatting.duration(seconds)}, and other nodes gave up"
+    return _store_failure(node, None, reason, "A larger --node-timeout outlasts such a pause.")
+
+
+def _store_failure(node: Node, host: str | None, reason: str, hint: str) -> Failure:
+    place, remedy = (f" on {node.store_host}", _OUTLIVING_STORE) if node.store_host else ("", "")
+    message = f"{host or 'the job'} lost the store{place}: {reason}"
+    return Failure("store-lost", message, EXIT_LAUNCHER, host, hint=f"{hint} {remedy}".strip(), retry=False)

@@ -6,7 +6,7 @@ Invariants:
 - Orders from an earlier epoch are ignored.
 - `Finish` comes once, last, and only when no ranks run here.
 - A node that cannot reach the store for the node timeout stops its ranks, since the rest of the
-  job gives it up at that time.
+  job gives it up at that time. Before the job has begun, it waits for the join timeout instead.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous import failures
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus
+from dlaunch.launcher.rendezvous.contact import Contact
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
     Assignment,
@@ -34,12 +35,12 @@ from dlaunch.launcher.rendezvous.messages import (
     Status,
     VersionMismatch,
 )
+from dlaunch.launcher.rendezvous.store_freeze import SETTLING
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
 _DETAILED_FAILURES = 4
 # How long a node that was told to stop waits for the job's common verdict, once its ranks are gone.
 _VERDICT_WAIT = 1.0
-_NO_ANSWER = "no answer from the store"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,13 @@ class StoreTrouble:
 
 @dataclass(frozen=True)
 class StoreFailed:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class StoreReset:
+    """Its server has stopped, or it has lost the job's keys."""
+
     failure: Failure
 
 
@@ -84,6 +92,7 @@ MemberInput = (
     | StatusStored
     | StoreTrouble
     | StoreFailed
+    | StoreReset
     | Order
     | VersionMismatch
     | Paused
@@ -143,10 +152,10 @@ class Member:
         self._config = config
         self.status = Status(node, ports=ports)
         self._leader: LeaderRecord | None = None
-        self._answered = False  # by any coordinator
-        self._heard = self._began = self._stored = now
+        self._contact, self._is_following = Contact(config, now), False
+        self._began = now
+        self._told_since = now  # the present leader, of the store's freeze
         self._next_heartbeat = self._give_up = math.inf
-        self._store_trouble = _NO_ANSWER
         self._halt: Halt | None = None
         self._all_blocked = False  # as the coordinator last said
         self._commit_order: CommitOrder | None = None
@@ -163,21 +172,30 @@ class Member:
         match event:
             case Connected(node):
                 self.status = dataclasses.replace(self.status, node=node)
-                self._actions.append(Elect())
+                self._actions.append(Elect(self._leader))
             case LeaderRecord():
                 self._follow(event, now)
             case StatusStored():
-                self._reached_store(now)
+                self._contact.reached_store(now)
             case StoreTrouble(text):
-                self._store_trouble = text
-                if self._leader is None:
+                self._contact.store_trouble = text
+                if not self.status.run:
                     self._actions.append(Waiting(text))
+            case StoreReset(failure):
+                self._on_store_reset(failure)
+            case Paused(seconds):
+                self._on_pause(seconds, now)
             case StoreFailed(failure):  # an embedded store takes the job with it
-                self._leave_alone(failure, job_is_over=self.status.node.store_is_embedded)
-            case Order():
+                self._leave_alone(failure, job_is_over=bool(self.status.node.store_host))
+            case Order() if self._is_following:  # else it is from before the store was reset
                 self._follow(LeaderRecord(event.epoch, event.leader), now)
                 if self._leader and event.epoch == self._leader.epoch and not self._outcome:
-                    self._heard, self._answered = now, True
+                    self._contact.heard, self._contact.was_answered = now, True
+                    if (
+                        self.status.store_freeze
+                        and now > self._told_since + SETTLING * self._config.heartbeat_interval
+                    ):
+                        self._update(store_freeze=None)
                     self._obey(event)
             case VersionMismatch():
                 self._leave(Outcome(failures.protocol_conflict(self.status.node.host, event)))
@@ -190,19 +208,30 @@ class Member:
                 self._replace_gone_leader()
 
     def _follow(self, leader: LeaderRecord, now: float) -> None:
-        self._reached_store(now)
+        self._contact.reached_store(now)
+        self._is_following = True
         if self._leader is None or leader.epoch > self._leader.epoch:
-            self._leader, self._heard, self._next_heartbeat = leader, now, now
+            self._leader, self._contact.heard, self._next_heartbeat = leader, now, now
+            self._told_since = now
             self._replace_gone_leader()
 
     def _replace_gone_leader(self) -> None:
         if self._leader and (failure := self.status.gone.get(self._leader.leader)):
             self._actions.append(Elect(self._leader, presume_lost=True, failure=failure))
 
-    def _reached_store(self, now: float) -> None:
-        if now - self._stored > 2 * self._config.heartbeat_interval:
-            self._heard = now  # we were out of touch ourselves, so the leader's silence proves nothing
-        self._stored, self._store_trouble = now, _NO_ANSWER
+    def _on_store_reset(self, failure: Failure) -> None:
+        """Until the job has begun, the store holds nothing that the nodes cannot say again."""
+        if self._outcome is None and not self.status.run:
+            self._is_following, self._contact.was_answered = False, False
+            self._actions.append(Reconnect())
+        else:
+            self._leave_alone(failure, job_is_over=True)
+
+    def _on_pause(self, seconds: float, now: float) -> None:
+        node, config = self.status.node, self._config
+        if node.serves_store and seconds >= config.node_timeout - config.heartbeat_interval:
+            self._told_since = now
+            self._update(store_freeze=failures.store_frozen(node, seconds))
 
     def _obey(self, order: Order) -> None:
         if order.commits and order.commits != self._commit_order:
@@ -282,7 +311,12 @@ class Member:
     def _leave_alone(self, failure: Failure, *, job_is_over: bool = False) -> None:
         """Without the coordinator's verdict. Failures that the job has got over no longer count."""
         own = self.status.failures if self._reported <= self.status.attempt else []
-        cause = self.status.stop or root_cause.own_cause(own, failure)
+        cause = root_cause.own_cause(own, failure)
+        if (
+            failure.kind == "store-lost" and cause is not failure
+        ):  # ranks fail of that too, each in its own way
+            cause = dataclasses.replace(failure, detail=f"also: {cause.message}")
+        cause = self.status.stop or cause
         outcome = Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own))
         self._leave(outcome, job_is_over=job_is_over)
 
@@ -305,7 +339,7 @@ class Member:
             return []
         if self._outcome is None:
             self._check_deadlines(now)
-        if self._leader and now >= self._next_heartbeat:
+        if self._leader and self._is_following and now >= self._next_heartbeat:
             self._next_heartbeat = now + self._config.heartbeat_interval
             self._actions.append(Send(self._leader, self.status))
         if self._outcome and not self.status.running:
@@ -320,38 +354,29 @@ class Member:
     def deadline(self, now: float) -> float:
         config = self._config
         times = [self._next_heartbeat, self._give_up, now + config.heartbeat_interval]
-        times += [self._heard + self._patience(), self._stored + config.node_timeout]
+        times += self._contact.deadlines()
         return min(time for time in [*times, self._began + config.join_timeout] if time > now)
-
-    def _patience(self) -> float:
-        """A leader that has never answered is probably the trace of a killed job."""
-        return self._config.node_timeout if self._answered else 2 * self._config.heartbeat_interval
-
-    def _is_unanswered(self, now: float) -> bool:
-        """Our statuses do reach the store, so the silence is the leader's."""
-        interval = self._config.heartbeat_interval
-        return self._stored > max(self._heard + interval / 2, now - 1.5 * interval)
 
     def _check_deadlines(self, now: float) -> None:
         config, status = self._config, self.status
         if status.stop and not status.running:
             # Other nodes' ranks may use the whole grace; wait for them while the coordinator answers.
-            self._give_up = self._heard + (_VERDICT_WAIT if self._leader else 0)
-            self._give_up += 2 * config.heartbeat_interval if self._answered else 0
+            self._give_up = self._contact.heard + (_VERDICT_WAIT if self._leader else 0)
+            self._give_up += 2 * config.heartbeat_interval if self._contact.was_answered else 0
             if now >= self._give_up:
                 self._leave_alone(status.stop)
                 return
-        if self._leader is None:
+        if not self._is_following or (not status.run and self._contact.store_is_silent(now)):
             if now >= self._began + config.join_timeout:
                 hint = "Check --store, and that the node which owns that address has started."
-                self._leave_alone(failures.join_timeout(config, self._store_trouble, hint))
-        elif now >= self._stored + config.node_timeout:
-            reason = f"{self._store_trouble} (for {formatting.duration(config.node_timeout)})"
+                self._leave_alone(failures.join_timeout(config, self._contact.store_trouble, hint))
+        elif self._contact.store_is_silent(now):
+            reason = f"{self._contact.store_trouble} (for {formatting.duration(config.node_timeout)})"
             hint = "Either this node is cut off, or the store is down."
             self._leave_alone(failures.store_lost(status.node, reason, hint))
-        elif now >= self._heard + self._patience() and self._is_unanswered(now):
-            self._actions.append(Elect(self._leader, presume_lost=self._answered))
-            self._heard = now
+        elif self._contact.leader_is_silent(now):
+            self._actions.append(Elect(self._leader, presume_lost=self._contact.was_answered))
+            self._contact.heard = now
 
     # Ranks
 

@@ -63,7 +63,7 @@ class Node:
     store_address: str = ""  # the other end
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # must be equal on all nodes
     versions: dict[str, str] = field(default_factory=dict, repr=False)  # should be
-    store_is_embedded: bool = False  # some node serves it
+    store_host: str = ""  # the node that serves it, if one does
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Status:
     stops_job: bool = False  # and not just this node, however elastic the job
     leaving: bool = False  # it takes no more orders, and the end of its ranks is no success
     fault: Failure | None = None  # why it leaves, where that lies in the node itself
+    store_freeze: Failure | None = None  # it serves the store, and has just woken from a long pause
     gone: dict[str, Failure] = field(default_factory=dict)  # nodes that their starter saw end, by id
     commits: CommitStatus | None = None
     saving: bool = False  # a rank's script has ended during a checkpoint that all ranks write together

@@ -24,6 +24,7 @@ from dlaunch.launcher.rendezvous.messages import FENCE, Halt, Node, Order, Rende
 from dlaunch.launcher.rendezvous.preflight import PreflightRound
 from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState
+from dlaunch.launcher.rendezvous.store_freeze import StoreFreeze
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
 WAIT_FOR_CAUSE = 2.5
@@ -57,6 +58,7 @@ class Phases:
         self._failures = FailureLog(state.lost, now)
         self._commits = CommitTracker(config, state, self.roster, now)
         self._preflight = PreflightRound(config, state.epoch)
+        self._freeze = StoreFreeze(config)
         self._gone: dict[str, Failure] = {}  # as their starter told
         # The state forgets these with each attempt, but a dead node's last status may arrive later still.
         self._given_up = set(state.lost)
@@ -85,6 +87,7 @@ class Phases:
             self._last_join = now
         self.roster.hear(status, now)
         self._preflight.hear(status)
+        self._freeze.hear(status, now)
         self.to_answer[node.id] = None
         for node_id, failure in status.gone.items():
             self.lose(node_id, now, self._gone.setdefault(node_id, failure))
@@ -123,6 +126,8 @@ class Phases:
         self.decision.orders[node_id] = Order("done", *header, outcome=outcome, commits=self._commits.order())
 
     def lose(self, node_id: str, now: float, failure: Failure | None = None) -> None:
+        if node_id in self.assignments and node_id in self.roster:
+            self._freeze.lose(self.roster[node_id].heard, now)
         if node_id in self._busy:
             last = self.roster[node_id]
             failure = failure or failures.node_lost(last.status.node.host, self._config)
@@ -148,6 +153,8 @@ class Phases:
     def advance(self, now: float) -> None:
         while (silent := self.roster.longest_silent()) and now >= silent.heard + self._config.node_timeout:
             self.lose(silent.status.node.id, now)
+        if self.state.phase != "done" and not self._busy and (freeze := self._freeze.cause()):
+            self.finish(self._failures.with_cut_short(self.state.ending(self.state.stop or freeze)), now)
         if self.state.phase == "run":
             self._watch_attempt(now)
         if self.state.phase == "halt":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import threading
 from collections.abc import Iterator
 from typing import TypeVar
@@ -18,6 +19,8 @@ from dlaunch.store.retry import persist
 T = TypeVar("T")
 
 SERVED_FOR_KEY = "dlaunch/served-for"  # outside any job's keys: the job whose node serves this store
+SERVED_BY_KEY = "dlaunch/served-by"  # that node's host
+INSTANCE_KEY = "instance"  # random, and another as soon as the job's keys are not what they were
 LEADER_KEY = "lead"
 STATE_KEY = "plan"
 
@@ -79,10 +82,14 @@ def read_state(store: Store) -> JobState | None:
 
 
 def read_leader(store: Store) -> str:
+    return read_leader_record(store).leader
+
+
+def read_leader_record(store: Store) -> LeaderRecord:
     try:
-        return codec.loads(LeaderRecord, read(store, LEADER_KEY) or b"").leader
+        return codec.loads(LeaderRecord, read(store, LEADER_KEY) or b"")
     except ValueError:
-        return ""
+        return LeaderRecord(0, "")
 
 
 def served_for(store: Store) -> str | None:
@@ -90,18 +97,43 @@ def served_for(store: Store) -> str | None:
     return None if (job_id := read(store, SERVED_FOR_KEY)) is None else job_id.decode(errors="replace")
 
 
+def served_by(store: Store) -> str:
+    return os.fsdecode(read(store, SERVED_BY_KEY) or b"")
+
+
+def join_instance(store: Store) -> bytes:
+    instance = store.compare_set(INSTANCE_KEY, None, os.urandom(8)) or b""
+    store.compare_set(INSTANCE_KEY, instance, instance)  # an earlier job's may be about to expire
+    return instance
+
+
+def end_instance(store: Store, instance: bytes | None) -> None:
+    if instance is not None:
+        store.compare_set(INSTANCE_KEY, instance, os.urandom(8))
+
+
+def elect_in(store: Store, instance: bytes, me: str, silent: LeaderRecord | None) -> LeaderRecord | None:
+    """None if the store has lost the job's keys, before the election or during it."""
+    leader = elect(store, me, silent) if read(store, INSTANCE_KEY) == instance else None
+    return leader if read(store, INSTANCE_KEY) == instance else None
+
+
 def elect(store: Store, me: str, silent: LeaderRecord | None) -> LeaderRecord:
-    """Who leads now. That is `me` if nobody did, or `silent` still does."""
-    expected, epoch = None, silent.epoch if silent else 0
+    """Who leads now. That is `me` if nobody did, or `silent` still does.
+
+    The epoch never goes back for a node, though the store may have started again from nothing.
+    """
+    least = silent.epoch if silent else 0
+    expected, epoch = None, least
     while True:
         found = store.compare_set(LEADER_KEY, expected, codec.dumps(LeaderRecord(epoch + 1, me)))
         try:
             leader = codec.loads(LeaderRecord, found or b"")
         except ValueError:
             leader = LeaderRecord(epoch, "")
-        if leader.leader and (leader != silent or leader.leader == me):
+        if leader.leader and (leader.epoch > least or (leader == silent and leader.leader == me)):
             return leader
-        expected, epoch = found, leader.epoch
+        expected, epoch = found, max(least, leader.epoch)
 
 
 def vacate(store: Store, leader: LeaderRecord) -> None:

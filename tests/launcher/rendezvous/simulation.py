@@ -16,11 +16,21 @@ from dlaunch.launcher.agent import interface as io
 from dlaunch.launcher.agent import supervisor
 from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.failure.outcome import Failure
-from dlaunch.launcher.rendezvous import wire
+from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.commit_messages import Commit, CommitOrder, CommitStatus, Holding, Secured
 from dlaunch.launcher.rendezvous.coordinator_driver import CoordinatorDriver
-from dlaunch.launcher.rendezvous.member import Connected, Elect, NodeGone, RunPreflight, Send, StatusStored
+from dlaunch.launcher.rendezvous.member import (
+    Connected,
+    Elect,
+    NodeGone,
+    Paused,
+    Reconnect,
+    RunPreflight,
+    Send,
+    StatusStored,
+    StoreReset,
+)
 from dlaunch.launcher.rendezvous.messages import LeaderRecord, Node, Order
 from dlaunch.launcher.rendezvous.state import MASTER_PORTS
 from dlaunch.store import Store
@@ -211,7 +221,10 @@ class SimulatedNode:
         self.job, self.node, self.rules = job, node, rules
         self.link = Link(job, self)
         self.store = Store(self.link)
-        self.now = Clock(rules.heartbeat_interval, lambda: job.now).now
+        self.now = Clock(
+            rules.heartbeat_interval, lambda: job.now, lambda pause: self.inbox.append(Paused(pause))
+        ).now
+        self.instance = None  # of the job's keys, while it is connected
         self.processes, self.commits = Processes(self), Commits(self)
         self.alive, self.disturbed, self.signalled = True, False, False
         self.frozen_until = self.cut_until = 0.0
@@ -260,7 +273,7 @@ class SimulatedNode:
     def usurp(self):
         """Take the lead from a leader that lives, as an impatient newcomer may."""
         leader = self.job.leader()
-        self.elect(Elect(LeaderRecord(leader.led_epoch, leader.node.id)))
+        self.elect(Elect(LeaderRecord(leader.led_epoch, leader.node.id)), self.instance)
 
     def fail(self, code=7, **details):
         place = self.running
@@ -313,11 +326,13 @@ class SimulatedNode:
     def perform(self, action):
         job = self.job
         match action:
-            case Send(leader, status) if job.now >= self.cut_until:
+            case Send(leader, status) if self.instance and job.now >= self.cut_until:
                 wire.send_status(self.store, leader, status)
                 self.post(StatusStored())
-            case Elect():
-                job.after(0, self.elect, action)
+            case Elect() if self.instance:
+                job.after(0, self.elect, action, self.instance)
+            case Reconnect():
+                job.after(0, self.connect)
             case io.PrepareAttempt(place):
                 job.check_start(self, place)
                 self.running, self.passed_at = place, None
@@ -356,20 +371,38 @@ class SimulatedNode:
     def did_its_work(self, key_prefix):
         return key_prefix in self.ended_at and key_prefix not in self.spoilt
 
+    def connect(self):
+        if self.active and self.job.now < self.reachable_at:
+            self.job.after(self.reachable_at - self.job.now, self.connect)
+        elif self.active:
+            self.instance = wire.join_instance(self.store)
+            self.post(Connected(self.node))
+
+    def reset(self, failure):
+        if self.leadership:
+            self.leadership.over = True
+        if self.instance:
+            self.instance, self.led_epoch = None, 0
+            self.post(StoreReset(failure))
+
     def read_orders(self):
+        if not self.instance:
+            return
         if self.active and self.job.now < self.reachable_at:
             self.job.after(self.reachable_at - self.job.now, self.read_orders)
             return
         for data in self.job.boxes.pop(wire.orders_box(self.node.id), []):
             self.post(wire.decode(Order, data))
 
-    def elect(self, request):
-        if not self.active:
+    def elect(self, request, instance):
+        if not self.active or not instance or instance != self.instance:
             return
         if self.job.now < self.reachable_at:
-            self.job.after(self.reachable_at - self.job.now, self.elect, request)
+            self.job.after(self.reachable_at - self.job.now, self.elect, request, instance)
             return
-        leader = wire.elect(self.store, self.node.id, request.silent)
+        if not (leader := wire.elect_in(self.store, instance, self.node.id, request.silent)):
+            self.reset(failures.store_emptied(self.node))
+            return
         if leader.leader == self.node.id and leader.epoch != self.led_epoch:
             self.led_epoch, self.leadership = leader.epoch, Leader(self, leader, request)
         self.post(leader)
@@ -411,6 +444,7 @@ class Job:
         self.work, self.delay, self.loss, self.exit_time = work, delay, loss, exit_time
         self.now, self.events, self.numbers = 0.0, [], itertools.count()
         self.registers, self.boxes, self.readers = {}, collections.defaultdict(list), {}
+        self.store_back_at = 0.0
         self.just_lost, self.ports = set(), itertools.count(10000)
         self.messages = self.bytes = 0
         self.agents = []
@@ -424,8 +458,30 @@ class Job:
         agent = SimulatedNode(self, node, rules or self.rules)
         self.agents.append(agent)
         self.readers[wire.orders_box(node.id)] = agent.read_orders
-        agent.post(Connected(node))
+        agent.cut_until = self.store_back_at
+        agent.connect()
         return agent
+
+    # Faults of the store
+
+    def empty_store(self, snapshot=()):
+        """As Redis does on FLUSHALL, or when it restarts: nobody is told."""
+        self.registers = dict(snapshot)
+        self.boxes.clear()
+
+    def restart_store(self, seconds):
+        """As a TCP store does: its clients notice."""
+        self.empty_store()
+        self.store_back_at = self.now + seconds
+        for agent in self.agents:
+            agent.cut_until = max(agent.cut_until, self.store_back_at)
+            agent.reset(failures.store_stopped(agent.node))
+
+    def freeze_store(self, seconds):
+        """With the node that serves it."""
+        self.store_back_at = self.now + seconds
+        for agent in self.agents:
+            (agent.freeze if agent.node.serves_store else agent.cut)(seconds)
 
     def after(self, seconds, call, *arguments):
         heapq.heappush(self.events, (self.now + seconds + TICK, next(self.numbers), call, arguments))
