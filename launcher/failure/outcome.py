@@ -58,7 +58,7 @@ class Outcome:
     record: str = ""  # the command that shows the ranks' last output
     whole_job: bool = False  # otherwise it tells why one node left, and the job may go on
     cut_short: str = ""  # ranks that were still at work when the grace ended, as ranges
-    cancelled_restarts: int = 0  # that were left, but could not have ended differently
+    cancelled_restarts: int = 0  # that were left, but cannot mend the cause
 
     @property
     def exit_code(self) -> int:

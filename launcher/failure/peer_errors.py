@@ -18,7 +18,7 @@ from dlaunch.launcher.failure.views import Frame
 
 _STORE_TIMEOUT = "dlaunch.store.errors.StoreTimeout"
 _GROUP_TIMEOUT = "dlaunch.collectives.errors.BootstrapTimeout"
-_STORE_LOST = "dlaunch.store.errors.StoreUnavailable"
+_VICTIMS = {"dlaunch.store.errors.StoreUnavailable", "dlaunch.collectives.errors.PeerRefused"}
 _TYPES = {
     "torch.distributed.DistError",
     "mpi4py.MPI.Exception",
@@ -38,7 +38,8 @@ _SIGNATURE = re.compile(
 _GONE = re.compile(
     r"connection (closed|reset|refused|was likely closed)|closed by (remote )?peer|broken pipe|socket closed"
     r"|remote process exited|ncclRemoteError|communicator was aborted|endpoint timeout|process failed"
-    r"|UCX\s+ERROR|OFI .*failed|TCP (receive|send) error",
+    r"|UCX\s+ERROR|OFI .*failed|TCP (receive|send) error"
+    r"|TIMEOUT self_rank",  # how Paddle's gloo says that the connection was closed
     re.IGNORECASE,
 )
 _LATE = re.compile(
@@ -46,8 +47,10 @@ _LATE = re.compile(
     r"|ExecutionTimeout|failed to pass monitoredBarrier|DEADLINE_EXCEEDED",
     re.IGNORECASE,
 )
+_PEER_INTERRUPTED = re.compile(r"rank \d+ was interrupted in a call")
 _PRINTED_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n(?:\[rank\d+\]: )?    +(.*))?')
 _PRINTED_CALL = re.compile(r"OpType=(\w+)|has waited in torch's (\w+)")
+_PRINTED_GROUP = re.compile(r"\(the group has ranks ([\d, -]+)\)")
 _PRINTED_PLACE = re.compile(r"has not made the call at (.*):(\d+)")
 
 _TORCH_LIMIT = "init_process_group(timeout=timedelta(...)), or new_group(timeout=...) for that group"
@@ -69,13 +72,13 @@ class PeerError:
 
 def in_exception(chain: Sequence[Mapping[str, Any]]) -> PeerError | None:
     """`chain` has an exception, and then those that it restates."""
-    for link in reversed(chain):
+    for link in chain:
         if blame := _blame(link):
             stack, types = frames.build(link["stack"]), link["types"]
             call, limit = _call_in(stack), _limit_for(stack)
             if _GROUP_TIMEOUT in types:
                 limit = _GROUP_LIMIT if limit == _WAIT_LIMIT else limit
-            elif _STORE_TIMEOUT in types and link is chain[0]:
+            elif _STORE_TIMEOUT in types and limit == _WAIT_LIMIT:
                 limit = _STORE_LIMIT
             peers = tuple(peer for peer in link["peers"] if isinstance(peer, int))
             return PeerError(blame, call, stack, limit, peers)
@@ -93,7 +96,9 @@ def in_output(
                 where = frames.build([(place[1], place[2], "the script")])
             named = _PRINTED_CALL.search(line)
             call = (named[1] or named[2]).lower() if named else _call_in(where)
-            return PeerError(blame, call, where, _TORCH_LIMIT if named else _limit_for(where))
+            group = _PRINTED_GROUP.search(line)
+            peers = _ranks(group[1]) if group else ()
+            return PeerError(blame, call, where, _TORCH_LIMIT if named else _limit_for(where), peers)
     return None
 
 
@@ -106,9 +111,14 @@ def printed_stack(lines: Sequence[str]) -> list[Frame]:
     return [dataclasses.replace(frame, text=texts[frame.file, frame.line][:160]) for frame in stack]
 
 
+def _ranks(ranges: str) -> tuple[int, ...]:
+    pairs = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", ranges)
+    return tuple(rank for first, last in pairs for rank in range(int(first), int(last or first) + 1))
+
+
 def _blame(link: Mapping[str, Any]) -> Blame | None:
     types, message = link["types"], link["message"]
-    if _STORE_LOST in types:
+    if _VICTIMS.intersection(types):
         return "victim"
     if _GROUP_TIMEOUT in types:  # unless it waited for servers, by their addresses
         return None if any(isinstance(peer, str) for peer in link["peers"]) else "timed-out"
@@ -121,6 +131,8 @@ def _blame(link: Mapping[str, Any]) -> Blame | None:
 
 
 def _by_words(text: str) -> Blame | None:
+    if _PEER_INTERRUPTED.search(text):
+        return "victim"
     return "peer-gone" if _GONE.search(text) else "timed-out" if _LATE.search(text) else None
 
 

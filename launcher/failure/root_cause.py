@@ -58,25 +58,24 @@ class FailureLog:
         failed = {cause.rank, *(each.rank for each in failures if each.has_failed)}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))
-        cancelled = 0 if cause.retry else restarts_left
-        outcome = Outcome(cause, attempts, _ranges(victims), stopped, cancelled_restarts=cancelled)
-        return self.with_cut_short(outcome)
+        outcome = self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
+        return outcome if cause.retry else with_restarts_left(outcome, restarts_left)
 
     def with_cut_short(self, outcome: Outcome) -> Outcome:
         return dataclasses.replace(outcome, cut_short=_ranges(self._cut_short))
 
 
 def find_cause(failures: Sequence[Failure]) -> Failure:
-    """The first real failure. Without one: the first timeout; a rank that closed its groups on its way out
-    of an exception, or that left, while a library still needed it; then the first victim."""
+    """The first real failure or timeout, which nothing later can explain. Without one: a rank that closed its
+    groups amid an exception, or that left, while a library still needed it; then the first victim."""
     peer_gone = any(failure.blame == "peer-gone" for failure in failures)
 
     def doubt(failure: Failure) -> int:
         if failure.has_failed:
-            return {"cause": 0, "timed-out": 1}.get(failure.blame, 4)
+            return 0 if failure.blame in ("cause", "timed-out") else 3
         if failure.blame == "suspect" and peer_gone:
-            return 2 if failure.kind == "exception" else 3
-        return 5
+            return 1 if failure.kind == "exception" else 2
+        return 4
 
     return min(failures, key=doubt)
 
@@ -94,6 +93,12 @@ def own_cause(own: Sequence[Failure], otherwise: Failure) -> Failure:
 
 def own_cut_short(own: Sequence[Failure]) -> str:
     return _ranges([rank for each in own if each.blame == "cut-short" for rank in each.ranks])
+
+
+def with_restarts_left(outcome: Outcome, left: int) -> Outcome:
+    """Of a job that ends now. Before its first attempt, or when it is stopped, nobody expects a restart."""
+    has_failed = outcome.cause is not None and outcome.cause.kind != "stopped" and outcome.attempts > 0
+    return dataclasses.replace(outcome, cancelled_restarts=left) if has_failed else outcome
 
 
 def job_outcome(of_nodes: Sequence[Outcome]) -> Outcome:

@@ -74,10 +74,10 @@ def _views(records: Sequence[Failure]) -> list[RankView]:
     }
 
     def as_shown(view: RankView) -> RankView:
-        place = frames.place(view.stack)
-        if view.state not in ("waiting", "running") or not (call := calls.get(_call(view), view.collective)):
-            return view
-        return RankView(view.rank, view.host, None, "waiting", None, call, stack=[place] if place else [])
+        line = [place] if (place := frames.place(view.stack)) else []
+        if view.state in ("waiting", "running") and (call := calls.get(_call(view))):
+            return RankView(view.rank, view.host, None, "waiting", collective=call, stack=line)
+        return dataclasses.replace(view, stack=line) if view.state == "waiting" else view
 
     return [as_shown(view) for view in views.values()]
 

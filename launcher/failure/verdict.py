@@ -42,7 +42,7 @@ def describe(outcome: Outcome, opening: str, *, after_output: bool = False) -> s
         aftermath.append(f"{formatting.count(outcome.stopped, 'other rank')} stopped")
     if outcome.cancelled_restarts:
         left = formatting.count(outcome.cancelled_restarts, "restart")
-        aftermath.append(f"{left} cancelled, since another attempt would fail the same way")
+        aftermath.append(f"{left} cancelled, since no restart can mend this")
     return _block(
         f"{opening} failed: {headline(cause)}",
         *(_place(cause) if after_output and cause.shown else _detail(cause)),
