@@ -86,7 +86,17 @@ def _kernel(torch: Any, operator: str) -> Any:
                 )
         return overload.redispatch(keys & below, *args)
 
-    return check_then_start
+    return _never_compiled(torch, check_then_start)
+
+
+def _never_compiled(torch: Any, function: Any) -> Any:
+    """After a graph break, `torch.compile` would trace it as a part of the script."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return torch._disable_dynamo(function)  # which takes seconds to import the compiler
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _flattened(tensors: Any) -> list[Any]:

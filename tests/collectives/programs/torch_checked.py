@@ -26,6 +26,13 @@ def mismatch(*words):
         raise AssertionError(f"no error about {words}")
 
 
+def with_graph_break(x):
+    x = 2 * x
+    dist.barrier()
+    dist.all_reduce(x)
+    return x
+
+
 def right_calls_run_as_before():
     for async_op in (False, True, is_last()):
         for call in collectives(torch.float32, async_op=async_op):
@@ -46,6 +53,7 @@ def right_calls_run_as_before():
     with torch.inference_mode(), torch.device("meta"):
         dist.all_reduce(torch.ones(1, device="cpu"))
     assert functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item() == size
+    assert torch.compile(with_graph_break, backend="eager")(torch.ones(1)).item() == 2 * size
     model = DistributedDataParallel(torch.nn.Linear(2, 1), find_unused_parameters=True)
     with model.join():
         for _ in range(2 + rank):
