@@ -117,6 +117,8 @@ def _idleness_by_probe(monitor: RankMonitor) -> str:
         return ""
     if monitor.collective:
         return f"blocked in {monitor.collective}"
+    if main == "collective" and monitor.finished:  # in an exit handler
+        return _IN_COLLECTIVE
     if frames.at_debugger(monitor.stack):
         return "at a debugger's prompt"
     if main in ("idle", "over") and "working" not in daemons:  # it may be waiting for any of them

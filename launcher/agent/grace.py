@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE, Halt
 
 # Ranks that simply end are gone before this, so an ordinary restart examines none.
-_FIRST_EXAMINATION = 0.9
+_FIRST_EXAMINATION = 0.8
 _EXAMINATION_PERIOD = 0.5
 
 
