@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import sys
 import zlib
+from dataclasses import replace
 
 from dlaunch.collectives.flags import UNIFIED_COMM
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.rendezvous.messages import Node
 
-_LIBRARIES = ("dlaunch", "numpy", "torch", "paddlepaddle", "paddlepaddle_gpu", "mpi4py", "mpich", "jax")
+_LIBRARIES = (
+    *("dlaunch", "numpy", "torch", "paddlepaddle", "paddlepaddle_gpu", "mpi4py", "mpich", "jax"),
+    *("nvidia_nccl_cu12", "nvidia_nccl_cu13"),
+)
 
 
 def describe_node(config: JobConfig, node_id: str) -> Node:
@@ -31,10 +35,23 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         settings["--state-dir"] = "given"
     if config.master_port:
         settings["--master-port"] = str(config.master_port)
-    versions = _versions(config) if rendezvous.max_nodes > 1 else {}
-    return Node(
-        node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings, versions=versions
+    node = Node(node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings)
+    return (
+        node
+        if rendezvous.max_nodes == 1
+        else replace(node, versions=_versions(config), options=_options(config))
     )
+
+
+def _options(config: JobConfig) -> dict[str, str]:
+    from dlaunch.launcher.agent.comparison import options_to_compare  # one node need not compile its patterns
+
+    program = config.program
+    if program.kind == "module" and program.target.startswith(
+        "dlaunch."
+    ):  # the health check compares for itself
+        return {}
+    return options_to_compare(program.arguments, {**os.environ, **config.env}, config.store.token)
 
 
 def _versions(config: JobConfig) -> dict[str, str]:

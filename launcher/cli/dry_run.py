@@ -7,7 +7,6 @@ is still open, and a value on which they disagree is marked.
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,13 +16,13 @@ from dlaunch.launcher import formatting, schedulers
 from dlaunch.launcher.cli import redact
 from dlaunch.launcher.config import configure, rank_env
 from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
+from dlaunch.launcher.config.redaction import MASK, names_secret
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.remote import ssh
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.store.token import default_token_file
 
 _LATER = "<later>"
-_SECRET = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)($|_)", re.I)
 _WIDTH = 110
 
 
@@ -152,7 +151,7 @@ def _agreed(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
 def _listing(env: Mapping[str, str]) -> Iterator[str]:
     line = ""
     for name, value in env.items():
-        shown = "***" if _SECRET.search(name) else value if value == _LATER else shlex.quote(value)
+        shown = MASK if names_secret(name) else value if value == _LATER else shlex.quote(value)
         word = f"{name}={redact.masked(shown)}"
         if line and len(line) + len(word) >= _WIDTH:
             yield line

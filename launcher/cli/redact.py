@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 
 import click
 
+from dlaunch.launcher.config.redaction import masked as masked
+
 _OPTION, _VARIABLE = "--store", "DLAUNCH_STORE"
-_LOGIN = re.compile(r"(?<=://).*@")
-
-
-def masked(text: str) -> str:
-    return _LOGIN.sub("***@", text)
 
 
 def leave_command_line(command: click.Command, arguments: Sequence[str]) -> None:

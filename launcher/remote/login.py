@@ -6,12 +6,12 @@ import contextlib
 import getpass
 import math
 import os
-import re
 import shlex
 import sys
 from collections.abc import Mapping
 
 from dlaunch.launcher.config import rank_env
+from dlaunch.launcher.config.host_variables import is_host_specific
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
 from dlaunch.store import net
@@ -19,15 +19,6 @@ from dlaunch.store import net
 NODE_COMMAND = [sys.executable, "-m", "dlaunch.launcher.remote.node"]
 _CONNECT_TIMEOUT = 15
 _ALIVE_COUNT = 3
-
-_HOST_SPECIFIC = re.compile(
-    r"""HOST|HOSTNAME|HOME|USER|LOGNAME|SHELL|MAIL|PWD|OLDPWD|SHLVL|_|TMP|TEMP|TMPDIR
-    |DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|KRB5CCNAME|TMUX|TMUX_PANE|STY|JOB_COMPLETION_INDEX
-    |(SSH|DBUS|XDG_SESSION|XDG_RUNTIME|SLURM|SLURMD|PBS|LSB|KUBERNETES)_.*
-    |.*_VISIBLE_(DEVICES|MODULES)|ZE_AFFINITY_MASK|ONEAPI_DEVICE_SELECTOR|GPU_DEVICE_ORDINAL
-    |.*_(IFNAME|IFACE)|UCX_NET_DEVICES|NCCL_IB_HCA|NCCL_HOSTID|MPIR_CVAR_CH3_INTERFACE_HOSTNAME""",
-    re.VERBOSE,
-)
 
 _FIXES = (
     ("host key verification failed", "Run `ssh {login}` once, and check and accept its host key."),
@@ -73,7 +64,7 @@ def travelling(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if name and not _HOST_SPECIFIC.fullmatch(name) and not rank_env.is_identity(name)
+        if name and not is_host_specific(name) and not rank_env.is_identity(name)
     }
 
 

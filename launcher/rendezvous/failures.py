@@ -1,4 +1,4 @@
-"""The failures and warnings that the rendezvous itself reports."""
+"""The failures that the rendezvous itself reports."""
 
 from __future__ import annotations
 
@@ -44,18 +44,6 @@ def protocol_conflict(host: str, other: VersionMismatch) -> Failure:
         f"nodes disagree on the protocol version: {host} has {PROTOCOL}, {other.host} has {other.protocol}"
     )
     return _conflict(message, other.host, "Install the same version of dlaunch on every node.")
-
-
-def version_warnings(nodes: Sequence[Node]) -> list[str]:
-    warnings = []
-    for name in sorted({name for node in nodes for name in node.versions}):
-        hosts: dict[str, list[str]] = {}
-        for node in nodes:
-            hosts.setdefault(node.versions.get(name, "none"), []).append(node.host)
-        if len(hosts) > 1:
-            groups = [f"{version} on {formatting.some(names, limit=3)}" for version, names in hosts.items()]
-            warnings.append(f"warning: {name} differs between nodes: {'; '.join(groups[:4])}")
-    return warnings
 
 
 def join_timeout(config: RendezvousConfig, state: str, hint: str = "") -> Failure:

@@ -63,6 +63,7 @@ class Node:
     store_address: str = ""  # the other end
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # must be equal on all nodes
     versions: dict[str, str] = field(default_factory=dict, repr=False)  # should be
+    options: dict[str, str] = field(default_factory=dict, repr=False)  # should be, unless they name the node
     store_host: str = ""  # the node that serves it, if one does
 
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.root_cause import FailureLog
-from dlaunch.launcher.rendezvous import failures
+from dlaunch.launcher.rendezvous import differences, failures
 from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY
 from dlaunch.launcher.rendezvous.commit_tracker import CommitTracker
 from dlaunch.launcher.rendezvous.messages import FENCE, Halt, Node, Order, RendezvousConfig, Status
@@ -256,7 +256,7 @@ class Phases:
         if isinstance(planned := self._commits.plan_attempt(), Failure):
             self.finish(self.state.ending(planned), now)
             return
-        notes = [*self._preflight.conclude(), *failures.version_warnings(nodes), *planned[0]]
+        notes = [*self._preflight.conclude(), *differences.warnings(nodes), *planned[0]]
         endpoints = self.state.begin_attempt([self.roster[node.id].status for node in nodes], notes)
         self.decision.values = {ENDPOINTS_KEY: endpoints.encode(), SOURCES_KEY: planned[1]}
         self.assignments = self.state.assignments()

@@ -34,7 +34,7 @@ def test_a_job_that_fills_the_store_still_restarts_answers_and_stops(small_store
         job.expect("is full", 2)
         assert "attempt 1 failed: rank 0" in job.stderr
         assert min(map(int, re.findall(r"stored (\d+)", job.stdout))) > 2 << 20
-        (status,) = json.loads(run("status", "j", "--json").stdout)["jobs"]
+        status = json.loads(run("status", "j", "--json").stdout)["job"]
         assert [node["answered"] for node in status["nodes"]] == [True], status
         run("stop", "j")
         assert job.wait() == 143, job.output
