@@ -105,7 +105,7 @@ def _check_pairs(
     engine.all_reduce(buffer, buffer, "sum")
     if any(total):
         raise UsageError(
-            "the ranks disagree: a tensor that one sends differs in size or dtype from the one that is to "
+            "the ranks disagree: a tensor that one sends differs in size from the one that is to "
             f"receive it. By peer, rank {engine.rank} sends {_sizes(inputs)} and expects {_sizes(outputs)}"
         )
 

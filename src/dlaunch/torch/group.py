@@ -6,12 +6,11 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
-from torch import Tensor
 
 from dlaunch.collectives.arguments import member
 from dlaunch.collectives.context import RankContext
@@ -20,15 +19,15 @@ from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.group_factory import form_group
 from dlaunch.collectives.progress import inside
-from dlaunch.torch import collectives
-from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
-from dlaunch.torch.work_queue import Step, Work, WorkQueue, seconds
+from dlaunch.torch import call_forms, calls
+from dlaunch.torch.call_forms import Forms
+from dlaunch.torch.calls import Call, Options, Tensors
+from dlaunch.torch.tensors import only, unsupported
+from dlaunch.torch.work import Work, seconds
+from dlaunch.torch.work_queue import WorkQueue
 
 NAME = "dlaunch"
 _NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
-
-Tensors = Sequence[Tensor]
-Options = Any  # torch has a class for each call's
 
 
 def create(options: Options, backend_options: object) -> DlaunchProcessGroup:
@@ -64,100 +63,64 @@ def _context(_pid: int, rank: int, size: int) -> RankContext:
     raise UsageError(f"torch takes this process for rank {rank} of {size}, but {remedy}, or use gloo")
 
 
+def _collective(name: str, forms: Forms, check: Callable[..., Call]) -> Callable[..., Work]:
+    """A method of the group. `check` takes the long form of its arguments."""
+
+    def method(self: DlaunchProcessGroup, /, *args: Any, **kwargs: Any) -> Work:
+        try:
+            try:
+                if kwargs or len(args) != forms.length or type(args[-1]) is not forms.options:
+                    args = forms.to_long(name, args, kwargs)
+                call = check(self._group, *args)
+            except Exception as fault:
+                self._queue.refuse(name, fault, block=bool(args) and not getattr(args[-1], "asyncOp", True))
+            return self._queue.call(name, call, not args[-1].asyncOp, seconds(args[-1].timeout))
+        except BaseException as error:
+            self._group.abort_unless_in_step(error)
+            raise
+
+    return method
+
+
 class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, group: Group, timeout: float) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._queue = group, WorkQueue(group, timeout)
-        self._rank, self._size = group.rank, group.size
+        self._size = group.size
         self._name = self._description = ""
 
-    def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:
-        tensor = only(tensors)
-        return self._call(
-            "all_reduce", [tensor], opts, collectives.all_reduce, tensor, *reduction(tensor, opts)
-        )
-
-    def reduce(self, tensors: Tensors, opts: Options) -> Work:
-        tensor = only(tensors)
-        how = *reduction(tensor, opts), self._root(opts)
-        return self._call("reduce", [tensor], opts, collectives.reduce, tensor, *how)
-
-    def broadcast(self, tensors: Tensors, opts: Options = None) -> Work:
-        tensor = only(tensors)
-        return self._call("broadcast", [tensor], opts, collectives.broadcast, tensor, self._root(opts))
-
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Work:
-        tensor, pieces = only(inputs), list(outputs[0])
-        check_alike(tensor, pieces, self._size)
-        check_count(pieces[self._rank], tensor.numel(), "rank's own output")
-        return self._call("all_gather", pieces, opts, collectives.all_gather_list, tensor, pieces)
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        check_alike(only(tensor), [output], 1)
-        check_count(output, tensor.numel() * self._size, "output")
-        return self._call("all_gather_into_tensor", [output], opts, collectives.all_gather, tensor, output)
-
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Work:
-        output, pieces = only(outputs), list(inputs[0])
-        check_alike(output, pieces, self._size)
-        check_count(output, pieces[self._rank].numel(), "output")
-        how = *reduction(output, opts), output
-        return self._call("reduce_scatter", [output], opts, collectives.reduce_scatter_list, pieces, *how)
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        check_alike(only(output), [tensor], 1)
-        check_count(tensor, output.numel() * self._size, "input")
-        how = *reduction(output, opts), output, [output.numel()] * self._size
-        return self._call("reduce_scatter_tensor", [output], opts, collectives.reduce_scatter, tensor, *how)
-
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Work:
-        tensor, root = only(inputs), self._root(opts)
-        pieces = self._at_root(root, tensor, outputs)
-        return self._exchange("gather", opts, {root: tensor}, dict(enumerate(pieces)))
-
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options) -> Work:
-        output, root = only(outputs), self._root(opts)
-        pieces = self._at_root(root, output, inputs)
-        return self._exchange("scatter", opts, dict(enumerate(pieces)), {root: output})
-
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
-        for tensors in (inputs, outputs):
-            check_alike(only(inputs[:1]), tensors, self._size)
-        return self._exchange("all_to_all", opts, dict(enumerate(inputs)), dict(enumerate(outputs)))
-
-    def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, taken: list[int], given: list[int], opts: Options = None
-    ) -> Work:
-        check_alike(only(tensor), [output], 1)
-        pieces = rows(tensor, given, self._size), rows(output, taken, self._size)
-        sends, recvs = (dict(enumerate(side)) for side in pieces)
-        return self._call("all_to_all_single", [output], opts, collectives.exchange, sends, recvs)
-
-    def barrier(self, opts: Options = None) -> Work:
-        timeout = getattr(opts, "timeout", None)
-        if seconds(timeout) is None:
-            return self._call("barrier", [], opts, collectives.barrier)
-        if opts.asyncOp:
-            raise UsageError("an asynchronous barrier takes no timeout; pass it to wait()")
-        work = self._queue.call("barrier", [], False, collectives.barrier)
-        work.wait(timeout)
-        return work
-
-    def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
-        return self._joined([self.allreduce([tensor], opts) for tensor in tensors], tensors, opts)
-
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = None) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return self._joined([self.all_gather_single(*pair, opts) for pair in pairs], outputs, opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Options = None
-    ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return self._joined([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs, opts)
-
-    def allgather_coalesced(self, *_: object) -> NoReturn:
-        raise unsupported("all_gather_coalesced")
+    barrier = _collective("barrier", call_forms.BARRIER, calls.barrier)
+    allreduce = _collective("all_reduce", call_forms.ALLREDUCE, calls.all_reduce)
+    reduce = _collective("reduce", call_forms.REDUCE, calls.reduce)
+    broadcast = _collective("broadcast", call_forms.BROADCAST, calls.broadcast)
+    allgather = _collective("all_gather", call_forms.ALLGATHER, calls.all_gather)
+    all_gather_single = _collective(
+        "all_gather_into_tensor", call_forms.ALL_GATHER_SINGLE, calls.all_gather_single
+    )
+    reduce_scatter = _collective("reduce_scatter", call_forms.REDUCE_SCATTER, calls.reduce_scatter)
+    reduce_scatter_single = _collective(
+        "reduce_scatter_tensor", call_forms.REDUCE_SCATTER_SINGLE, calls.reduce_scatter_single
+    )
+    gather = _collective("gather", call_forms.GATHER, calls.gather)
+    scatter = _collective("scatter", call_forms.SCATTER, calls.scatter)
+    alltoall = _collective("all_to_all", call_forms.ALLTOALL, calls.all_to_all)
+    all_to_all_single = _collective(
+        "all_to_all_single", call_forms.ALL_TO_ALL_SINGLE, calls.all_to_all_single
+    )
+    allreduce_coalesced = _collective(
+        "all_reduce_coalesced", call_forms.ALLREDUCE_COALESCED, calls.all_reduce_coalesced
+    )
+    allgather_coalesced = _collective(
+        "all_gather_coalesced", call_forms.ALLGATHER_COALESCED, calls.all_gather_coalesced
+    )
+    all_gather_single_coalesced = _collective(
+        "all_gather_coalesced", call_forms.ALL_GATHER_SINGLE_COALESCED, calls.all_gather_single_coalesced
+    )
+    reduce_scatter_single_coalesced = _collective(
+        "reduce_scatter_coalesced",
+        call_forms.REDUCE_SCATTER_SINGLE_COALESCED,
+        calls.reduce_scatter_single_coalesced,
+    )
 
     # Their earlier names, which torch and other libraries still call.
     _allgather_base = all_gather_single
@@ -166,14 +129,17 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._message("send", tensors, member(peer, "dst", self._size), tag)
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+        return self._message("send", tensors, member(dstRank, "dst", self._size), tag)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        return self._message("recv", tensors, member(peer, "src", self._size), tag)
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+        return self._message("recv", tensors, member(srcRank, "src", self._size), tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._message("recv", tensors, None, tag)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> NoReturn:
+        raise unsupported("monitored_barrier")
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._queue.set_timeout(_limit(timeout))
@@ -201,37 +167,13 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _call(self, name: str, results: Tensors, opts: Options, step: Step, *args: Any) -> Work:
-        return self._queue.call(name, results, not getattr(opts, "asyncOp", True), step, *args)
-
-    def _exchange(self, name: str, opts: Options, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Work:
-        return self._call(name, list(recvs.values()), opts, collectives.exchange, sends, recvs)
-
-    def _joined(self, works: Iterable[Work], results: Tensors, opts: Options) -> Work:
-        """One handle for several calls, which fails if any has."""
-        return self._call("coalesced", results, opts, lambda _: _wait_for(works))
-
-    def _root(self, opts: Options) -> int:
-        return member(getattr(opts, "rootRank", opts or 0), "the root", self._size)
-
-    def _at_root(self, root: int, model: Tensor, lists: Sequence[Tensors]) -> Tensors:
-        if self._rank != root:
-            return []
-        check_alike(model, lists[0], self._size)
-        return lists[0]
-
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         self._group.check_usable()
         if self._group.mpi is None:
             raise UsageError(f"a group of one has no peer for {name}")
         from dlaunch.torch.messages import MessageWork
 
-        return MessageWork(self._group.mpi.comm, name, only(tensors), peer, tag, self._queue.timeout)
-
-
-def _wait_for(works: Iterable[Work]) -> None:
-    for work in works:
-        work.wait()
+        return MessageWork(self._group, name, only(tensors), peer, tag, self._queue.timeout)
 
 
 def _limit(timeout: timedelta) -> float:

@@ -1,4 +1,7 @@
-"""Sends and receives, as MPI's nonblocking requests. Importing this module starts MPI."""
+"""Sends and receives, as MPI's nonblocking requests. Importing this module starts MPI.
+
+Each is two of MPI's messages with one tag, which MPI keeps in order: the dtype's name, and the bytes.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,14 @@ import torch
 from mpi4py import MPI
 
 from dlaunch.collectives.errors import CommunicationError
+from dlaunch.collectives.group import Group
 from dlaunch.collectives.progress import call_site, inside
 from dlaunch.torch.tensors import deliver, source, unsupported
-from dlaunch.torch.work_queue import Work, seconds
+from dlaunch.torch.work import Work, seconds
 
 _FIRST_TAG = 2  # the engine has those below
+_PID = os.getpid()
+_HEADER_BYTES = 32
 _MOST_BYTES = 2**31 - 1
 _EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 
@@ -25,12 +31,13 @@ _EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 _pending: dict[MessageWork, None] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pending))
 _unmatched: list[MessageWork] = []  # receives from any rank, oldest first
+_given_up: set[MessageWork] = set()  # a wait has raised, and the script has not come back to them
 _lock = threading.RLock()  # two threads may not test one request
 
 
 class MessageWork(Work):
     def __init__(
-        self, comm: MPI.Intracomm, name: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
+        self, group: Group, name: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
     ) -> None:
         """`name` is send or recv. Without a `peer`, any rank's message is taken."""
         super().__init__([tensor])
@@ -43,60 +50,100 @@ class MessageWork(Work):
         self.called_at = call_site()  # for a stall report
         self._buffer = source(tensor)
         self._error: CommunicationError | None = None
-        self._comm, self._tag = comm, _FIRST_TAG + tag
-        self._request: MPI.Request | None = None
+        assert group.mpi
+        self._group, self._comm, self._tag = group, group.mpi.comm, _FIRST_TAG + tag
+        self._dtype = str(tensor.dtype)
+        self._header = bytearray(self._dtype.encode().ljust(_HEADER_BYTES))
+        self._requests: list[MPI.Request] = []
+        self._status = MPI.Status()
         with _lock:
+            for other in _given_up:
+                self._refuse_after(other)
             for other in list(islice(_pending, 2)):  # in turn, so that dropped ones do not pile up
-                if not other.is_completed():
+                if not other._advance():
                     _pending[other] = _pending.pop(other)
             _match_senders()
+            _pending[self] = None
             if peer is None:
                 _unmatched.append(self)
             else:
                 self._post(peer)
-            _pending[self] = None
+
+    def _refuse_after(self, other: MessageWork) -> None:
+        """A second try would send the tensor twice, or receive the message after the one that it means."""
+        same_way = (other._group, other._name, other._tag) == (self._group, self._name, self._tag)
+        if same_way and (other._peer == self._peer or None in (other._peer, self._peer)):
+            raise CommunicationError(
+                f"an earlier {other._describe()} with this tag timed out or was interrupted, and still "
+                "counts. Wait for its handle again, or use another tag or a new group"
+            )
 
     def is_completed(self) -> bool:
+        if os.getpid() != _PID:
+            self._group.check_usable()
         with _lock:
-            _match_senders()
-            if self in _pending and self._has_ended():
-                del _pending[self]
-            return self not in _pending
+            if ended := self._advance():
+                _given_up.discard(self)
+            return ended
+
+    def _advance(self) -> bool:
+        _match_senders()
+        if self in _pending and self._has_ended():
+            del _pending[self]
+        return self not in _pending
 
     def _post(self, peer: int) -> None:
         start = self._comm.Isend if self._name == "send" else self._comm.Irecv
         memory = MPI.buffer.fromaddress(self._buffer.address, self._buffer.nbytes)
-        self._peer, self._request = peer, start(memory, peer, self._tag)
+        try:
+            self._peer, self._requests = (
+                peer,
+                [start(part, peer, self._tag) for part in (self._header, memory)],
+            )
+        except BaseException:
+            self._group.abort()  # half of it may be on its way
+            raise
 
     def _has_ended(self) -> bool:
-        status = MPI.Status()
+        if not self._requests or not self._requests[0].Test():
+            return False
         try:
-            if self._request is None or not self._request.Test(status):
+            if not self._requests[1].Test(self._status):
                 return False
         except MPI.Exception as error:
-            self._fail(f"the peer has died, or its tensor is larger. MPI says: {error}")
+            self._fail(
+                self._other_dtype() or f"the peer has died, or its tensor is larger. MPI says: {error}"
+            )
         else:
             if self._name == "recv":
-                self._take(status)
+                self._take()
         return True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """By testing, since MPI's own wait takes no deadline, feels no signal and never rests."""
-        limit, began = seconds(timeout) or self._timeout, time.monotonic()
-        with inside(self._name):
-            while not self.is_completed():
-                waited = time.monotonic() - began
-                if waited > limit:
-                    raise CommunicationError(
-                        f"{self._describe()} timed out after {limit:g} s: no matching call with this tag came"
-                    )
-                if waited < _EAGER_SECONDS:
-                    os.sched_yield()
-                else:
-                    time.sleep(_SLEEP_SECONDS)
+        try:
+            with inside(self._name):
+                self._wait(seconds(timeout) or self._timeout)
+        except BaseException:
+            with _lock:
+                _given_up.add(self)
+            raise
         if self._error:
             raise self._error
         return True
+
+    def _wait(self, limit: float) -> None:
+        """By testing, since MPI's own wait takes no deadline, feels no signal and never rests."""
+        began = time.monotonic()
+        while not self.is_completed():
+            waited = time.monotonic() - began
+            if waited > limit:
+                raise CommunicationError(
+                    f"{self._describe()} timed out after {limit:g} s: no matching call with this tag came"
+                )
+            if waited < _EAGER_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(_SLEEP_SECONDS)
 
     def exception(self) -> BaseException | None:
         return self._error
@@ -109,8 +156,16 @@ class MessageWork(Work):
 
     source_rank = _source_rank
 
-    def _take(self, status: MPI.Status) -> None:
-        if (arrived := status.Get_count(MPI.BYTE)) != self._buffer.nbytes:
+    def _other_dtype(self) -> str:
+        sent = self._header.decode(errors="replace").rstrip()
+        return "" if sent == self._dtype else f"it sent {sent}, and the tensor here is {self._dtype}"
+
+    def _take(self) -> None:
+        if mismatch := self._other_dtype():
+            self._fail(mismatch)
+        elif self._status.Is_cancelled():
+            self._fail("this process group has been destroyed")
+        elif (arrived := self._status.Get_count(MPI.BYTE)) != self._buffer.nbytes:
             self._fail(f"{arrived} bytes arrived for a tensor of {self._buffer.nbytes}")
         else:
             deliver(self._buffer, self._results[0])
@@ -123,17 +178,28 @@ class MessageWork(Work):
         return f"send to {peer}" if self._name == "send" else f"recv from {peer}"
 
 
+def cancel_receives(group: Group) -> None:
+    """Before it closes, or they could take the messages of a later group that gets its MPI context."""
+    with _lock:
+        _given_up.difference_update([message for message in _given_up if message._group is group])
+        for message in list(_pending):
+            if message._group is not group or message._name != "recv" or message._advance():
+                continue
+            if message in _unmatched:
+                _unmatched.remove(message)
+                del _pending[message]
+                message._fail("this process group has been destroyed")
+            elif not message._requests[0].Test():
+                for request in message._requests:
+                    request.Cancel()
+
+
 def _match_senders() -> None:
     """MPICH over UCX never completes a receive from ANY_SOURCE whose message has already arrived."""
     empty = []  # a message that arrives during the loop belongs to the older receive
     for message in list(_unmatched):
         status, route = MPI.Status(), (message._comm, message._tag)
-        # A destroyed group's communicator is null, and so false.
-        if (
-            message._comm
-            and route not in empty
-            and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status)
-        ):
+        if route not in empty and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status):
             _unmatched.remove(message)
             message._post(status.Get_source())
         else:

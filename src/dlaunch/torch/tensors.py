@@ -60,13 +60,12 @@ def check_count(tensor: torch.Tensor, count: int, role: str) -> None:
 
 
 def reduction(tensor: torch.Tensor, options: Any) -> tuple[DType, str]:
-    """`options` are torch's for the call, or just a ReduceOp, or None for a sum."""
-    given = getattr(options, "reduceOp", options)
-    kind = getattr(given, "op", given)
-    op = "sum" if kind is None else _OPS_BY_VALUE.get(int(kind))
+    """`options` are torch's for the call."""
+    kind = options.reduceOp.op
+    op = _OPS_BY_VALUE.get(int(kind))
     dtype = _DTYPES.get(tensor.dtype)
     if op is None:
-        raise unsupported(f"ReduceOp.{getattr(kind, 'name', kind)}")
+        raise unsupported(f"ReduceOp.{kind.name}")
     if dtype is None:
         raise unsupported(f"reductions of {tensor.dtype}")
     check_op(op, dtype)
@@ -95,7 +94,7 @@ def deliver(buffer: Buffer, tensor: torch.Tensor) -> None:
 def rows(tensor: torch.Tensor, lengths: Sequence[int], ranks: int) -> Sequence[torch.Tensor]:
     """Views of the pieces along the first axis: equal ones if `lengths` is empty."""
     total = len(tensor) if tensor.dim() else -1
-    lengths = lengths or [total // ranks] * ranks
+    lengths = [int(length) for length in lengths] or [total // ranks] * ranks
     if len(lengths) != ranks or sum(lengths) != total or min(lengths) < 0:
         raise UsageError(
             f"cannot split shape {tuple(tensor.shape)} into {list(lengths)} rows for {ranks} ranks"

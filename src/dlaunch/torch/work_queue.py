@@ -9,131 +9,65 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-import torch.distributed as dist
 
 from dlaunch.collectives import shutdown
-from dlaunch.collectives.errors import CommunicationError
-from dlaunch.collectives.group import Group
-from dlaunch.collectives.progress import call_site
+from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.group import Group, mark_in_step
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
+from dlaunch.torch.calls import Call
+from dlaunch.torch.work import QueuedWork, Work
 
-Step = Callable[..., None]  # takes the engine, then the call's arguments
+_FORKED = "a process group works only in the rank's own process, not in a forked child"
+# Ranks may use either of each pair.
+_SAME_CALL = {"all_gather_into_tensor": "all_gather", "all_to_all_single": "all_to_all"}
 
 _open: dict[WorkQueue, None] = {}
 
 
-class Work(dist.Work):  # type: ignore[misc]
-    """torch's handle of a call. This one has ended already, on the caller's thread."""
-
-    def __init__(self, results: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self._results = results
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def exception(self) -> BaseException | None:
-        return None
-
-    def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return list(self._results)
-
-    def get_future(self) -> torch.futures.Future:
-        future = torch.futures.Future()
-        future.set_result(self.result())
-        return future
-
-
-class QueuedWork(Work):
-    """Of a call that runs on its group's thread."""
-
-    def __init__(self, name: str, results: Sequence[torch.Tensor]) -> None:
-        super().__init__(results)
-        self.name = name
-        self.called_at = call_site()  # for a stall report
-        self.given_up = False  # a wait for it has timed out
-        self._error: BaseException | None = None
-        self._done = threading.Event()
-        self._future = torch.futures.Future()
-
-    def finish(self, error: BaseException | None) -> None:
-        self._error = error
-        self._done.set()
-        self._future.set_result(None)  # which runs the callbacks
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._done.wait(limit := seconds(timeout)):
-            self.given_up = True
-            raise CommunicationError(f"{self.name} timed out after {limit:g} s: a peer has not made the call")
-        if self._error:
-            raise self._error
-        return True
-
-    def is_completed(self) -> bool:
-        return self._done.is_set()
-
-    def exception(self) -> BaseException | None:
-        return self._error
-
-    def get_future(self) -> torch.futures.Future:
-        # Only an error raised in a callback reaches torch's C++. It would take set_exception's for a value.
-        results, failed = list(self._results), self.exception
-
-        def outcome(_: torch.futures.Future) -> list[torch.Tensor]:
-            if error := failed():
-                raise error
-            return results
-
-        return self._future.then(outcome)
-
-
-def seconds(timeout: timedelta | None) -> float | None:
-    """To torch, zero is no limit and a negative one is unset."""
-    if timeout is None or timeout <= timedelta(0):
-        return None
-    return min(timeout.total_seconds(), threading.TIMEOUT_MAX)
+class _Running(NamedTuple):
+    name: str
+    began: float
+    caller: QueuedWork | int  # its handle, or the thread that blocks in it
 
 
 class WorkQueue:
     def __init__(self, group: Group, timeout: float) -> None:
         self._group, self.timeout = group, timeout
-        self._queue: SimpleQueue[tuple[QueuedWork, Step, Sequence[Any]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[QueuedWork, Callable[[], None]] | None] = SimpleQueue()
         self._unfinished: dict[QueuedWork, None] = {}
         self._worker: threading.Thread | None = None
-        self._running: tuple[str, float] | None = None  # the call's name, and when it began
+        self._running: _Running | None = None
         self._changed = threading.Event()  # for the watchdog
         _open[self] = None
         at_exit(ExitStage.WORK, _close_all)
         if group.size > 1:
             threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True).start()
 
-    def call(self, name: str, results: Sequence[torch.Tensor], block: bool, step: Step, *args: Any) -> Work:
-        # A future's callback runs on the worker, and may wait for a collective of its own.
-        if (block and not self._unfinished) or threading.current_thread() is self._worker:
-            self._perform(name, step, args)
-            return Work(results)
-        self._group.check_usable()
-        if self._worker is None:
-            self._worker = threading.Thread(target=self._serve, name="dlaunch-torch", daemon=True)
-            self._worker.start()
-        work = QueuedWork(name, results)
-        self._unfinished[work] = None
-        self._queue.put((work, step, args))
+    def call(self, name: str, call: Call, block: bool, timeout: float | None) -> Work:
+        """After `timeout` a wait raises, and the call stays under way."""
+        if self._is_next(block and timeout is None):
+            self._watched(name, threading.get_ident(), self._perform, name, call)
+            return Work(call.results)
+        work = self._enqueue(QueuedWork(name, call.results, timeout), partial(self._perform, name, call))
+        if block:
+            work.wait()
         return work
+
+    def refuse(self, name: str, fault: Exception, *, block: bool) -> NoReturn:
+        """Raise `fault`, and in the call's turn make the peers raise. Else they would take the next call."""
+        mark_in_step(fault)
+        if self._is_next(block):
+            self._watched(name, threading.get_ident(), self._group.refuse, name, fault)
+        else:
+            self._enqueue(QueuedWork(name, []), partial(self._group.refuse, name, UsageError(fault)))
+        raise fault
 
     def set_timeout(self, timeout: float) -> None:
         self.timeout = timeout
@@ -157,55 +91,90 @@ class WorkQueue:
         self._group.disable("this process group has been destroyed")
         del _open[self]
         self._changed.set()
+        if messages := sys.modules.get("dlaunch.torch.messages"):  # loaded by the first send or receive
+            messages.cancel_receives(self._group)
         if not self._unfinished:
             self._group.host.close()
 
     def _is_abandoned(self) -> bool:
         return any(work.given_up and not work.is_completed() for work in list(self._unfinished))
 
-    def _perform(self, name: str, step: Step, args: Sequence[Any]) -> None:
-        group, self._running = self._group, (name, monotonic())
+    def _is_next(self, block: bool) -> bool:
+        # A future's callback runs on the worker, and may wait for a collective of its own.
+        return (block and not self._unfinished) or threading.current_thread() is self._worker
+
+    def _enqueue(self, work: QueuedWork, action: Callable[[], None]) -> QueuedWork:
+        self._group.check_usable()
+        if self._worker is None:
+            self._worker = threading.Thread(target=self._serve, name="dlaunch-torch", daemon=True)
+            self._worker.start()
+        self._unfinished[work] = None
+        self._queue.put((work, action))
+        return work
+
+    def _watched(self, name: str, caller: QueuedWork | int, action: Callable[..., None], *args: Any) -> None:
+        self._running = _Running(name, monotonic(), caller)
         try:
-            if group.checked:
-                group.compare(name, _describe(name, args))
-            group.run(name, step, group.host, *args)
+            action(*args)
         finally:
             self._running = None
 
+    def _perform(self, name: str, call: Call) -> None:
+        group = self._group
+        if call.terms or group.checked:
+            group.compare(name, f"{_SAME_CALL.get(name, name)}({call.terms or _reduction_terms(call)})")
+        group.run(name, call.step, group.host, *call.args)
+
     def _serve(self) -> None:
         while job := self._queue.get():
-            work, step, args = job
+            work, action = job
             error = None
             try:
-                self._perform(work.name, step, args)
+                self._watched(work.name, work, action)
             except Exception as failure:
                 error = failure
             work.finish(error)
             del self._unfinished[work]
-            del job, work, args, error  # or their tensors would live until the next call
+            del job, work, action, error  # or their tensors would live until the next call
 
     def _watch(self) -> None:
         """A wait inside MPI cannot be interrupted, so the process ends, as under torch's NCCL watchdog."""
         while not self._group.unusable:
-            name, began = self._running or ("", monotonic())
-            left = began + self.timeout - monotonic()
-            if name and left <= 0:
-                end_process(
-                    f"rank {self._group.job_rank} has waited in torch's {name} for the group's timeout of "
-                    f"{self.timeout:g} s: a peer has not made the call. `dlaunch --stall-timeout` says which"
-                )
-            self._changed.wait(left)
+            self._changed.wait(self._end_if_overdue())
             self._changed.clear()
 
+    def _end_if_overdue(self) -> float:
+        """Returns the seconds until the next look."""
+        if (running := self._running) is None:
+            return self.timeout
+        name, began, caller = running
+        limit = max(self.timeout, getattr(caller, "timeout", None) or 0)
+        if (left := began + limit - monotonic()) <= 0:
+            file, line = caller.called_at if isinstance(caller, QueuedWork) else _call_site_of(caller)
+            end_process(
+                f"rank {self._group.job_rank} has waited in torch's {name} for the group's timeout of "
+                f"{limit:g} s: a peer has not made the call at {file}:{line}"
+            )
+        return min(left, self.timeout)
 
-def _describe(name: str, args: Sequence[Any]) -> str:
+
+def _reduction_terms(call: Call) -> str:
     """What must agree: the whole tensor's size and dtype, the op and the root."""
-    terms = [repr(arg) for arg in args if type(arg) in (str, int)]
-    if args and isinstance(args[0], torch.Tensor) and name != "all_gather":
-        terms.insert(0, f"{args[0].numel()} of {args[0].dtype}")
-    elif lists := [arg for arg in args if isinstance(arg, list)]:
-        terms.insert(0, f"{[tensor.numel() for tensor in lists[0]]} of {lists[0][0].dtype}")
-    return f"{name}({', '.join(terms)})"
+    if not call.args:
+        return ""
+    whole = call.args[0]
+    if isinstance(whole, torch.Tensor):
+        elements = f"{whole.numel()} of {whole.dtype}"
+    else:
+        elements = f"{[tensor.numel() for tensor in whole]} of {whole[0].dtype}"
+    return ", ".join([elements, *(repr(arg) for arg in call.args if type(arg) in (str, int))])
+
+
+def _call_site_of(thread: int) -> tuple[str, int]:
+    frame = sys._current_frames()[thread]
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("dlaunch.", "torch.")):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _close_all() -> None:
@@ -216,7 +185,9 @@ def _close_all() -> None:
 
 def _disable_all() -> None:
     for queue in _open:
-        queue._group.disable("a process group works only in the rank's own process, not in a forked child")
+        queue._group.disable(_FORKED)
+        for work in queue._unfinished:
+            work.disown(UsageError(_FORKED))
     _open.clear()
 
 

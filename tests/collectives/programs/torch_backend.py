@@ -10,6 +10,8 @@ from itertools import product
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch_call_forms
+import torch_mismatches
 from harness import refused
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -72,6 +74,14 @@ def every_collective(group, async_op, dtype):
 def check_collectives_give_what_gloo_gives():
     for async_op, dtype in [(False, torch.float32), (True, torch.int64), (False, torch.bfloat16)]:
         same(every_collective(None, async_op, dtype), every_collective(gloo, async_op, dtype))
+
+
+def check_every_overload_gives_what_gloo_gives():
+    torch_call_forms.compare(dist.group.WORLD, gloo)
+
+
+def check_ranks_that_disagree():
+    torch_mismatches.run_all()
 
 
 def check_what_gloo_lacks():

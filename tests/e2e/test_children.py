@@ -1,0 +1,40 @@
+"""A rank's children leave its MPI and its State alone, unless one of them is its real program."""
+
+import sys
+
+import pytest
+
+from support import needs
+from support.jobs import ROOT, run
+
+PROGRAMS = ROOT / "tests/programs/children"
+SHELL = ["sh", "-c", '"$0" "$1"; exit $?', sys.executable]
+
+
+@pytest.mark.parametrize("start", ["at-import", "late"])
+def test_children_of_an_mpi4py_script_end_with_their_own_status_and_output(start):
+    job = run("--nproc", 2, PROGRAMS / "of_mpi4py.py", start)
+    for line in ("forked [0, 7, 1]", "started [12, 11, 11]", "run [11, 11]"):
+        assert line in job.stdout
+    assert (job.stdout.count("flushed at exit"), job.stdout.count("sum 2")) == (3, 2)
+
+
+@pytest.mark.parametrize("wrapper", [[], SHELL], ids=["script", "behind-a-shell"])
+def test_a_child_that_uses_what_is_the_ranks_is_refused(wrapper):
+    job = run("--nproc", 2, *wrapper, PROGRAMS / "of_dlaunch.py")
+    assert job.stdout.count("refused:") == job.stdout.count("the rank's own process") == 9
+    assert "a worker's world has 1" in job.stdout and "status 3" in job.stdout
+    assert job.stdout.count("sums [2.] [2.]") == 2
+
+
+@pytest.mark.slow
+def test_children_of_a_torch_rank_leave_its_calls_alone():
+    needs.package("torch")
+    job = run("--nproc", 2, PROGRAMS / "of_torch.py")
+    assert all(text in job.stdout for text in ("loaded 6", "not in a forked child", "status 3"))
+    assert job.stdout.count("sum 2.0") == 2
+
+
+@pytest.mark.parametrize("way", ["child", "fork", "exec", "exec-after-mpi"])
+def test_a_rank_may_leave_mpi_to_its_real_program(way):
+    assert run("--nproc", 2, PROGRAMS / "real_program.py", way).stdout.count("sum 2") == 2
