@@ -1,6 +1,7 @@
 """A rank's children leave its MPI and its State alone, unless one of them is its real program."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +39,16 @@ def test_children_of_a_torch_rank_leave_its_calls_alone():
 @pytest.mark.parametrize("way", ["child", "fork", "exec", "exec-after-mpi"])
 def test_a_rank_may_leave_mpi_to_its_real_program(way):
     assert run("--nproc", 2, PROGRAMS / "real_program.py", way).stdout.count("sum 2") == 2
+
+
+@pytest.mark.parametrize("library", ["mpich", "openmpi"])
+def test_a_fork_exits_under_mpiexec(library):
+    python = Path(needs.side_python(library) if library == "openmpi" else sys.executable)
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm"] * (library == "openmpi")
+    command, env = [python.with_name("mpiexec"), *options], {"PYTHONPATH": str(ROOT / "src")}
+    job = run("-n", 2, python, PROGRAMS / "one_fork.py", command=command, env=env)
+    assert job.stdout.count("statuses [5, 5]") == 2
+
+
+def test_a_forks_failure_does_not_abort_a_job_under_mpi4pys_runner():
+    assert run("--nproc", 2, "-m", "mpi4py", PROGRAMS / "one_fork.py").stdout.count("statuses [5, 5]") == 2
