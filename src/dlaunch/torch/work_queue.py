@@ -21,10 +21,12 @@ from dlaunch.collectives import shutdown
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group, mark_in_step
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
+from dlaunch.launcher import formatting
 from dlaunch.torch.calls import Call
 from dlaunch.torch.work import QueuedWork, Work
 
 _FORKED = "a process group works only in the rank's own process, not in a forked child"
+_NOT_SITES = ("dlaunch.", "torch.", "typing_extensions", "threading")
 # Ranks may use either of each pair.
 _SAME_CALL = {"all_gather_into_tensor": "all_gather", "all_to_all_single": "all_to_all"}
 
@@ -153,9 +155,14 @@ class WorkQueue:
             file, line = caller.called_at if isinstance(caller, QueuedWork) else _call_site_of(caller)
             end_process(
                 f"rank {self._group.job_rank} has waited in torch's {name} for the group's timeout of "
-                f"{limit:g} s: a peer has not made the call at {file}:{line}"
+                f"{limit:g} s{self._members()}: a peer has not made the call at {file}:{line}"
             )
         return min(left, self.timeout)
+
+    def _members(self) -> str:
+        """The agent reads this, so as not to name a rank outside the group as the one awaited."""
+        is_world = str(self._group.size) == os.environ.get("WORLD_SIZE")
+        return "" if is_world else f" (the group has ranks {formatting.ranges(self._group.ranks)})"
 
 
 def _reduction_terms(call: Call) -> str:
@@ -172,7 +179,7 @@ def _reduction_terms(call: Call) -> str:
 
 def _call_site_of(thread: int) -> tuple[str, int]:
     frame = sys._current_frames()[thread]
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("dlaunch.", "torch.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_SITES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
