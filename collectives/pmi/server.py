@@ -33,6 +33,7 @@ class PmiServer:
         self._one_has_left = False
         self._has_met = False  # in a barrier, since MPI was last started
         self._excused: set[int] = set()
+        self.last_heard: dict[int, float] = {}
         self.waiting: dict[int, float] = {}  # the ranks in the barrier, and since when
 
     @property
@@ -89,6 +90,7 @@ class PmiServer:
         except OSError:
             data = b""
         *lines, buffer[:] = (buffer + data).split(b"\n")
+        self.last_heard[rank] = self._loop.time()
         for line in lines:
             if reply := self._responder.reply(rank, line):
                 self._reply(rank, reply)

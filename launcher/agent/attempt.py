@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from dlaunch.collectives import network, ports
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher.agent.interface import AttemptFault, Input
+from dlaunch.launcher.agent.page_watch import PageWatch
 from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.spawner import Spawner
@@ -60,7 +61,9 @@ class Attempt:
         self.assignment, self.host = assignment, services.host
         self.ranks: dict[int, Rank] = {}
         self.began = asyncio.get_running_loop().time()
+        self.held_up = self.began  # when dlaunch itself last kept the ranks from running
         self.oom = OomWatch()
+        self.page_watches: dict[int, PageWatch] = {}
         self.is_stopping = False
         self.one_has_left = asyncio.Event()
         self._stdin: TerminalRelay | None = None
@@ -90,7 +93,7 @@ class Attempt:
             on_error=self._fail,
         )
         services.spawner.own_shared_memory([facts.shm_prefix, *self._manager.shm_prefixes])
-        self.began = asyncio.get_running_loop().time()
+        self.began = self.held_up = asyncio.get_running_loop().time()
 
     async def _fetch_endpoints(self) -> str:
         """Paddle wants every rank's endpoint in the environment, where only so many fit."""
@@ -197,6 +200,10 @@ class Attempt:
     def mpi_call(self, rank: int) -> str:
         """MPI_Init or MPI_Finalize, if the rank now waits there for the others."""
         return self._manager.call_of(rank) if self._manager else ""
+
+    def in_mpi_call_since(self, rank: int) -> float:
+        assert self._manager, "the attempt is prepared"
+        return self._manager.waiting_since(rank)
 
     def release_stdin(self) -> None:
         if self._stdin:

@@ -95,6 +95,8 @@ class NodeStatus:
                     dataclasses.replace(stopped_by(signal.SIGTERM, self._node.host), message=message)
                 )
             )
+        elif self.attempt and query.kind == "waits":
+            return self._view(await rank_status.wait_views(self.attempt))
         elif self.attempt:
             stacks, usage = query.kind == "stacks", query.kind == "status"
             return self._view(await rank_status.fresh_views(self.attempt, stacks=stacks, usage=usage))

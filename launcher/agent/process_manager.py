@@ -36,6 +36,9 @@ class ProcessManager(Protocol):
     def call_of(self, rank: int) -> str:
         """MPI_Init or MPI_Finalize, if the rank now waits there for the others."""
 
+    def waiting_since(self, rank: int) -> float:
+        """In that call."""
+
     def excuse(self, rank: int) -> None:
         """It has ended well. Let the others finalize without it."""
 
@@ -97,6 +100,9 @@ class PmiManager:
 
     def call_of(self, rank: int) -> str:
         return self._server.call_of(rank)
+
+    def waiting_since(self, rank: int) -> float:
+        return self._server.last_heard[rank]
 
     def excuse(self, rank: int) -> None:
         self._server.excuse(rank)

@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 
+from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher.child import system
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.failure import frames, memory
@@ -45,8 +46,9 @@ class RankMonitor:
         self.pid = 0
         self.mpi_call: Callable[[], str] = str  # where the process manager sees it wait
         self.finished = False  # with the script
+        self.has_retired = False  # its threads and exit handlers have ended too, and the probe with them
         self.stack: list[Frame] = []
-        self.collective = ""
+        self._collective = ""
         self.advanced = self.waiting_since = self._loop.time()
         self.advances = 0
         self.full_shared_memory = ""
@@ -56,6 +58,23 @@ class RankMonitor:
     @property
     def count(self) -> int:
         return int(self._sample.get("count", 0))
+
+    @property
+    def collective(self) -> str:
+        """The call in which the main thread waits for other ranks, also after the script has ended."""
+        mpi_call, is_moving = self.mpi_call(), self._answered.is_set() and self._sample.get("moved")
+        return mpi_call if mpi_call == FINALIZE or (mpi_call and not is_moving) else self._collective
+
+    @property
+    def wait(self) -> ChildMessage:
+        """What the probe knows of that call: see child/waits.py."""
+        wait: ChildMessage = self._sample.get("wait", {})
+        return wait
+
+    @property
+    def torch_call(self) -> ChildMessage | None:
+        """The oldest unfinished one, if the last sample was asked for it."""
+        return self._sample.get("torch_call")
 
     @property
     def handling(self) -> ChildMessage | None:
@@ -73,7 +92,7 @@ class RankMonitor:
         return 0.0 if self._answered.is_set() else self._loop.time() - self._asked
 
     def state(self) -> State:
-        if self.finished:
+        if self.finished or self.collective == FINALIZE:
             return "finishing"
         if frames.at_debugger(self.stack):
             return "debugger"
@@ -93,16 +112,20 @@ class RankMonitor:
 
     # Asking the probe
 
-    def ask(self) -> None:
+    def ask(self, *, with_call: bool = False) -> None:
         if self._answered.is_set() and self._channel.is_open:
             self._answered.clear()
             self._asked = self._loop.time()
             with contextlib.suppress(OSError):
-                self._channel.socket.send(b"?", socket.MSG_DONTWAIT)
+                self._channel.socket.send(b"!" if with_call else b"?", socket.MSG_DONTWAIT)
 
-    async def sample(self, patience: float = _ANSWER_PATIENCE) -> bool:
+    async def sample(self, patience: float = _ANSWER_PATIENCE, *, with_call: bool = False) -> bool:
         """False if the rank does not answer."""
-        self.ask()
+        if self.has_retired or self.mpi_call() == FINALIZE:
+            return False
+        if with_call and not self._answered.is_set() and not await self.sample(patience):
+            return False
+        self.ask(with_call=with_call)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), max(0.001, patience - self.silent_for))
         return self._answered.is_set()
@@ -117,26 +140,22 @@ class RankMonitor:
             counted, self._sample = self.count, message
             self._note(frames.build(message["stack"]), message["moved"], counted != self.count)
         else:
-            self.finished, self.collective = True, ""
+            self.finished, self._collective = True, ""
+            self.has_retired |= message["event"] == "exit-handlers-ran"
             self._on_report(message)
 
     def _note(self, stack: list[Frame], moved: bool, counted: bool) -> None:
-        sample, now = self._sample, self._loop.time()
-        named = sample.get("collective", "")
-        seen = frames.collective_in(
-            stack,
-            mpi=sample.get("mpi", False),
-            torch=self.count > 0,
-            on_device=sample.get("on_device", False),
-        )
-        collective = "" if self.finished else named or seen
+        now, found = self._loop.time(), self.wait.get("name", "")
+        is_counted = bool(found and self._sample["is_counted"])
+        collective = found if is_counted else frames.collective_in(stack) or found
         # Where nothing counts collectives, a main thread that was in one and has run since has left it.
-        left_one = bool(self.collective) and moved and not (named and named == self.collective)
+        runs_python = collective == self._collective and (is_counted or collective == "init_process_group")
+        left_one = bool(self._collective) and moved and not runs_python
         if counted or left_one or frames.at_debugger(self.stack):
             self.advanced, self.advances = now, self.advances + 1
-        if counted or left_one or not self.collective:
+        if counted or left_one or not self._collective:
             self.waiting_since = now
-        self.stack, self.collective = stack, collective
+        self.stack, self._collective = stack, collective
 
     # When it cannot answer
 
@@ -150,7 +169,7 @@ class RankMonitor:
             if not stack and self._thread and not self.finished:
                 stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
             if not self._answered.is_set():
-                self._sample = {**self._sample, "collective": ""}
+                self._sample = {**self._sample, "wait": {}, "torch_call": None}
                 self._note(stack, moved=stack != self.stack, counted=False)
 
     async def _dump_running(self) -> str:

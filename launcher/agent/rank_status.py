@@ -6,15 +6,18 @@ import asyncio
 import contextlib
 import dataclasses
 
-from dlaunch.collectives.pmi.server import FINALIZE
+from dlaunch.collectives.pmi.server import FINALIZE, INIT
 from dlaunch.launcher.agent.attempt import Attempt
+from dlaunch.launcher.agent.page_watch import PageWatch
 from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.rank_monitor import RankMonitor
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure import frames
-from dlaunch.launcher.failure.views import Frame, RankView, State
+from dlaunch.launcher.failure.views import Frame, RankView, State, Wait
 from dlaunch.launcher.tasks import in_thread
 
 _CPU_SAMPLE = 0.2
+_BRIEF_PATIENCE = 0.3
 _FAMILY_SEARCHED = 4
 
 
@@ -29,12 +32,17 @@ async def fresh_views(attempt: Attempt, *, stacks: bool, usage: bool) -> list[Ra
     )
 
 
+async def wait_views(attempt: Attempt) -> list[RankView]:
+    """With each rank's wait, which is measured from one call of this to the next."""
+    return list(await asyncio.gather(*(_wait_view(attempt, rank) for rank in attempt.ranks.values())))
+
+
 async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -> RankView:
     stack: list[Frame] = []
     cpu = memory = None
     if rank.is_running:
         if rank.monitor:
-            if not await rank.monitor.sample() and stacks:
+            if not await rank.monitor.sample(with_call=stacks) and stacks:
                 await rank.monitor.force_stack()
             stack = rank.monitor.stack if stacks and not rank.monitor.finished else []
         elif stacks:
@@ -44,31 +52,75 @@ async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -
     view = _view(attempt, rank)
     if rank.is_running and system.is_stopped(rank.pid):
         view = dataclasses.replace(view, state="stopped", collective="")
+    elif stacks and rank.monitor and view.state == "waiting":
+        view = _with_call(view, rank.monitor)
     return dataclasses.replace(view, stack=stack, cpu_percent=cpu, memory=memory)
 
 
 def _view(attempt: Attempt, rank: Rank) -> RankView:
     now, monitor = asyncio.get_running_loop().time(), rank.monitor
-    state: State = "exited" if rank.status is not None else monitor.state() if monitor else "running"
-    collective, since = (
-        (monitor.collective, monitor.waiting_since) if monitor and state == "waiting" else ("", now)
-    )
-    mpi_call = attempt.mpi_call(rank.number)
-    if mpi_call == FINALIZE and state != "exited":
-        state, collective, since = "finishing", "", now
-    elif mpi_call and not collective and state not in ("exited", "finishing"):
-        state, collective, since = "waiting", mpi_call, attempt.began
+    collective, since = _call_of(attempt, rank)
+    state: State = "finishing" if collective == FINALIZE else "waiting" if collective else "running"
+    state = "exited" if rank.status is not None else monitor.state() if monitor else state
     return RankView(
         rank.number,
         attempt.host,
         rank.pid or None,
         state,
         rank.status,
-        collective,
-        waited=now - since,
+        collective if state == "waiting" else "",
+        waited=now - since if state == "waiting" else 0.0,
         collectives=(monitor.count or monitor.advances) if monitor else 0,
-        idle=now - max(attempt.began, monitor.advanced if monitor else 0),
+        idle=now - max(attempt.held_up, monitor.advanced if monitor else 0),
+        has_left=state == "exited" or collective == FINALIZE or bool(monitor and monitor.has_retired),
     )
+
+
+def _call_of(attempt: Attempt, rank: Rank) -> tuple[str, float]:
+    """Where it waits for other ranks, and since when."""
+    monitor, mpi_call = rank.monitor, attempt.mpi_call(rank.number)
+    if mpi_call and (monitor is None or monitor.collective == mpi_call):
+        return mpi_call, attempt.in_mpi_call_since(rank.number)
+    return (monitor.collective, monitor.waiting_since) if monitor else ("", 0.0)
+
+
+def _with_call(view: RankView, monitor: RankMonitor) -> RankView:
+    """An asynchronous call was made elsewhere than where the rank waits for it."""
+    if called_at := monitor.wait.get("called_at"):
+        return dataclasses.replace(
+            view, call=view.collective, called_at=frames.place(frames.build([(*called_at, "")]))
+        )
+    if call := monitor.torch_call:
+        return dataclasses.replace(
+            view,
+            collective=call["name"] if view.collective == "wait" else view.collective,
+            call=call["name"] + call["terms"],
+            called_at=frames.place(frames.build(call["stack"])),
+        )
+    return view
+
+
+async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
+    monitor, wait = rank.monitor, None
+    if rank.is_running:
+        has_answered = monitor is not None and await monitor.sample(_BRIEF_PATIENCE)
+        now, (name, since) = asyncio.get_running_loop().time(), _call_of(attempt, rank)
+        pages = attempt.page_watches.setdefault(rank.number, PageWatch(rank.pid))
+        if name == INIT or (name == FINALIZE and monitor is None):  # a Python rank's waits for no exited one
+            wait = Wait(name, now - since, now - since, needs_all=name == INIT)
+        elif monitor is None and attempt.uses_mpi():
+            if (seconds := await in_thread(lambda: pages.in_one_mpi_call(now))) is not None:
+                wait = Wait("an MPI call", seconds, seconds)
+        elif monitor and name not in ("", FINALIZE, "a commit") and not monitor.wait.get("guess"):
+            if not has_answered:  # Paddle waits with the GIL held
+                await monitor.force_stack(unless_stopped=True)
+            if monitor.collective and now - (since := monitor.waiting_since) >= _BRIEF_PATIENCE:
+                quiet = await in_thread(lambda: pages.quiet_for(now, since))
+                peers, needs_all = monitor.wait.get("peers"), monitor.wait.get("needs_all", False)
+                is_everyone = peers and len(peers) == attempt.assignment.world_size
+                wait = Wait(name, now - since, quiet, None if is_everyone else peers, needs_all)
+    is_frozen = wait and system.is_stopped(rank.pid)
+    return dataclasses.replace(_view(attempt, rank), wait=None if is_frozen else wait)
 
 
 def _stack_from_outside(pid: int) -> list[Frame]:

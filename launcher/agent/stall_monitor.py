@@ -12,10 +12,12 @@ import dataclasses
 
 from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.departure_monitor import DepartureMonitor
 from dlaunch.launcher.agent.interface import AttemptFault
 from dlaunch.launcher.failure import stalls, verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.output.console import STDERR, STDOUT
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.launcher.tasks import in_thread
@@ -27,7 +29,8 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.1, 3.0
 class StallMonitor:
     def __init__(self, services: AgentServices, attempt: Attempt) -> None:
         config, self._store, self._post = services.config, services.store.job_store, services.post
-        self._attempt = attempt
+        self._attempt, self._console = attempt, services.console
+        self._departures = DepartureMonitor(services, attempt)
         self._control_key = config.store.control_key
         self._warn, self._timeout = config.stall_warn, config.stall_timeout
         self._threshold = min(self._warn, self._timeout or self._warn)
@@ -37,11 +40,14 @@ class StallMonitor:
 
     async def run(self) -> None:
         attempt = self._attempt
+        attempt.tasks.start(self._departures.run())  # it goes on after this node's ranks have ended
         while True:
             before = self._loop.time()
             await asyncio.sleep(self._period)
-            if self._loop.time() - before > self._period + _LONGEST_PERIOD:  # the job was suspended
-                attempt.began = self._loop.time()
+            was_suspended = self._loop.time() - before > self._period + _LONGEST_PERIOD
+            # While nobody reads our output, a rank that writes blocks on its pipe.
+            if was_suspended or any(map(self._console.is_congested, (STDOUT, STDERR))):
+                attempt.held_up = self._loop.time()
             attempt.oom.refresh()
             await self._probe()
             if stalls.stalled_for(rank_status.known_views(attempt)) >= self._threshold:

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from . import channel, system, threads
+from . import channel, system, threads, torch_progress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .channel import Message
 
 _DEEPEST = 100
+_LIBRARIES = ("dlaunch.collectives.progress", "mpi4py.MPI", "torch.distributed", "paddle.distributed")
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 
 
@@ -45,27 +46,30 @@ class RankProbe:
     def _serve(self) -> None:
         self._report({"event": "probe", "thread": _thread.get_native_id()})
         try:
-            while os.read(channel.CONTROL_FD, 256):
+            while request := os.read(channel.CONTROL_FD, 256):
                 with self._answering:
-                    self._report(self._sample())
+                    self._report(self._sample(with_call=b"!" in request))
         except OSError:
             return
 
-    def _sample(self) -> Message:
+    def _sample(self, *, with_call: bool) -> Message:
         ours = sys.modules.get("dlaunch.collectives.progress")
         count, collective = ours.snapshot() if ours and hasattr(ours, "snapshot") else (0, None)
-        torch_count, on_device = _torch_progress()
+        torch_count, on_device = torch_progress.entered()
         on_device |= bool(ours and count and ours.progress.on_device)
         handled = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
+        moved, frame = self._pulse.has_beaten(), sys._current_frames().get(self._main)
+        stack = _frames(frame)
+        wait = frame and _find_wait(frame, collective, on_device, is_still=not moved)
         return {
             "event": "sample",
             "count": count + torch_count,
-            "collective": collective or "",
-            "moved": self._pulse.has_beaten(),
-            "mpi": "mpi4py.MPI" in sys.modules,
-            "on_device": on_device,
-            "stack": _frames(sys._current_frames().get(self._main)),
+            "is_counted": bool(collective),
+            "wait": wait or {},
+            "torch_call": torch_progress.unfinished_call() if with_call and torch_count else None,
+            "moved": moved,
+            "stack": stack,
             "threads": threads.survey(self._main),
             "handling": self._describe(error) if isinstance(error, Exception) else None,
         }
@@ -80,17 +84,15 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return frames
 
 
-def _torch_progress() -> tuple[int, bool]:
-    """How many collectives torch has entered, and whether any group runs them on a device."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    count, on_device = 0, False
-    for group, (backend, *_) in dict(getattr(world, "pg_map", {})).items():
-        on_device |= "ccl" in str(backend)
-        try:
-            count += group._get_sequence_number_for_group()
-        except Exception:  # a back end that does not count
-            continue
-    return count, on_device
+def _find_wait(frame: FrameType, ours: str | None, on_device: bool, is_still: bool) -> Message | None:
+    if not any(name in sys.modules for name in _LIBRARIES):
+        return None
+    try:
+        from . import waits
+
+        return waits.find(frame, ours, on_device=on_device, is_still=is_still)
+    except Exception:  # it reads what another thread may be changing, and libraries of any version
+        return {"name": ours, "guess": True} if ours else None
 
 
 def _catch_signals() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import linecache
 import os
@@ -10,29 +11,24 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
-from dlaunch import collectives, launcher
+import dlaunch
+from dlaunch import collectives, launcher, store
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.views import Frame
 
-_RUNNERS = tuple(os.path.join(launcher.__path__[0], folder, "") for folder in ("child", "api"))
-_LIBRARY = re.compile(
-    rf"-packages/|/lib/python3[.\d]*/|^<frozen |^{re.escape(os.path.dirname(collectives.__file__))}/"
-)
+_HOOKS = os.path.join(launcher.__path__[0], "child", "")
+_RUNNERS = (f"{_HOOKS}runner.py", os.path.join(launcher.__path__[0], "api", ""))
+_OWN_FOLDERS = [package.__path__[0] for package in (dlaunch, collectives, launcher, store)]
+_OURS = "|".join(f"^{re.escape(folder)}/" for folder in _OWN_FOLDERS)
+_BENEATH = re.compile(rf"{_OURS}|/lib/python3[.\d]*/(?!.*-packages/)")
+_LIBRARY = re.compile(rf"-packages/|/lib/python3[.\d]*/|^<frozen |{_OURS}")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _DEBUGGER_PROMPTS = ("interaction", "cmdloop", "do_wait_suspend")
-_MPI_CALL = re.compile(
-    r"\.(barrier|bcast|allreduce|reduce|reduce_scatter(?:_block)?|(?:all)?gatherv?|scatterv?|alltoall[vw]?"
-    r"|(?:ex)?scan|s?send|recv|sendrecv|m?probe|wait(?:all|any|some)?|split(?:_type)?|dup|fence)\s*\(",
-    re.IGNORECASE,
-)
-_MPI_START = re.compile(r"from mpi4py(\.MPI)? import|import mpi4py\.MPI|MPI\.Init")
 _COLLECTIVE_MODULE = re.compile(
     r"/(torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py"
     r"|paddle/distributed/(communication/|parallel\.py|collective\.py)"
     r"|jax/(_src/distributed|experimental/multihost_utils)\.py)"
 )
-# A device runs collectives in the background, so the rank waits wherever it next needs a result.
-_DEVICE_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(|\bfloat\(")
 _PY_SPY_PATIENCE = 3.0
 
 
@@ -43,7 +39,7 @@ def build(innermost_first: Iterable[Sequence[str | int]]) -> list[Frame]:
             break
         text = linecache.getline(str(file), int(line)).strip()[:160]
         frames.append(Frame(str(file), int(line), str(function), text, bool(_LIBRARY.search(str(file)))))
-    return [frame for frame in reversed(frames) if not frame.file.startswith("<frozen ")]
+    return [frame for frame in reversed(frames) if not frame.file.startswith(("<frozen ", _HOOKS))]
 
 
 def from_dump(dump: str, *, crashed: bool = False) -> list[Frame]:
@@ -83,27 +79,16 @@ def at_debugger(stack: Sequence[Frame]) -> bool:
     )
 
 
-def collective_in(stack: Sequence[Frame], *, mpi: bool, torch: bool, on_device: bool) -> str:
-    """The collective that this stack is in, by its frames. The flags say which libraries are in use."""
-    if not stack:
+def collective_in(stack: Sequence[Frame]) -> str:
+    """The collective that this stack is in, if a library's frames show it. child/waits.py finds others."""
+    if stack and stack[-1].file.endswith("/commits/client.py"):
+        return "a commit" if any(frame.function == "begin" for frame in stack) else ""
+    # Not the standard library's, nor those of dlaunch's store and back end beneath torch.
+    telling = [frame for frame in stack if not _BENEATH.search(frame.file)]
+    if not telling or not _COLLECTIVE_MODULE.search(telling[-1].file):
         return ""
-    inner = stack[-1]
-    if _MPI_START.search(inner.text) or inner.file.endswith("/mpi4py/_mpiabi.py"):
-        return "MPI_Init"
-    if inner.file.endswith("/commits/client.py") and any(frame.function == "begin" for frame in stack):
-        return "a commit"
-    if _COLLECTIVE_MODULE.search(inner.file):
-        return next(frame.function for frame in stack if _COLLECTIVE_MODULE.search(frame.file))
-    if torch and inner.function == "_engine_run_backward":
-        return "the gradient all-reduce of backward"
-    if torch and inner.is_library and re.search(r"/torch/(nn/parallel|distributed)/", inner.file):
-        return inner.function
-    call = _MPI_CALL.search(inner.text)
-    if call and not inner.is_library and (mpi or (torch and call[1] == "wait")):
-        return call[1]
-    if on_device and _DEVICE_SYNC.search(inner.text):
-        return "a collective on the device"
-    return ""
+    outer = reversed(list(itertools.takewhile(lambda frame: frame.is_library, reversed(telling))))
+    return next((frame.function for frame in outer if _COLLECTIVE_MODULE.search(frame.file)), "")
 
 
 def place(stack: Sequence[Frame]) -> Frame | None:

@@ -10,7 +10,8 @@ from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.outcome import Failure, signal_name
 from dlaunch.launcher.failure.views import RankView
 
-_GROUPS_SHOWN = 4
+_GROUPS_SHOWN = 4  # with their stacks
+_GROUPS_NAMED = 16
 _FRAMES_SHOWN = 4
 # The likeliest to be holding the others up comes first.
 _SUSPICION = ("stopped", "unresponsive", "debugger", "starting", "running", "finishing", "exited", "waiting")
@@ -28,7 +29,9 @@ def groups(ranks: Sequence[RankView]) -> list[list[RankView]]:
     alike: dict[object, list[RankView]] = {}
     for rank in sorted(ranks, key=lambda rank: rank.rank):
         where = tuple((frame.file, frame.line) for frame in rank.stack)
-        alike.setdefault((rank.state, rank.status, rank.collective, where), []).append(rank)
+        alike.setdefault(
+            (rank.state, rank.status, rank.collective, rank.call, rank.called_at, where), []
+        ).append(rank)
     return sorted(
         alike.values(), key=lambda group: (_SUSPICION.index(group[0].state), len(group), group[0].collectives)
     )
@@ -39,6 +42,7 @@ def grouped_stacks(ranks: Sequence[RankView], limit: int | None = None) -> list[
     for group in groups(ranks):
         lines.append(f"{_names(group)}: {_doing(group[0])}")
         lines += [f"  {line}" for line in frames.render(group[0].stack, limit)]
+        lines += _unfinished(group[0])
     return lines
 
 
@@ -46,20 +50,31 @@ def explain(ranks: Sequence[RankView]) -> Failure:
     odd, *others = groups(ranks)
     first = odd[0]
     waiters = [rank for group in others for rank in group if rank.collective]
-    where = (
-        f", at {frame.file}:{frame.line} in {frame.function}" if (frame := frames.place(first.stack)) else ""
-    )
     message = f"no collective has advanced for {formatting.duration(stalled_for(ranks))}: "
-    message += f"{_names(odd)} {'is' if len(odd) == 1 else 'are'} {_doing(first)}{where}"
+    message += f"{_names(odd)} {'is' if len(odd) == 1 else 'are'} {_doing(first)}{_where(first)}"
     if waiters:
         verb = "waits" if len(waiters) == 1 else "wait"
         collectives = formatting.some(sorted({rank.collective for rank in waiters}), limit=3)
         message += f"; {formatting.ranks(rank.rank for rank in waiters)} {verb} in {collectives}"
-    shown = [odd, *sorted(others, key=len, reverse=True)[: _GROUPS_SHOWN - 1]]
-    lines = grouped_stacks([rank for group in shown for rank in group], _FRAMES_SHOWN)
-    if unshown := len(ranks) - sum(map(len, shown)):
+        if len(places := {_where(rank) for rank in waiters}) == 1 and first.collective:
+            message += places.pop()
+    ordered = [odd, *sorted(others, key=len, reverse=True)]
+    lines = grouped_stacks([rank for group in ordered[:_GROUPS_SHOWN] for rank in group], _FRAMES_SHOWN)
+    for group in ordered[_GROUPS_SHOWN:_GROUPS_NAMED]:
+        lines += [f"{_names(group)}: {_doing(group[0])}{_where(group[0])}", *_unfinished(group[0])]
+    if unshown := sum(map(len, ordered[_GROUPS_NAMED:])):
         lines.append(f"{formatting.count(unshown, 'more rank')} elsewhere")
     return Failure("stall", message, EXIT_TIMEOUT, first.host, first.rank, detail="\n".join(lines))
+
+
+def _where(rank: RankView) -> str:
+    frame = frames.place(rank.stack)
+    return formatting.printable(f", at {frame.file}:{frame.line} in {frame.function}") if frame else ""
+
+
+def _unfinished(rank: RankView) -> list[str]:
+    made = f", made at {rank.called_at.file}:{rank.called_at.line}" if rank.called_at else ""
+    return [formatting.printable(f"  unfinished: {rank.call}{made}")] if rank.call else []
 
 
 def _names(group: Sequence[RankView]) -> str:

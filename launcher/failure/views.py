@@ -20,6 +20,17 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """A call that is known to wait for other ranks, and that has not returned between samples."""
+
+    name: str
+    seconds: float
+    quiet: float  # how long it has moved no data
+    peers: list[int] | None = None  # None for all ranks, or if they are not known
+    needs_all: bool = False  # no peer can complete the call before each has made it
+
+
+@dataclass(frozen=True)
 class RankView:
     rank: int
     host: str
@@ -33,6 +44,10 @@ class RankView:
     cpu_percent: float | None = None
     memory: int | None = None  # resident bytes
     stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first; only on request
+    call: str = ""  # with the stack: the unfinished call, as torch's flight recorder or its handle has it
+    called_at: Frame | None = None
+    has_left: bool = False  # it will make no more calls: it has exited, or only waits to
+    wait: Wait | None = None  # only on request
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,94 @@
+"""Judges whether ranks wait in vain for one that has left. No I/O and no clock.
+
+A rank that has left is no fault by itself, and neither is a wait that involves it: it may have done its part
+of the call, or sent its last message. A wait is in vain only if it moves no data, and if
+- it needs all its peers, and one has left; or
+- each of its peers has left, or waits in vain too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dlaunch.collectives.pmi.server import FINALIZE
+from dlaunch.launcher import formatting
+from dlaunch.launcher.failure import frames, stalls
+from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.failure.views import RankView, Wait
+
+# How long a rank must have been gone, and a wait quiet: what was sent last may still be on its way.
+PATIENCE = 2.5
+_FRAMES_SHOWN = 4
+_LINES_SHOWN = 16
+
+
+@dataclass(frozen=True)
+class Departure:
+    rank: int
+    waits: dict[int, str]  # the ranks that wait for it, and their calls
+
+
+class DepartureJudge:
+    def __init__(self) -> None:
+        self._left_at: dict[int, float] = {}
+
+    def observe(self, ranks: Sequence[RankView], now: float) -> Departure | None:
+        """`ranks` are all the job's."""
+        for rank in ranks:
+            if rank.has_left:
+                self._left_at.setdefault(rank.rank, now)
+        gone = {rank.rank for rank in ranks if rank.has_left and now - self._left_at[rank.rank] >= PATIENCE}
+        exited = {rank.rank for rank in ranks if rank.state == "exited"} & gone
+        waits = _in_vain(ranks, gone)
+        # Ranks that have reached MPI_Finalize miss only those that exited without it.
+        if any(wait.name != FINALIZE for wait in waits.values()):
+            waits = {number: wait for number, wait in waits.items() if wait.name != FINALIZE}
+        else:
+            gone = exited
+        named = gone.intersection(peer for wait in waits.values() for peer in wait.peers or ())
+        suspects = named or (gone if any(wait.peers is None for wait in waits.values()) else set())
+        if not suspects:
+            return None
+        first = min(suspects, key=lambda number: (number not in exited, self._left_at[number], number))
+        calls = {number: wait.name for number, wait in waits.items() if first in (wait.peers or [first])}
+        return Departure(first, calls)
+
+
+def _in_vain(ranks: Sequence[RankView], gone: set[int]) -> dict[int, Wait]:
+    waits = {rank.rank: rank.wait for rank in ranks if rank.wait}
+    moving = {number for number, wait in waits.items() if wait.quiet < PATIENCE <= wait.seconds}
+    stuck = {number: wait for number, wait in waits.items() if wait.quiet >= PATIENCE}
+    while True:
+        able = {rank.rank for rank in ranks} - gone - stuck.keys()
+        helped = [
+            number
+            for number, wait in stuck.items()
+            if _has_any(wait, able)
+            and not (wait.needs_all and _has_any(wait, gone) and not _has_any(wait, moving))
+        ]
+        if not helped:
+            return stuck
+        for number in helped:
+            del stuck[number]
+
+
+def _has_any(wait: Wait, ranks: set[int]) -> bool:
+    return bool(ranks) if wait.peers is None else not ranks.isdisjoint(wait.peers)
+
+
+def explain(departure: Departure, ranks: Sequence[RankView]) -> Failure:
+    """`ranks` have their stacks, where they could be had."""
+    left = next(rank for rank in ranks if rank.rank == departure.rank)
+    waiters = [rank for rank in ranks if rank.rank in departure.waits]
+    calls = formatting.some(sorted(set(departure.waits.values())), limit=3)
+    how = "exited with status 0" if left.state == "exited" else "finished without an error"
+    message = f"left early: it {how} while {formatting.ranks(departure.waits)} still needed it in {calls}"
+    places = {frames.place(rank.stack) for rank in waiters}
+    if len(places) == 1 and (frame := places.pop()):
+        message += f", at {frame.file}:{frame.line} in {frame.function}"
+    lines = stalls.grouped_stacks([rank for rank in waiters if rank.stack], _FRAMES_SHOWN)[:_LINES_SHOWN]
+    if others := [rank.rank for rank in ranks if rank.has_left and rank is not left and rank not in waiters]:
+        lines.append(f"{formatting.ranks(others)} had left too")
+    hint = "Look in it for an early return or exit, or for a loop that ends sooner than the other ranks'."
+    return Failure("exit", message, 1, left.host, left.rank, detail="\n".join(lines), hint=hint)

@@ -1,0 +1,101 @@
+"""Tells from outside which code a process runs, and whether it moves data, by the pages that it touches.
+
+Linux marks a page as referenced when it is used, and lets the process's user clear and read those marks. That
+needs no ptrace, and stops nothing. A rank that spins in one MPI call touches only MPI's code and the same few
+pages of data. One that makes many calls runs its own code between them, and a transfer reaches new pages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+# What /proc/PID/clear_refs takes. The last also flushes the TLB, or a hot page would not be marked again.
+_ALL_PAGES, _FILE_PAGES, _FLUSH = "1", "3", "4"
+_NOISE_KB = 128  # what polling, and the probe, may add
+_MAPPING = re.compile(r"^\S+-\S+ (\S+) \S+ \S+ \S+ *(.*)\n(?:.*\n)*?Referenced: +(\d+)", re.MULTILINE)
+_MPI = re.compile(r"/libp?mpi[^/]*$")
+_BENEATH_MPI = re.compile(
+    r"^\[vdso\]|/(ld[-.]|lib(c|m|z|dl|rt|pthread|stdc\+\+|gcc_s|gfortran|crypto)[-.]"
+    r"|lib(uc[mpst]|fabric|psm|ibverbs|rdmacm|mlx|efa|cxi|xpmem)|lib\w+-fi\.)[^/]*$"
+)
+
+
+class PageWatch:
+    """Its methods block, and are called every second or so while their answer matters."""
+
+    def __init__(self, pid: int) -> None:
+        self._rank_pid = self._pid = pid
+        self._cleared_at: float | None = None  # all marks
+        self._baseline: tuple[float, int] | None = None  # the first reading since then: when, and how many kB
+        self._cpu_ticks = 0
+
+    def quiet_for(self, now: float, since: float) -> float:
+        """How long a call that began at `since` has reached no new memory. If that is unknown, its age."""
+        try:
+            if self._cleared_at is None or self._cleared_at < since:
+                return self._begin(now, _ALL_PAGES)
+            return self._note(now, self._read()[0], _ALL_PAGES)
+        except OSError:
+            return now - since
+
+    def in_one_mpi_call(self, now: float) -> float | None:
+        """How long a program that has no probe has spun in MPI and moved no data, if it does so now."""
+        try:
+            ticks, self._cpu_ticks = self._cpu_ticks, self._main_thread_ticks()
+            referenced, code = self._read()
+            others = [path for path in code if not _MPI.search(path)]
+            if ticks == self._cpu_ticks or others == code or not all(map(_BENEATH_MPI.search, others)):
+                self._cleared_at = None
+                self._follow_mpi()
+                self._clear(_FILE_PAGES)  # the cheap one, for a program at work
+            elif self._cleared_at is None:
+                return self._begin(now, _ALL_PAGES, _FLUSH)
+            else:
+                return self._note(now, referenced, _ALL_PAGES, _FLUSH)
+        except OSError:
+            self._pid, self._cleared_at = self._rank_pid, None
+        return None
+
+    def _begin(self, now: float, *clearings: str) -> float:
+        self._clear(*clearings)
+        self._cleared_at, self._baseline = now, None
+        return 0.0
+
+    def _note(self, now: float, referenced: int, *clearings: str) -> float:
+        since, baseline = self._baseline = self._baseline or (now, referenced)
+        return now - since if referenced <= baseline + _NOISE_KB else self._begin(now, *clearings)
+
+    def _follow_mpi(self) -> None:
+        """The rank may be a shell script that runs the MPI program."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            if not _has_mpi(self._pid):
+                family = [child.pid for child in psutil.Process(self._rank_pid).children(recursive=True)]
+                self._pid = next(filter(_has_mpi, family), self._rank_pid)
+
+    def _clear(self, *clearings: str) -> None:
+        with open(f"/proc/{self._pid}/clear_refs", "w") as file:
+            for clearing in clearings:
+                os.write(file.fileno(), clearing.encode())
+
+    def _read(self) -> tuple[int, list[str]]:
+        """The referenced kB of data, and the files whose code has run. Others' use marks a file too."""
+        mappings = _MAPPING.findall(_proc(self._pid, "smaps"))
+        code = [path for rights, path, size in mappings if "x" in rights and int(size)]
+        return sum(int(size) for rights, _, size in mappings if "w" in rights), code
+
+    def _main_thread_ticks(self) -> int:
+        fields = _proc(self._pid, f"task/{self._pid}/stat").rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
+
+def _has_mpi(pid: int) -> bool:
+    return any(map(_MPI.search, _proc(pid, "maps").splitlines()))
+
+
+def _proc(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", errors="replace") as file:
+        return file.read()
