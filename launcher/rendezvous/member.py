@@ -161,6 +161,7 @@ class Member:
         self._commit_order: CommitOrder | None = None
         self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
+        self._restarts = 0  # spent by the time of the last assignment
         self._outcome: Outcome | None = None
         self._left_ranks_running = False  # so the outcome cannot know whom the halt cuts short
         self._finished = False
@@ -318,6 +319,8 @@ class Member:
             cause = dataclasses.replace(failure, detail=f"also: {cause.message}")
         cause = self.status.stop or cause
         outcome = Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own))
+        if job_is_over:
+            outcome = root_cause.with_restarts_left(outcome, self._config.max_restarts - self._restarts)
         self._leave(outcome, job_is_over=job_is_over)
 
     def _leave(self, outcome: Outcome, *, job_is_over: bool = False) -> None:
@@ -388,6 +391,7 @@ class Member:
         self._halt = None
         self._update(attempt=order.attempt, running=assignment is not None, failures=[])
         if assignment:
+            self._restarts = assignment.restarts
             self._actions += [Joined(order.attempt, order.notes), Start(assignment)]
 
     def _stop_ranks(self, halt: Halt) -> None:

@@ -15,6 +15,7 @@ import signal
 from dataclasses import dataclass, field
 
 from dlaunch.collectives.environment import ENDPOINTS_KEY
+from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.root_cause import FailureLog
 from dlaunch.launcher.rendezvous import differences, failures
@@ -271,7 +272,8 @@ class Phases:
 
     def finish(self, outcome: Outcome, now: float) -> None:
         self._commits.save_best()
-        self.state.finish(outcome)
+        restarts_left = self._config.max_restarts - self.state.restarts
+        self.state.finish(root_cause.with_restarts_left(outcome, restarts_left))
         self._changed(now)
 
     def _changed(self, now: float) -> None:
