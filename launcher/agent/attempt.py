@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from dlaunch.collectives import network, ports
 from dlaunch.collectives.environment import ENDPOINTS_KEY
+from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher.agent.interface import AttemptFault, Input
 from dlaunch.launcher.agent.page_watch import PageWatch
 from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
@@ -89,7 +90,7 @@ class Attempt:
             self._config.nproc,
             self.tasks,
             on_abort=lambda rank, code: self.ranks[rank].aborted(code),
-            on_finalize=self.one_has_left.set,
+            on_finalize=self._on_finalize,
             on_error=self._fail,
         )
         services.spawner.own_shared_memory([facts.shm_prefix, *self._manager.shm_prefixes])
@@ -165,12 +166,19 @@ class Attempt:
     def _hear(self, event: SupervisorInput) -> None:
         if isinstance(event, ExitHandlersRan):
             self.one_has_left.set()
+            event = ExitHandlersRan(event.rank, self.mpi_call(event.rank) == FINALIZE)
         elif isinstance(event, RankExited) and event.failure is None:
             self.one_has_left.set()
             # MPI_Finalize is not a Python script's own duty, so `os._exit(0)` at its end is no fault.
             if self._manager and self._config.program.is_python:
                 self._manager.excuse(event.rank)
         self._services.post(event)
+
+    def _on_finalize(self) -> None:
+        self.one_has_left.set()
+        for number, rank in self.ranks.items():
+            if rank.monitor and rank.monitor.has_retired and self.mpi_call(number) == FINALIZE:
+                self._services.post(ExitHandlersRan(number, in_mpi_finalize=True))
 
     def _error_file(self, rank: Rank) -> str:
         """For torch's `@record`: beside the log, or in a temporary folder that stays only if it is used."""

@@ -50,6 +50,7 @@ class ExitHandlersRan:
     """And its threads have ended. Only the interpreter's teardown is left."""
 
     rank: int
+    in_mpi_finalize: bool = False  # which mpi4py calls once that is over too
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,8 @@ class Supervisor:
             case RankReported(_, failure, script_ended):
                 rank.script_ended |= script_ended
                 self._conclude(rank, failure)
-            case ExitHandlersRan() if not rank.is_cause:  # the teardown of torch is a third of a restart
+            # The teardown of torch is a third of a restart. The cause keeps its own, which flushes its files.
+            case ExitHandlersRan(_, in_mpi_finalize) if in_mpi_finalize or not rank.is_cause:
                 rank.has_no_work = True
                 rank.stop_at = -math.inf if rank.stop else math.inf
             case RankExited(_, failure):

@@ -51,6 +51,12 @@ def test_ranks_that_are_blocked_do_not_get_the_grace(wrapper, library):
     assert "killing rank 1: blocked in" in job.stderr and "cut short" not in job.stderr
 
 
+def test_the_cause_is_not_left_to_wait_in_mpi_finalize(tmp_path):
+    job = run(*ENDLESS, "--nproc", 2, program("grace/outlast_the_cause.py"), expect=1, cwd=tmp_path)
+    assert "[1] saved" in job.stdout and "killing" not in job.stderr
+    assert (tmp_path / "unclosed").read_text() == "flushed"
+
+
 def test_a_c_program_saves_while_its_peers_are_blocked(tmp_path):
     needs.program("cc")
     compiler = Path(sys.executable).with_name("mpicc")

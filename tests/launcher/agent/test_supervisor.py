@@ -79,7 +79,7 @@ def test_a_rank_that_has_raised_gets_time_to_exit_by_itself():
     assert [action.rank for action in ranks.step(s.OWN_EXIT)] == [10]
 
 
-def test_a_victim_is_stopped_once_its_exit_handlers_have_run_but_the_cause_is_not():
+def test_a_victim_is_stopped_once_its_exit_handlers_have_run_and_the_cause_once_it_is_in_mpi_finalize():
     ranks = running(2)
     ranks.handle(s.RankReported(10, raised(10)), 0)
     ranks.handle(s.RankReported(11, dataclasses.replace(raised(11), blame="peer-gone")), 0)
@@ -87,6 +87,8 @@ def test_a_victim_is_stopped_once_its_exit_handlers_have_run_but_the_cause_is_no
     for rank in (10, 11):
         ranks.handle(s.ExitHandlersRan(rank), 0.1)
     assert [action.rank for action in ranks.step(0.1)] == [11]
+    ranks.handle(s.ExitHandlersRan(10, in_mpi_finalize=True), 0.2)
+    assert [action.rank for action in ranks.step(0.2)] == [10]
 
 
 def test_during_a_common_save_only_ranks_that_have_no_part_in_it_are_signalled():
