@@ -49,7 +49,7 @@ class FailureLog:
         killed = any(each.kind in ("signal", "oom") and each.exit_code == _KILLED for each in failures)
         return sorted(failures, key=_is_crash) if killed else failures
 
-    def judge(self, attempts: int, living_ranks: int, restarts_left: int = 0) -> Outcome:
+    def judge(self, attempts: int, living_ranks: int) -> Outcome:
         """`living_ranks` counts those of the nodes that were not lost."""
         failures = self.in_order()
         cause = find_cause(failures)
@@ -58,8 +58,7 @@ class FailureLog:
         failed = {cause.rank, *(each.rank for each in failures if each.has_failed)}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))
-        outcome = self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
-        return outcome if cause.retry else with_restarts_left(outcome, restarts_left)
+        return self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
 
     def with_cut_short(self, outcome: Outcome) -> Outcome:
         return dataclasses.replace(outcome, cut_short=_ranges(self._cut_short))

@@ -161,7 +161,7 @@ class Member:
         self._commit_order: CommitOrder | None = None
         self._round: list[int] = []  # the latest that was asked for
         self._reported = 0  # attempts whose failure was shown
-        self._restarts = 0  # spent by the time of the last assignment
+        self._restarts_left = 0  # a spare is not told
         self._outcome: Outcome | None = None
         self._left_ranks_running = False  # so the outcome cannot know whom the halt cuts short
         self._finished = False
@@ -313,14 +313,13 @@ class Member:
         """Without the coordinator's verdict. Failures that the job has got over no longer count."""
         own = self.status.failures if self._reported <= self.status.attempt else []
         cause = root_cause.own_cause(own, failure)
-        if (
-            failure.kind == "store-lost" and cause is not failure
-        ):  # ranks fail of that too, each in its own way
+        # Ranks fail of the store's loss too, each in its own way.
+        if failure.kind == "store-lost" and cause is not failure:
             cause = dataclasses.replace(failure, detail=f"also: {cause.message}")
         cause = self.status.stop or cause
         outcome = Outcome(cause, self.status.attempt + 1, cut_short=root_cause.own_cut_short(own))
         if job_is_over:
-            outcome = root_cause.with_restarts_left(outcome, self._config.max_restarts - self._restarts)
+            outcome = root_cause.with_restarts_left(outcome, self._restarts_left)
         self._leave(outcome, job_is_over=job_is_over)
 
     def _leave(self, outcome: Outcome, *, job_is_over: bool = False) -> None:
@@ -390,8 +389,8 @@ class Member:
         assignment = None if self.status.stop else order.assignment
         self._halt = None
         self._update(attempt=order.attempt, running=assignment is not None, failures=[])
+        self._restarts_left = self._config.max_restarts - assignment.restarts if assignment else 0
         if assignment:
-            self._restarts = assignment.restarts
             self._actions += [Joined(order.attempt, order.notes), Start(assignment)]
 
     def _stop_ranks(self, halt: Halt) -> None:

@@ -197,9 +197,7 @@ class Phases:
         failed = None
         if state.halts_for_failure and self._failures.failed:
             living = sum(slot.nproc for slot in state.slots if slot.id not in state.lost)
-            failed = self._failures.judge(
-                state.attempt + 1, living, self._config.max_restarts - state.restarts
-            )
+            failed = self._failures.judge(state.attempt + 1, living)
             if not ((cause := failed.cause) and cause.retry and state.restarts < self._config.max_restarts):
                 self.finish(failed, now)
                 return

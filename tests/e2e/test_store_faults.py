@@ -75,6 +75,8 @@ def test_a_store_that_loses_the_jobs_keys_gives_all_nodes_one_verdict(make_clust
     expected = "its server has stopped" if fault == "served" else "no longer has the job's keys"
     assert (first["kind"], first["host"]) == (second["kind"], second["host"]) == ("store-lost", None)
     assert first["message"] == second["message"] and expected in first["message"]
+    left = 2 if fault == "old snapshot" else 3
+    assert all(f"{left} restarts cancelled" in node.stderr for node in nodes), nodes[0].stderr
 
 
 def test_a_stores_node_that_wakes_too_late_says_that_it_was_frozen(make_cluster):
