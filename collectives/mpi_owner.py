@@ -31,8 +31,8 @@ def claim() -> None:
         del os.environ[_DESCRIPTOR]
         os.environ[_OWNER] = str(os.getpid())
         os.set_inheritable(int(_OUR_DESCRIPTOR), False)
-        os.execv = _handing_over(os.execv)  # type: ignore[assignment]
-        os.execve = _handing_over(os.execve)  # type: ignore[assignment]
+        os.execv = _handing_over(os.execv)
+        os.execve = _handing_over(os.execve)
 
 
 def renounce_in_worker() -> None:

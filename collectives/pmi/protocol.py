@@ -9,6 +9,7 @@ from itertools import groupby
 LINE_LIMIT = 1 << 16
 BARRIER_OUT = b"cmd=barrier_out rc=0\n"
 FINALIZE_ACK = b"cmd=finalize_ack rc=0\n"
+INIT_REFUSED = b"cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=-1 msg=rank_has_started_mpi\n"
 
 _VALUE_LIMIT = 1024
 _MAPPING_LIMIT = 900  # MPICH reads a reply, with its other words, into 1,024 bytes
@@ -98,6 +99,10 @@ class Responder:
             case str(command):
                 return f"{command.removesuffix('_name')}_result rc=-1 msg=not_supported_by_dlaunch"
         return ""
+
+
+def is_init(line: bytes | bytearray) -> bool:
+    return _parse(line.decode("latin-1")).get("cmd") == "init"
 
 
 def _parse(line: str) -> dict[str, str]:

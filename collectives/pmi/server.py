@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
+import struct
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dlaunch.collectives.pmi.protocol import BARRIER_OUT, LINE_LIMIT, Block, Responder
+from dlaunch.collectives.pmi.protocol import BARRIER_OUT, INIT_REFUSED, LINE_LIMIT, Block, Responder, is_init
 
 INIT, FINALIZE = "MPI_Init", "MPI_Finalize"
+_CREDENTIALS = struct.Struct("3i")  # Linux's: a pid, a user and a group
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class PmiServer:
         self._one_has_left = False
         self._has_met = False  # in a barrier, since MPI was last started
         self._excused: set[int] = set()
+        self._owners: dict[int, int] = {}  # by rank: the process that last started MPI, or 0 if unknown
+        self._refused: set[int] = set()  # processes that came while their rank's owner was running
         self.last_heard: dict[int, float] = {}
         self.waiting: dict[int, float] = {}  # the ranks in the barrier, and since when
 
@@ -62,6 +68,8 @@ class PmiServer:
 
     def attach(self, rank: int, sock: socket.socket) -> None:
         sock.setblocking(False)
+        if sys.platform == "linux" and sock.family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._sockets[rank] = sock
         self._loop.add_reader(sock, self._read, rank, bytearray())
 
@@ -84,21 +92,33 @@ class PmiServer:
 
     def _read(self, rank: int, buffer: bytearray) -> None:
         try:
-            data = self._sockets[rank].recv(LINE_LIMIT)
+            data, sender = _receive(self._sockets[rank])
         except BlockingIOError:
             return
         except OSError:
-            data = b""
+            data, sender = b"", 0
         *lines, buffer[:] = (buffer + data).split(b"\n")
         self.last_heard[rank] = self._loop.time()
         for line in lines:
-            if reply := self._responder.reply(rank, line):
+            if reply := self._answer(rank, sender, line):
                 self._reply(rank, reply)
         self._has_met &= bool(self._responder.running)
         if not data or len(buffer) > LINE_LIMIT:
             self.hang_up(rank)
         if self._one_has_left and 0 < len(self.waiting) < self._served:
             self._hooks.on_broken_barrier()
+
+    def _answer(self, rank: int, sender: int, line: bytearray) -> bytes:
+        """A rank's children inherit its socket. While its MPI runs, none of them may start another there."""
+        if is_init(line):
+            owner = self._owners.get(rank, 0)
+            if rank in self._responder.running and owner not in (0, sender) and _is_alive(owner):
+                self._refused.add(sender)
+                return INIT_REFUSED
+            self._owners[rank] = sender
+            self._refused.discard(sender)
+        # What follows a refusal is an abort, which is not the rank's.
+        return b"" if sender in self._refused else self._responder.reply(rank, line)
 
     def _reply(self, rank: int, reply: bytes) -> None:
         if sock := self._sockets.get(rank):
@@ -115,3 +135,19 @@ class PmiServer:
         if len(self.waiting) + len(self._excused) == self._served:
             put, self._responder.unpublished = self._responder.unpublished, {}
             self._hooks.on_barrier(put)
+
+
+def _receive(sock: socket.socket) -> tuple[bytes, int]:
+    """Bytes from one process, and its pid, or 0 if the socket does not tell."""
+    data, ancillary, _, _ = sock.recvmsg(LINE_LIMIT, socket.CMSG_SPACE(_CREDENTIALS.size))
+    told = ancillary and len(ancillary[0][2]) == _CREDENTIALS.size
+    return data, _CREDENTIALS.unpack(ancillary[0][2])[0] if told else 0
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True

@@ -37,7 +37,8 @@ if is_first:
     run_child("init")
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply(report, [dlaunch.init])
-        print("a worker's world has", pool.apply(mpi_size))
+        if "runner" in sys.argv:  # without it, the first process to start MPI is taken for the rank
+            print("a worker's world has", pool.apply(mpi_size))
 comm, state = dlaunch.init(), dlaunch.State({"x": np.ones(1)})
 wrapped = dlaunch.MPICommunicator(sys.modules["mpi4py.MPI"].COMM_WORLD)
 handle = comm.all_reduce(np.ones(1), async_op=True)
