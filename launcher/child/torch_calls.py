@@ -106,13 +106,16 @@ def _flattened(tensors: Any) -> list[Any]:
 
 
 def _describe(torch: Any, name: str, tensors: list[Any], arguments: dict[str, Any]) -> str:
-    """Just what must agree. Shapes need not, since the back ends take tensors as flat."""
+    """Just what must agree. Of shapes only a reduction's must, since the back ends take tensors as flat."""
     if name == "barrier":
         return "barrier()"
     dtypes = " and ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors))
     counts = [tensor.numel() for tensor in tensors]
     size = counts if len(set(counts)) > 1 else sum(counts)
     terms = [dtypes if name == "all_to_all" else f"{size} of {dtypes}"]
+    shapes = [tuple(n for n in tensor.shape if n != 1) for tensor in tensors]
+    if name in ("all_reduce", "reduce") and any(len(shape) > 1 for shape in shapes):
+        terms[0] += f" in shape {', '.join(map(str, shapes))}"
     if tensors[0].is_sparse:
         terms.append("sparse")
     if "reduce_op" in arguments:

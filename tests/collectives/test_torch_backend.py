@@ -19,7 +19,7 @@ def _torch():
 
 
 def test_it_agrees_with_gloo_in_forked_ranks():
-    job = run("--nproc", 3, "--preload", "dlaunch.torch,torch._dynamo", PROGRAM, "one-host", "fsdp")
+    job = run("--nproc", 3, "--preload", "dlaunch.torch,torch._dynamo", PROGRAM, "fsdp")
     assert job.stdout.count(PASSED) == 3 and "preloaded dlaunch" in job.stderr
 
 
@@ -43,7 +43,7 @@ def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_j
     os.mkfifo(cue := tmp_path / "cue")
     with Job("--nproc", 2, "--stall-warn", 1, PROGRAMS / "torch_late_rank.py", cue) as job:
         job.expect("torch_late_rank.py:25")
-        job.expect("waiting in all_reduce")
+        job.expect("waiting in the gradient all-reduce")
         cue.write_text("")
         assert job.wait() == 1, job.output
     assert "preloaded dlaunch, torch" in job.stderr
@@ -54,6 +54,7 @@ def test_groups_beside_a_gloo_world_refuse_what_would_hang():
     job = run("--nproc", 3, "--check-collectives", PROGRAMS / "torch_beside_gloo.py")
     assert job.stdout.count("the first dlaunch group starts MPI") == 2
     assert job.stdout.count("all_reduce(2 of torch.float32, 'sum')") == 3
+    assert job.stdout.count("in shape (2, 3)") == job.stdout.count("in shape (3, 2)") == 3
     assert "waiting for rank 2" in job.stdout
 
 

@@ -17,6 +17,13 @@ from dlaunch.torch.tensors import check_alike, check_count, only, reduction, row
 Tensors = Sequence[Tensor]
 Options = Any  # torch has a class for each call's
 
+# Ranks may use either of each pair.
+_SAME_CALL = {
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+}
+
 
 class Call(NamedTuple):
     results: Tensors
@@ -24,6 +31,23 @@ class Call(NamedTuple):
     args: tuple[Any, ...] = ()
     # What the ranks must compare first. An engine sees a reduction's dtype, and of the rest only bytes.
     terms: str = ""
+
+    def describe(self, name: str) -> str:
+        """The text that the ranks compare: always if there are `terms`, else under `--check-collectives`."""
+        return f"{_SAME_CALL.get(name, name)}({self.terms or self._reduction_terms()})"
+
+    def _reduction_terms(self) -> str:
+        """The whole input, the op and the root."""
+        if not self.args:
+            return ""
+        whole = self.args[0]
+        if self.step in (collectives.all_reduce, collectives.reduce):
+            shape = tuple(n for n in whole.shape if n != 1)  # an axis of 1 moves no element
+            text = _elements(whole) + f" in shape {shape}" * (len(shape) > 1)
+        else:
+            pieces = [whole] if isinstance(whole, Tensor) else whole
+            text = f"{sum(piece.numel() for piece in pieces)} of {pieces[0].dtype}"
+        return ", ".join([text, *(repr(arg) for arg in self.args if type(arg) in (str, int))])
 
 
 def barrier(group: Group, opts: Options) -> Call:

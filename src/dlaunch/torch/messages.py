@@ -1,6 +1,7 @@
 """Sends and receives, as MPI's nonblocking requests. Importing this module starts MPI.
 
-Each is two of MPI's messages with one tag, which MPI keeps in order: the dtype's name, and the bytes.
+Each is two of MPI's messages with one tag, which MPI keeps in order: a header, and the bytes.
+The header has the dtype and the group's epoch.
 """
 
 from __future__ import annotations
@@ -22,8 +23,10 @@ from dlaunch.torch.tensors import deliver, source, unsupported
 from dlaunch.torch.work import Work, seconds
 
 _FIRST_TAG = 2  # the engine has those below
+# A new group may get the MPI context of a destroyed one, with its late messages. So each epoch shifts tags.
+_TAG_SHIFT = 1_000_003
 _PID = os.getpid()
-_HEADER_BYTES = 32
+_HEADER_BYTES = 48
 _MOST_BYTES = 2**31 - 1
 _EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 
@@ -51,9 +54,10 @@ class MessageWork(Work):
         self._buffer = source(tensor)
         self._error: CommunicationError | None = None
         assert group.mpi
-        self._group, self._comm, self._tag = group, group.mpi.comm, _FIRST_TAG + tag
-        self._dtype = str(tensor.dtype)
-        self._header = bytearray(self._dtype.encode().ljust(_HEADER_BYTES))
+        self._group, self._mpi, self._comm = group, group.mpi, group.mpi.comm
+        self._dtype, self._epoch = str(tensor.dtype), group.mpi.requests.epoch
+        self._tag = _FIRST_TAG + (tag + self._epoch * _TAG_SHIFT) % (last_tag + 1)
+        self._header = bytearray(f"{self._dtype} {self._epoch}".encode().ljust(_HEADER_BYTES))
         self._requests: list[MPI.Request] = []
         self._status = MPI.Status()
         with _lock:
@@ -111,9 +115,7 @@ class MessageWork(Work):
             if not self._requests[1].Test(self._status):
                 return False
         except MPI.Exception as error:
-            self._fail(
-                self._other_dtype() or f"the peer has died, or its tensor is larger. MPI says: {error}"
-            )
+            self._fail(self._mismatch() or f"the peer has died, or its tensor is larger. MPI says: {error}")
         else:
             if self._name == "recv":
                 self._take()
@@ -142,6 +144,8 @@ class MessageWork(Work):
                 )
             if waited < _EAGER_SECONDS:
                 os.sched_yield()
+            elif aborted := self._mpi.aborted():
+                raise aborted.error()
             else:
                 time.sleep(_SLEEP_SECONDS)
 
@@ -156,12 +160,14 @@ class MessageWork(Work):
 
     source_rank = _source_rank
 
-    def _other_dtype(self) -> str:
-        sent = self._header.decode(errors="replace").rstrip()
+    def _mismatch(self) -> str:
+        sent, _, epoch = self._header.decode(errors="replace").rstrip().partition(" ")
+        if epoch != str(self._epoch):
+            return "the message that came was sent in a group that has been destroyed"
         return "" if sent == self._dtype else f"it sent {sent}, and the tensor here is {self._dtype}"
 
     def _take(self) -> None:
-        if mismatch := self._other_dtype():
+        if mismatch := self._mismatch():
             self._fail(mismatch)
         elif self._status.Is_cancelled():
             self._fail("this process group has been destroyed")

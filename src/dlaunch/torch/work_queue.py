@@ -15,8 +15,6 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
-import torch
-
 from dlaunch.collectives import shutdown
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group, mark_in_step
@@ -27,8 +25,6 @@ from dlaunch.torch.work import QueuedWork, Work
 
 _FORKED = "a process group works only in the rank's own process, not in a forked child"
 _NOT_SITES = ("dlaunch.", "torch.", "typing_extensions", "threading")
-# Ranks may use either of each pair.
-_SAME_CALL = {"all_gather_into_tensor": "all_gather", "all_to_all_single": "all_to_all"}
 
 _open: dict[WorkQueue, None] = {}
 
@@ -124,7 +120,7 @@ class WorkQueue:
     def _perform(self, name: str, call: Call) -> None:
         group = self._group
         if call.terms or group.checked:
-            group.compare(name, f"{_SAME_CALL.get(name, name)}({call.terms or _reduction_terms(call)})")
+            group.compare(name, call.describe(name))
         group.run(name, call.step, group.host, *call.args)
 
     def _serve(self) -> None:
@@ -140,7 +136,7 @@ class WorkQueue:
             del job, work, action, error  # or their tensors would live until the next call
 
     def _watch(self) -> None:
-        """A wait inside MPI cannot be interrupted, so the process ends, as under torch's NCCL watchdog."""
+        """MPI cannot cancel a collective, so the process ends, as under torch's NCCL watchdog."""
         while not self._group.unusable:
             self._changed.wait(self._end_if_overdue())
             self._changed.clear()
@@ -163,18 +159,6 @@ class WorkQueue:
         """The agent reads this, so as not to name a rank outside the group as the one awaited."""
         is_world = str(self._group.size) == os.environ.get("WORLD_SIZE")
         return "" if is_world else f" (the group has ranks {formatting.ranges(self._group.ranks)})"
-
-
-def _reduction_terms(call: Call) -> str:
-    """What must agree: the whole tensor's size and dtype, the op and the root."""
-    if not call.args:
-        return ""
-    whole = call.args[0]
-    if isinstance(whole, torch.Tensor):
-        elements = f"{whole.numel()} of {whole.dtype}"
-    else:
-        elements = f"{[tensor.numel() for tensor in whole]} of {whole[0].dtype}"
-    return ", ".join([elements, *(repr(arg) for arg in call.args if type(arg) in (str, int))])
 
 
 def _call_site_of(thread: int) -> tuple[str, int]:

@@ -182,15 +182,14 @@ def check_refusals_leave_the_group_usable():
         dist.isend(torch.ones(1), after, tag=-1)
     with refused("disagree", "expects"):
         dist.gather(torch.ones(1 + (rank == 0)), [torch.ones(2)] * size if rank == 0 else None)
-    if "one-host" in sys.argv:
-        with refused("disagree", "torch_backend.py"):
-            dist.all_reduce(torch.ones(1 + rank))
-        try:
-            dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future().wait()
-        except RuntimeError as error:
-            assert "disagree" in str(error)
-        else:
-            raise AssertionError("the future hid the error")
+    with refused("disagree", "torch_backend.py"):
+        dist.all_reduce(torch.ones(1 + rank))
+    try:
+        dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future().wait()
+    except RuntimeError as error:
+        assert "disagree" in str(error)
+    else:
+        raise AssertionError("the future hid the error")
     if not (child := os.fork()):
         with refused("forked child"):
             dist.barrier()

@@ -20,5 +20,11 @@ rank = dist.get_rank()
 refusal(dist.new_group, [0, 1], backend="dlaunch")
 group = dist.new_group(backend="dlaunch")
 refusal(dist.all_reduce, torch.ones(2), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, group)
+refusal(dist.all_reduce, torch.ones(2, 3) if rank else torch.ones(3, 2), group=group)
+# Either form of a call will do.
+if rank:
+    dist.reduce_scatter(torch.ones(1), list(torch.ones(3, 1)), group=group)
+else:
+    dist.reduce_scatter_tensor(torch.ones(1), torch.ones(3), group=group)
 if rank == 0:
     refusal(dist.new_group, [0, 2], datetime.timedelta(seconds=0.1), "dlaunch")

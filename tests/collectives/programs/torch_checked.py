@@ -7,6 +7,8 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_mismatches import assert_in_step, collectives, is_last
 
@@ -47,6 +49,7 @@ def right_calls_run_as_before():
     dist.all_to_all_single(
         torch.ones(rank * size), torch.ones(sum(range(size))), [rank] * size, [*range(size)]
     )
+    dist.all_reduce(torch.ones(1, 2) if rank else torch.ones(2))
     dist.all_reduce(torch.eye(3)[rank].to_sparse())
     dist.all_gather_object([None] * size, "x" * rank)
     dist.monitored_barrier()
@@ -59,6 +62,9 @@ def right_calls_run_as_before():
         for _ in range(2 + rank):
             model(torch.ones(1, 2)).sum().backward()
     assert model.module.bias.grad.item() > 0
+    sharded = fully_shard(torch.nn.Linear(2, size), mesh=init_device_mesh("cpu", (size,)))
+    sharded(torch.ones(2)).sum().backward()
+    assert sharded.bias.grad.full_tensor().tolist() == [1] * size
 
 
 def blocking_calls_raise_on_all_ranks():
@@ -71,6 +77,8 @@ def blocking_calls_raise_on_all_ranks():
         dist.broadcast(torch.ones(1), min(rank, 1))
     with mismatch("1 of", "2 of"):
         dist.all_reduce(torch.ones(1 + is_last()))
+    with mismatch("shape (2, 3)", "shape (3, 2)"):
+        dist.all_reduce(torch.ones(2, 3) if rank else torch.ones(3, 2))
     with mismatch("barrier()", "all_reduce("):
         dist.barrier() if rank else dist.all_reduce(torch.ones(1))
     ends = dist.new_group([0, size - 1])

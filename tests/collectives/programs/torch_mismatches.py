@@ -1,4 +1,4 @@
-"""Calls in which the last rank goes its own way: another dtype, a refused argument, an interruption."""
+"""Calls in which the last rank goes its own way: other terms, a refused argument, an interruption."""
 
 import os
 import signal
@@ -12,11 +12,11 @@ import torch.distributed as dist
 from harness import refused
 
 
-def collectives(dtype, **how):
+def collectives(dtype, length=2, **how):
     rank, size = dist.get_rank(), dist.get_world_size()
 
-    def new(length=2):
-        return torch.ones(length, dtype=dtype)
+    def new(pieces=1):
+        return torch.ones(pieces * length, dtype=dtype)
 
     def several():
         return [new() for _ in range(size)]
@@ -26,9 +26,9 @@ def collectives(dtype, **how):
         lambda: dist.reduce(new(), 0, **how),
         lambda: dist.broadcast(new(), 0, **how),
         lambda: dist.all_gather(several(), new(), **how),
-        lambda: dist.all_gather_into_tensor(new(2 * size), new(), **how),
+        lambda: dist.all_gather_into_tensor(new(size), new(), **how),
         lambda: dist.reduce_scatter(new(), several(), **how),
-        lambda: dist.reduce_scatter_tensor(new(), new(2 * size), **how),
+        lambda: dist.reduce_scatter_tensor(new(), new(size), **how),
         lambda: dist.gather(new(), several() if rank == 0 else None, 0, **how),
         lambda: dist.scatter(new(), several() if rank == 0 else None, 0, **how),
         lambda: dist.all_to_all(several(), several(), **how),
@@ -56,6 +56,37 @@ def dtypes_that_differ():
             else:
                 raise AssertionError("no error")
     assert_in_step()
+
+
+def sizes_ops_roots_and_calls_that_differ():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    op, root = (dist.ReduceOp.MAX, size - 1) if is_last() else (dist.ReduceOp.SUM, 0)
+    x, xs = torch.ones(2), list(torch.ones(size, 2))
+    uneven = [torch.ones(2 if peer == is_last() else 1) for peer in range(size)]  # of the same total
+    for async_op in (False, True):
+        for function, *arguments in [
+            *((call,) for call in collectives(torch.float32, 2 + is_last(), async_op=async_op)),
+            (dist.all_reduce, x, op),
+            (dist.reduce, x, 0, op),
+            (dist.reduce_scatter, x, xs, op),
+            (dist.reduce_scatter_tensor, x, torch.cat(xs), op),
+            (dist.all_reduce_coalesced, xs, op),
+            (dist.reduce, x, root),
+            (dist.broadcast, x, root),
+            (dist.gather, x, xs if rank == root else None, root),
+            (dist.scatter, x, xs if rank == root else None, root),
+            (dist.all_gather, uneven, uneven[rank]),
+            (dist.reduce_scatter, uneven[rank], uneven),
+            (dist.broadcast, x, 0) if is_last() else (dist.all_reduce, x),
+        ]:
+            try:
+                work = function(*arguments, async_op=async_op) if arguments else function()
+                assert not async_op or work.wait()
+            except (ValueError, RuntimeError) as error:
+                assert "disagree" in str(error), error
+            else:
+                raise AssertionError(f"no error from {function}")
+            assert_in_step()
 
 
 def messages_whose_dtypes_differ():
@@ -99,6 +130,26 @@ def a_second_try_at_a_receive():
         assert x.item() == 4
 
 
+def a_message_to_a_destroyed_group():
+    """MPI gives the destroyed group's context to the next, in which rank 0 has the sender's number."""
+    rank = dist.get_rank()
+    if dist.get_world_size() < 3:
+        return
+    old = dist.new_group([0, 2])
+    if rank == 2:
+        dist.destroy_process_group(old)
+    new = dist.new_group([1, 2])
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.tensor([-1]), 2, old)
+    dist.barrier()
+    if rank == 1:
+        dist.send(torch.tensor([1]), 2, new)
+    elif rank == 2:
+        dist.recv(x := torch.tensor([0]), 1, new)
+        assert x.item() == 1
+
+
 def interrupt_once_waiting():
     main = threading.main_thread().ident
     while sys._current_frames()[main].f_code.co_name != "wait" or not calling.is_set():
@@ -111,6 +162,7 @@ calling = threading.Event()
 
 def an_interrupted_wait():
     group = dist.new_group()
+    message = None if is_last() else dist.irecv(torch.ones(1), dist.get_world_size() - 1, group)
     if is_last():
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         dist.barrier(group, async_op=True)
@@ -126,11 +178,16 @@ def an_interrupted_wait():
             dist.barrier(group)
             dist.broadcast(torch.ones(1), 0, group)
         assert_in_step(group)
+    if message:
+        with refused("interrupted"):
+            message.wait()
 
 
 def run_all():
     dtypes_that_differ()
+    sizes_ops_roots_and_calls_that_differ()
     messages_whose_dtypes_differ()
     refusals_on_one_rank()
     a_second_try_at_a_receive()
+    a_message_to_a_destroyed_group()
     an_interrupted_wait()
