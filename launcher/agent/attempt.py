@@ -8,12 +8,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dlaunch.collectives import network, ports
 from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher.agent.interface import AttemptFault, Input
-from dlaunch.launcher.agent.page_watch import PageWatch
 from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.spawner import Spawner
@@ -34,6 +34,9 @@ from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store.retry import persist
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.agent.page_watch import PageWatch
 
 _SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
 

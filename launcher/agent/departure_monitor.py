@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 from typing import Literal
 
-from dlaunch.launcher.agent import departures
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.interface import AttemptFault
 from dlaunch.launcher.failure.views import NodeView, RankView
@@ -22,14 +21,18 @@ from dlaunch.store import StoreError
 
 _FIRST_LOOK = 1.0
 _TIME_TAKEN = 5.0  # for a verdict, roughly. A shorter --stall-timeout must not race with it.
-_SHORT_PERIOD, _LONG_PERIOD = 0.5, 1.0
+_SHORT_PERIOD, _LONG_PERIOD = 0.5, 3.0  # the long one as the stall watch has it
+
+
+def _age(rank: RankView) -> float:
+    """Of its wait, or -1. One that has been measured for long needs no haste."""
+    return rank.wait.seconds if rank.wait else 0.0 if rank.state == "waiting" else -1.0
 
 
 class DepartureMonitor:
     def __init__(self, services: AgentServices, attempt: Attempt) -> None:
         self._config, self._store, self._post = services.config, services.store.job_store, services.post
         self._attempt = attempt
-        self._judge = departures.DepartureJudge()
         self._node_ids: list[str] = []
         self._ended: dict[str, NodeView] = {}  # nodes whose ranks have all exited need no more asking
 
@@ -40,19 +43,22 @@ class DepartureMonitor:
         await attempt.one_has_left.wait()
         limit = self._config.stall_timeout or 0
         await asyncio.sleep(_FIRST_LOOK + (limit if limit < _TIME_TAKEN else 0))
+        from dlaunch.launcher.agent import departures  # few jobs come this far
+
+        judge, period = departures.DepartureJudge(), _SHORT_PERIOD
         while not attempt.is_stopping:
-            began, period = loop.time(), _LONG_PERIOD
+            began, period = loop.time(), min(1.5 * period, _LONG_PERIOD)
             with contextlib.suppress(StoreError):  # the rendezvous judges the store
                 if not self._node_ids and not await in_thread(self._claim):
                     return
                 ranks = await self._ask("waits")
-                if departure := self._judge.observe(ranks, loop.time()):
+                if departure := judge.observe(ranks, loop.time()):
                     failure = departures.explain(departure, await self._ask("stacks") or ranks)
                     if not attempt.is_stopping:
                         log = attempt.log_path(departure.rank)
                         self._post(AttemptFault(dataclasses.replace(failure, log=log)))
                     return
-                if any(rank.state == "waiting" or rank.wait for rank in ranks):
+                if any(0 <= _age(rank) < 2 * _TIME_TAKEN for rank in ranks):
                     period = _SHORT_PERIOD
             await asyncio.sleep(max(period, 2 * (loop.time() - began)))  # many or large ranks take longer
 

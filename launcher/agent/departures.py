@@ -3,11 +3,12 @@
 A rank that has left is no fault by itself, and neither is a wait that involves it: it may have done its part
 of the call, or sent its last message. A wait is in vain only if it moves no data, and if
 - it needs all its peers, and one has left; or
-- each of its peers has left, or waits in vain too.
+- each of its peers has left, or waits in vain too and has no other thread that could help.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from dlaunch.launcher.failure.views import RankView, Wait
 
 # How long a rank must have been gone, and a wait quiet: what was sent last may still be on its way.
 PATIENCE = 2.5
+_COLLECTIVE = re.compile("barrier|b(road)?cast|reduce|gather|scatter|to_?all|scan", re.IGNORECASE)
 _FRAMES_SHOWN = 4
 _LINES_SHOWN = 16
 
@@ -35,10 +37,9 @@ class DepartureJudge:
 
     def observe(self, ranks: Sequence[RankView], now: float) -> Departure | None:
         """`ranks` are all the job's."""
-        for rank in ranks:
-            if rank.has_left:
-                self._left_at.setdefault(rank.rank, now)
-        gone = {rank.rank for rank in ranks if rank.has_left and now - self._left_at[rank.rank] >= PATIENCE}
+        # One can come back: a shell script may run a second MPI program.
+        self._left_at = {rank.rank: self._left_at.get(rank.rank, now) for rank in ranks if rank.has_left}
+        gone = {number for number, since in self._left_at.items() if now - since >= PATIENCE}
         exited = {rank.rank for rank in ranks if rank.state == "exited"} & gone
         waits = _in_vain(ranks, gone)
         # Ranks that have reached MPI_Finalize miss only those that exited without it.
@@ -59,12 +60,18 @@ def _in_vain(ranks: Sequence[RankView], gone: set[int]) -> dict[int, Wait]:
     waits = {rank.rank: rank.wait for rank in ranks if rank.wait}
     moving = {number for number, wait in waits.items() if wait.quiet < PATIENCE <= wait.seconds}
     stuck = {number: wait for number, wait in waits.items() if wait.quiet >= PATIENCE}
+    # Such a rank's other threads may send anything, but not join the collective that it is in already.
+    threaded = {number for number, wait in stuck.items() if wait.has_threads}
+    helpers = {
+        name: {number for number in threaded if stuck[number].name != name or not _COLLECTIVE.search(name)}
+        for name in {wait.name for wait in stuck.values()}
+    }
     while True:
         able = {rank.rank for rank in ranks} - gone - stuck.keys()
         helped = [
             number
             for number, wait in stuck.items()
-            if _has_any(wait, able)
+            if (_has_any(wait, able) or _has_any(wait, helpers[wait.name]))
             and not (wait.needs_all and _has_any(wait, gone) and not _has_any(wait, moving))
         ]
         if not helped:

@@ -13,8 +13,12 @@ import struct
 import time
 from pathlib import Path
 
-_COMMUNICATION = re.compile(r"/(lib(mpi|uc[pstm]|fabric|\w+-fi\b|open-pal|psm|nccl|ibverbs|mlx)|mca_)[^/]*$")
-_SYSTEM = re.compile(r"/(libc|libpthread|librt|ld-musl)[-.][^/]*$|^\[vdso\]$")
+# The files of their code. Not libmpir, or a user's libmpi_tools.
+MPI = re.compile(r"/libp?mpi(ch|fort|cxx|_(abi|cray|cxx|gnu|intel|mpifh|nvidia)\w*)?[-.][^/]*$")
+TRANSPORT = re.compile(
+    r"/(lib(uc[mpst]|fabric|\w+-fi\b|open-pal|psm|nccl|ibverbs|rdmacm|mlx|efa|cxi|xpmem)|mca_)[^/]*$"
+)
+SYSTEM = re.compile(r"/(libc|libpthread|librt|ld-musl)[-.][^/]*$|^\[vdso\]$")
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 _SAMPLES, _SAMPLE_PERIOD = 8, 0.004
 _STACK_SEARCHED = 512
@@ -25,17 +29,21 @@ _Code = list[tuple[int, int, str]]  # where each file's code begins and ends
 def spins_in_collective(pid: int) -> bool:
     try:
         code = _code(pid)
-        if not any(_COMMUNICATION.search(file) for _, _, file in code):
+        if not any(_communicates(file) for _, _, file in code):
             return False
         inside = 0
         for _ in range(_SAMPLES):
             # An interruption could end a system call early, so one that sleeps is left alone.
             if Path(f"/proc/{pid}/syscall").read_text().startswith("running"):
-                inside += bool(_COMMUNICATION.search(_running_file(pid, code)))
+                inside += _communicates(_running_file(pid, code))
             time.sleep(_SAMPLE_PERIOD)
     except (OSError, ValueError):
         return False
     return inside >= _SAMPLES * 3 / 4
+
+
+def _communicates(file: str) -> bool:
+    return bool(MPI.search(file) or TRANSPORT.search(file))
 
 
 def _code(pid: int) -> _Code:
@@ -66,7 +74,7 @@ def _running_file(pid: int, code: _Code) -> str:
         _ptrace(_PTRACE_DETACH, pid, os.WSTOPSIG(status) if is_for_signal else 0)
     addresses = [counter, *struct.unpack_from(f"{len(stack) // struct.calcsize('P')}P", stack)]
     files = (file for address in addresses for start, end, file in code if start <= address < end)
-    return next((file for file in files if not _SYSTEM.search(file)), "")
+    return next((file for file in files if not SYSTEM.search(file)), "")
 
 
 def _ptrace(request: int, pid: int, data: int = 0) -> None:

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 
 from dlaunch.collectives.pmi.server import FINALIZE
-from dlaunch.launcher.child import system
+from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.failure import frames, memory
 from dlaunch.launcher.failure.views import Frame, State
@@ -33,7 +33,7 @@ class RankMonitor:
         on_import: Callable[[ChildMessage], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._channel = ChildChannel(control, self._on_message)
+        self._channel = ChildChannel(control, self._on_message, self._on_close)
         self._dumps, self._on_report, self._on_import = dumps, on_report, on_import
         self._dump = bytearray()
         self._dump_grew = asyncio.Event()
@@ -112,20 +112,20 @@ class RankMonitor:
 
     # Asking the probe
 
-    def ask(self, *, with_call: bool = False) -> None:
+    def ask(self, request: bytes = channel.SAMPLE) -> None:
         if self._answered.is_set() and self._channel.is_open:
             self._answered.clear()
             self._asked = self._loop.time()
             with contextlib.suppress(OSError):
-                self._channel.socket.send(b"!" if with_call else b"?", socket.MSG_DONTWAIT)
+                self._channel.socket.send(request, socket.MSG_DONTWAIT)
 
-    async def sample(self, patience: float = _ANSWER_PATIENCE, *, with_call: bool = False) -> bool:
+    async def sample(self, patience: float = _ANSWER_PATIENCE, request: bytes = channel.SAMPLE) -> bool:
         """False if the rank does not answer."""
         if self.has_retired or self.mpi_call() == FINALIZE:
             return False
-        if with_call and not self._answered.is_set() and not await self.sample(patience):
+        if request != channel.SAMPLE and not self._answered.is_set() and not await self.sample(patience):
             return False
-        self.ask(with_call=with_call)
+        self.ask(request)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), max(0.001, patience - self.silent_for))
         return self._answered.is_set()
@@ -144,9 +144,13 @@ class RankMonitor:
             self.has_retired |= message["event"] == "exit-handlers-ran"
             self._on_report(message)
 
+    def _on_close(self) -> None:
+        """It may live on as another program, of which the last sample says nothing."""
+        self._collective = ""
+
     def _note(self, stack: list[Frame], moved: bool, counted: bool) -> None:
         now, found = self._loop.time(), self.wait.get("name", "")
-        is_counted = bool(found and self._sample["is_counted"])
+        is_counted = self.wait.get("is_counted", False)
         collective = found if is_counted else frames.collective_in(stack) or found
         # Where nothing counts collectives, a main thread that was in one and has run since has left it.
         runs_python = collective == self._collective and (is_counted or collective == "init_process_group")

@@ -8,10 +8,9 @@ import dataclasses
 
 from dlaunch.collectives.pmi.server import FINALIZE, INIT
 from dlaunch.launcher.agent.attempt import Attempt
-from dlaunch.launcher.agent.page_watch import PageWatch
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
-from dlaunch.launcher.child import system
+from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, RankView, State, Wait
 from dlaunch.launcher.tasks import in_thread
@@ -42,7 +41,8 @@ async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -
     cpu = memory = None
     if rank.is_running:
         if rank.monitor:
-            if not await rank.monitor.sample(with_call=stacks) and stacks:
+            request = channel.WITH_CALL if stacks else channel.SAMPLE
+            if not await rank.monitor.sample(request=request) and stacks:
                 await rank.monitor.force_stack()
             stack = rank.monitor.stack if stacks and not rank.monitor.finished else []
         elif stacks:
@@ -101,9 +101,11 @@ def _with_call(view: RankView, monitor: RankMonitor) -> RankView:
 
 
 async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
+    from dlaunch.launcher.agent.page_watch import PageWatch
+
     monitor, wait = rank.monitor, None
     if rank.is_running:
-        has_answered = monitor is not None and await monitor.sample(_BRIEF_PATIENCE)
+        has_answered = monitor is not None and await monitor.sample(_BRIEF_PATIENCE, channel.WITH_PEERS)
         now, (name, since) = asyncio.get_running_loop().time(), _call_of(attempt, rank)
         pages = attempt.page_watches.setdefault(rank.number, PageWatch(rank.pid))
         if name == INIT or (name == FINALIZE and monitor is None):  # a Python rank's waits for no exited one
@@ -111,14 +113,15 @@ async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
         elif monitor is None and attempt.uses_mpi():
             if (seconds := await in_thread(lambda: pages.in_one_mpi_call(now))) is not None:
                 wait = Wait("an MPI call", seconds, seconds)
-        elif monitor and name not in ("", FINALIZE, "a commit") and not monitor.wait.get("guess"):
+        elif monitor and name not in ("", FINALIZE, "a commit") and not monitor.wait.get("may_end"):
             if not has_answered:  # Paddle waits with the GIL held
                 await monitor.force_stack(unless_stopped=True)
             if monitor.collective and now - (since := monitor.waiting_since) >= _BRIEF_PATIENCE:
                 quiet = await in_thread(lambda: pages.quiet_for(now, since))
                 peers, needs_all = monitor.wait.get("peers"), monitor.wait.get("needs_all", False)
                 is_everyone = peers and len(peers) == attempt.assignment.world_size
-                wait = Wait(name, now - since, quiet, None if is_everyone else peers, needs_all)
+                peers, has_threads = None if is_everyone else peers, monitor.threads.get("has_own", False)
+                wait = Wait(monitor.collective, now - since, quiet, peers, needs_all, has_threads)
     is_frozen = wait and system.is_stopped(rank.pid)
     return dataclasses.replace(_view(attempt, rank), wait=None if is_frozen else wait)
 

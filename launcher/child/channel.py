@@ -20,6 +20,9 @@ CONTROL_FD = 201
 STACK_FD = 202
 STATE_FD = 203
 
+# What the agent asks of a rank's probe: a sample, also with torch's unfinished call, or with MPI's peers.
+SAMPLE, WITH_CALL, WITH_PEERS = b"?", b"!", b"@"
+
 # It holds the rules by which a rank reports its imports, and is gone before the script starts.
 LEARNING_VARIABLE = "_DLAUNCH_LEARNING"
 

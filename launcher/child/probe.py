@@ -48,11 +48,11 @@ class RankProbe:
         try:
             while request := os.read(channel.CONTROL_FD, 256):
                 with self._answering:
-                    self._report(self._sample(with_call=b"!" in request))
+                    self._report(self._sample(request))
         except OSError:
             return
 
-    def _sample(self, *, with_call: bool) -> Message:
+    def _sample(self, request: bytes) -> Message:
         ours = sys.modules.get("dlaunch.collectives.progress")
         count, collective = ours.snapshot() if ours and hasattr(ours, "snapshot") else (0, None)
         torch_count, on_device = torch_progress.entered()
@@ -61,13 +61,13 @@ class RankProbe:
         error = handled[1] if isinstance(handled, tuple) else handled
         moved, frame = self._pulse.has_beaten(), sys._current_frames().get(self._main)
         stack = _frames(frame)
-        wait = frame and _find_wait(frame, collective, on_device, is_still=not moved)
+        wait = frame and _find_wait(frame, collective, on_device, channel.WITH_PEERS in request and not moved)
+        with_call = channel.WITH_CALL in request and torch_count
         return {
             "event": "sample",
             "count": count + torch_count,
-            "is_counted": bool(collective),
             "wait": wait or {},
-            "torch_call": torch_progress.unfinished_call() if with_call and torch_count else None,
+            "torch_call": torch_progress.unfinished_call() if with_call else None,
             "moved": moved,
             "stack": stack,
             "threads": threads.survey(self._main),
@@ -84,15 +84,15 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return frames
 
 
-def _find_wait(frame: FrameType, ours: str | None, on_device: bool, is_still: bool) -> Message | None:
+def _find_wait(frame: FrameType, ours: str | None, on_device: bool, may_call_mpi: bool) -> Message | None:
     if not any(name in sys.modules for name in _LIBRARIES):
         return None
     try:
         from . import waits
 
-        return waits.find(frame, ours, on_device=on_device, is_still=is_still)
+        return waits.find(frame, ours, on_device=on_device, may_call_mpi=may_call_mpi)
     except Exception:  # it reads what another thread may be changing, and libraries of any version
-        return {"name": ours, "guess": True} if ours else None
+        return None
 
 
 def _catch_signals() -> None:

@@ -40,6 +40,7 @@ def survey(main: int) -> Message:
         "non_daemons": sorted({what for ident, what in doing.items() if ident in awaited}),
         "daemons": sorted({what for ident, what in doing.items() if ident not in awaited}),
         "saving": is_saving(),
+        "has_own": not all(map(_is_ours, frames.values())),
     }
 
 
@@ -47,6 +48,16 @@ def activity(innermost_file: str) -> str:
     if innermost_file in _THREAD_WAITS:
         return "idle"
     return "collective" if any(part in innermost_file for part in _COLLECTIVES) else "working"
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    """Did dlaunch start this thread, and not the script or a library?"""
+    module = ""
+    while frame:
+        if frame.f_globals.get("__name__") != "threading":
+            module = str(frame.f_globals.get("__name__"))
+        frame = frame.f_back
+    return module.startswith("dlaunch.")
 
 
 def is_saving() -> bool:

@@ -6,6 +6,7 @@ frames of torch's or Paddle's are told by those frames, in the agent, so also of
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from .callee import UNKNOWN, Call, attribute, current_call, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import FrameType
     from typing import Any
 
@@ -40,37 +42,34 @@ _NEEDS_ALL = re.compile(
 _DEVICE_SYNC = re.compile(r"item|cpu|tolist|numpy|float|.*synchronize")
 _TORCH_WAITERS = ("torch.autograd", "torch.nn.parallel", "torch.distributed", "torch.futures")
 _OURS = ("dlaunch.collectives.", "dlaunch.torch.", "dlaunch.store.")
+_ARRAYS, _TORCH_QUEUE = "dlaunch.collectives.arrays.", "dlaunch.torch.work_queue"
 
 
-def find(frame: FrameType, ours: str | None, *, on_device: bool, is_still: bool) -> Wait | None:
-    """`ours` is the call that dlaunch has under way, on any thread. MPI is asked for peers only once
-    the thread `is_still`.
+def find(frame: FrameType, ours: str | None, *, on_device: bool, may_call_mpi: bool) -> Wait | None:
+    """`ours` is the call that dlaunch has begun last, on any thread, if it is still under way.
 
-    A wait has a "name". It may have "peers" (ranks in the job), "needs_all" of them, have been "called_at"
-    another line, and be a "guess".
+    A wait has a "name". It may have "peers" (ranks in the job), "needs_all" of them, and have been
+    "called_at" another line. It "is_counted" if dlaunch's counter tells of its end. It "may_end" without
+    any peer, by a timeout for example, and then says nothing against one that has left.
     """
-    frames = _beyond_stdlib(frame)
-    if frames and _module(frames[0]).startswith(_OURS):
-        if not ours:
-            return None
-        wait = _in_ours(frames, ours)
-        return wait if wait.get("peers") or "called_at" not in wait else {**wait, **_on_another_thread(ours)}
+    if wait := _in_ours(frame, ours):
+        return wait
     call = current_call(frame)
     if call and _is_mpi(call):
-        return _in_mpi(call, is_still)
+        return _in_mpi(call, may_call_mpi)
     if call and _is_handle_wait(call, frame):
-        return {"name": ours or "wait"}
+        return {"name": "wait", "may_end": bool(call.arguments) or call.function is UNKNOWN}
     if _module(frame).startswith(_TORCH_WAITERS) or (call and _has_type(call.receiver, "torch", "Future")):
         name = frame.f_code.co_name if _module(frame).startswith("torch.") else "wait"
         name = "the gradient all-reduce of backward" if name == "_engine_run_backward" else name
-        if ours:
-            return {**_on_another_thread(ours), "name": name if "backward" in name else ours}
+        if wait := _of_torch_thread(ours):
+            return {**wait, "name": name} if "backward" in name else wait
         if torch_progress.may_be_under_way():
-            return {"name": name, "guess": True}
-    if ours and _awaits_thread(frame):
-        return _on_another_thread(ours)
+            return {"name": name, "may_end": True}
+    if wait := _of_awaited_thread(frame, ours):
+        return wait
     if on_device and call and _DEVICE_SYNC.fullmatch(call.name):
-        return {"name": "a collective on the device", "guess": True}
+        return {"name": "a collective on the device", "may_end": True}
     return None
 
 
@@ -78,14 +77,14 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _beyond_stdlib(frame: FrameType | None) -> list[FrameType]:
-    """From the innermost frame that is not of the standard library, outwards."""
-    frames: list[FrameType] = []
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
-        if frames or _module(frame).partition(".")[0] not in sys.stdlib_module_names:
-            frames.append(frame)
+        yield frame
         frame = frame.f_back
-    return frames
+
+
+def _is_stdlib(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in sys.stdlib_module_names
 
 
 def _has_type(value: Any, package: str, name: str) -> bool:
@@ -95,45 +94,82 @@ def _has_type(value: Any, package: str, name: str) -> bool:
 # dlaunch's own calls. Their frames hold all that is wanted, so the calls themselves spend nothing on it.
 
 
-def _in_ours(frames: list[FrameType], name: str) -> Wait:
-    wait: Wait = {"name": name, "needs_all": bool(_NEEDS_ALL.fullmatch(name))}
-    members, peer = (), None
+def _in_ours(innermost: FrameType | None, latest: str | None) -> Wait | None:
+    beyond_stdlib = itertools.filterfalse(_is_stdlib, _outwards(innermost))
+    frames = list(itertools.takewhile(lambda frame: _module(frame).startswith(_OURS), beyond_stdlib))
+    if all(_module(frame).startswith("dlaunch.store.") for frame in frames):
+        return None
+    wait: Wait = {"is_counted": True}
+    name, members, peer = None, (), None
     for frame in frames:
-        if not _module(frame).startswith(_OURS):
-            break
-        local = variables(frame)
+        local, function = variables(frame), frame.f_code.co_name
         owner = local.get("self", UNKNOWN)
-        if frame.f_code.co_name in ("send", "recv"):
+        if function == "run_beside":  # `latest` may be another thread's
+            name = name or local["name"]
+        elif function in ("send", "recv"):
             peer = local.get("src", local.get("dst", peer))
-        if (called_at := attribute(owner, "called_at")) is not UNKNOWN:  # an asynchronous call's handle
-            wait |= {"called_at": called_at, "needs_all": False}
-        if _has_type(owner, "dlaunch", "MessageWork"):
-            wait["peers"] = _members(owner._comm, owner._peer)
-        if frame.f_code.co_name == "form_group":
+        elif function == "form_group":
             members = members or local["ranks"]
+        elif function == "wait" and (called_at := attribute(owner, "called_at")) is not UNKNOWN:  # a handle
+            wait["called_at"] = called_at
+            wait["may_end"] = bool(local.get("timeout") or attribute(owner, "timeout") not in (UNKNOWN, None))
+            if _has_type(owner, "dlaunch", "MessageWork"):
+                name, peer = owner._name, owner._peer
+            elif _has_type(owner, "dlaunch", "QueuedWork"):
+                return {**wait, **(_of_torch_thread(latest) or {"may_end": True}), "name": owner.name}
         for value in (*local.values(), attribute(owner, "_group")):
             if _has_type(value, "dlaunch", "Group") or _has_type(value, "dlaunch", "GroupSpec"):
                 members = members or value.ranks
-    if members and "peers" not in wait:
-        wait["peers"] = list(members) if peer is None or name not in ("send", "recv") else [members[peer]]
-    return wait if wait.get("peers") else {**wait, "needs_all": False}
+    if not (name := name or latest):
+        return None
+    # These wait for a library or a device, however long that takes.
+    if name == "close" or (name == "init" and not members) or _module(frames[0]).startswith(_ARRAYS):
+        wait["may_end"] = True
+    if members:
+        wait["peers"] = [members[peer]] if peer is not None and name in ("send", "recv") else list(members)
+        wait["needs_all"] = "called_at" not in wait and bool(_NEEDS_ALL.fullmatch(name))
+    return {**wait, "name": name}
 
 
-def _on_another_thread(name: str) -> Wait:
+def _of_torch_thread(latest: str | None) -> Wait:
+    """The call that the thread of one of our back end's groups is in."""
+    waits = []
     for frame in sys._current_frames().values():
-        frames = _beyond_stdlib(frame)
-        is_in_call = frames and _module(frames[0]).startswith("dlaunch.collectives.")
-        if is_in_call and (wait := _in_ours(frames, name)).get("peers"):
-            return wait
-    return {"name": name, "guess": True}
+        path = [(_module(each), each.f_code.co_name) for each in _outwards(frame)]
+        is_in_call = (_TORCH_QUEUE, "_serve") in path and (_TORCH_QUEUE, "_watched") in path
+        if is_in_call and (wait := _in_ours(frame, latest)):
+            waits.append(wait)
+    if len(waits) > 1:  # it is not known which is awaited, but a call that needs all must end some time
+        return next((wait for wait in waits if wait.get("needs_all")), {**waits[0], "may_end": True})
+    return waits[0] if waits else {}
 
 
-def _awaits_thread(frame: FrameType | None) -> bool:
-    while frame and _module(frame) in ("threading", "concurrent.futures._base"):
-        if frame.f_code.co_name in ("join", "result", "_shutdown"):
-            return True
-        frame = frame.f_back
-    return False
+def _of_awaited_thread(frame: FrameType, latest: str | None) -> Wait | None:
+    """The call of the very thread whose end, or whose future's result, `frame` waits for."""
+    threads = sys._current_frames()
+    for each in itertools.takewhile(_is_stdlib, _outwards(frame)):
+        place = _module(each), each.f_code.co_name
+        if place == ("threading", "_shutdown"):
+            awaited = [thread.ident for thread in sys.modules["threading"].enumerate() if not thread.daemon]
+        elif place == ("threading", "join"):
+            awaited = [variables(each)["self"].ident]
+        elif place == ("concurrent.futures._base", "result"):
+            future = variables(each)["self"]
+            awaited = [ident for ident, other in threads.items() if _works_on(other, future)]
+        else:
+            continue
+        wait = next(filter(None, (_in_ours(threads.get(ident), latest) for ident in awaited)), None)
+        has_timeout = variables(each).get("timeout") is not None
+        return {**wait, "may_end": True} if wait and has_timeout else wait
+    return None
+
+
+def _works_on(frame: FrameType, future: object) -> bool:
+    return any(
+        attribute(variables(each).get("self"), "future") is future
+        for each in _outwards(frame)
+        if (_module(each), each.f_code.co_name) == ("concurrent.futures.thread", "run")
+    )
 
 
 # Other libraries' native calls
@@ -158,8 +194,10 @@ def _main_spins() -> bool:
         return False
 
 
-def _in_mpi(call: Call, is_still: bool) -> Wait:
-    if not is_still or not _has_type(call.receiver, "mpi4py", "Intracomm"):
+def _in_mpi(call: Call, may_call_mpi: bool) -> Wait:
+    if _has_type(call.receiver, "mpi4py", "File"):  # it may wait for the disk
+        return {"name": call.name, "may_end": True}
+    if not may_call_mpi or not _has_type(call.receiver, "mpi4py", "Intracomm"):
         return {"name": call.name}
     position, keyword = _MPI_PEERS.get(call.name.lower(), (-1, ""))
     peer = call.arguments.get(position, call.arguments.get(keyword))
@@ -186,9 +224,5 @@ def _is_handle_wait(call: Call, frame: FrameType) -> bool:
         return False
     if call.function is UNKNOWN:
         in_use = torch_progress.entered()[0] > 0 or "paddle.distributed" in sys.modules
-        return (
-            in_use
-            and _module(frame).partition(".")[0] not in sys.stdlib_module_names
-            and _module(frame) != "torch.futures"
-        )
+        return in_use and not _is_stdlib(frame) and _module(frame) != "torch.futures"
     return _has_type(call.receiver, "torch", "Work") or _has_type(call.receiver, "paddle", "task")

@@ -28,6 +28,7 @@ class Wait:
     quiet: float  # how long it has moved no data
     peers: list[int] | None = None  # None for all ranks, or if they are not known
     needs_all: bool = False  # no peer can complete the call before each has made it
+    has_threads: bool = False  # of the script's, which may make calls meanwhile
 
 
 @dataclass(frozen=True)

@@ -41,19 +41,40 @@ def assert_names_rank_1(job, waiters, call):
 
 
 @pytest.mark.parametrize(
-    ("library", "barrier"), [("dlaunch", "barrier"), ("mpi4py", "Barrier"), ("torch-dlaunch", "barrier")]
+    ("library", "cases"),
+    [
+        (
+            "dlaunch",
+            {
+                "before barrier": ("ranks 0, 2", "init"),
+                "kill thread": ("ranks 0, 2", "barrier"),
+                "exit recv": ("rank 0", r"recv, at \S*leave.py"),
+                "exit subgroup": ("rank 0", "barrier"),
+            },
+        ),
+        (
+            "mpi4py",
+            {
+                "kill barrier": ("ranks 0, 2", "Barrier"),
+                "exit recv": ("rank 0", r"recv, at \S*leave.py"),
+                "finalize subgroup": ("rank 0", "Barrier"),
+            },
+        ),
+        (
+            "torch-dlaunch",
+            {
+                "before barrier": ("ranks 0, 2", "init_process_group"),
+                "exit backward": ("ranks 0, 2", "the gradient all-reduce of backward"),
+                "kill recv": ("rank 0", r"recv, at \S*leave.py"),
+            },
+        ),
+    ],
+    ids=["dlaunch", "mpi4py", "torch"],
 )
-def test_a_rank_that_others_need_is_named(library, barrier):
+def test_a_rank_that_others_need_is_named(library, cases):
     needs.package(library.partition("-")[0])
-    cases = {
-        ("before", "barrier"): ("ranks 0, 2", r"\w*[iI]nit"),
-        ("kill", "barrier"): ("ranks 0, 2", barrier),
-        ("exit", "recv"): ("rank 0", r"recv, at \S*leave.py"),
-        ("finalize" if library == "mpi4py" else "exit", "subgroup"): ("rank 0", barrier),
-    }
-    for job, expected in zip(
-        side_by_side([LEAVE, library, *case] for case in cases), cases.values(), strict=True
-    ):
+    jobs = side_by_side([LEAVE, library, *case.split()] for case in cases)
+    for job, expected in zip(jobs, cases.values(), strict=True):
         assert_names_rank_1(job, *expected)
 
 
@@ -70,14 +91,17 @@ def test_a_c_program_that_others_need_is_named(c_program):
 
 def test_a_rank_that_has_done_its_share_is_a_success(c_program):
     needs.package("torch")
-    commands = [[LEAVE, library, "exit", "share"] for library in ("dlaunch", "mpi4py", "torch-dlaunch")]
-    commands += [[LEAVE, "mpi4py", "exit", "late"], [LEAVE, "dlaunch", "kill", "share"]]
+    cases = ["dlaunch kill share", "dlaunch exit two-calls", "mpi4py exit share", "mpi4py exit late"]
+    cases += ["mpi4py exit helped", "torch-dlaunch exit share", "torch-dlaunch exit timeout"]
+    commands = [[LEAVE, *case.split()] for case in cases]
     for job in side_by_side([*commands, [c_program, "finalize", "share"]]):
         assert job.returncode == 0, job.output
 
 
 def test_the_departure_is_the_reports_cause_and_can_be_restarted(tmp_path):
-    options = ["--nproc", 2, "--max-restarts", 1, "--report", tmp_path / "r.json"]
+    """With torch's heap, a rank that only polls keeps touching new pages."""
+    needs.package("torch")
+    options = ["--nproc", 2, "--max-restarts", 1, "--preload", "torch", "--report", tmp_path / "r.json"]
     run(*options, LEAVE, "dlaunch", "exit", "barrier", expect=1)
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["attempts"], report["cause"]["kind"], report["cause"]["rank"]) == (2, "exit", 1)
@@ -85,8 +109,9 @@ def test_the_departure_is_the_reports_cause_and_can_be_restarted(tmp_path):
 
 def test_across_hosts_every_node_gives_the_same_verdict(make_cluster, c_program):
     cluster = make_cluster(3)
+    cluster.throttle(cluster.hosts[0], cluster.hosts[2])
     commands = [
-        [LEAVE, "dlaunch", "kill", "nothing"],
+        [LEAVE, "mpi4py", "exit", "transfer"],
         [LEAVE, "dlaunch", "exit", "barrier"],
         [LEAVE, "mpi4py", "before", "barrier"],
         [c_program, "finalize", "barrier"],
