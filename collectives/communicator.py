@@ -12,7 +12,7 @@ from dlaunch.collectives.calls import collective
 from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.device_engines import DeviceEngines
-from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.errors import PeerRefused, UsageError
 from dlaunch.collectives.group import Group, complete_handles
 from dlaunch.collectives.group_factory import form_group, uninterrupted
 from dlaunch.collectives.operations import Operations
@@ -83,12 +83,22 @@ class Communicator(Operations):
             except self._host.errors as error:
                 raise self._group.failure("group", error) from None
 
-    @collective
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """A new communicator of the ranks that gave the same color, ordered by key, then by rank.
 
         Every rank calls this. One that passes `color=None` joins none, and gets None.
         """
+        formed: list[Communicator] = []
+        try:
+            return self._split(color, key, formed)
+        except BaseException as error:
+            self._group.abort_unless_in_step(error)
+            for part in formed:  # the other members have it
+                part._group.abort()
+            raise
+
+    @collective
+    def _split(self, color: int | None, key: int, formed: list[Communicator]) -> Communicator | None:
         choice: tuple[int | None, int] | str
         try:
             choice = None if color is None else integer(color, "color"), integer(key, "key")
@@ -104,21 +114,24 @@ class Communicator(Operations):
             self._parts.pop(number)[1].close()
         for other in choices:
             if isinstance(other, str):
-                raise UsageError(other)
+                raise (UsageError if other == choice else PeerRefused)(other)
         self._splits += 1
         members = sorted((other[1], rank) for rank, other in enumerate(choices) if other[0] == choice[0])
         world_ranks = None if color is None else tuple(self._group.ranks[rank] for _, rank in members)
-        if self.size == 1:
-            return self._form_part(world_ranks)
-        return uninterrupted(partial(self._form_part, world_ranks), _abort_part)
+        form = partial(self._form_part, world_ranks, formed)
+        return uninterrupted(form) if self.size > 1 else form()
 
-    def _form_part(self, world_ranks: Ranks | None) -> Communicator | None:
+    def _form_part(self, world_ranks: Ranks | None, formed: list[Communicator]) -> Communicator | None:
         self._host.barrier()  # past this, no rank is interrupted, so none waits for one that is
-        if world_ranks is None:
-            return None
-        made = self._registry.create(world_ranks, f"{self._group.name}/split-{self._splits}")
-        self._parts[self._splits] = weakref.ref(made), made._devices
-        return made
+        try:
+            if world_ranks is None:
+                return None
+            made = self._registry.create(world_ranks, f"{self._group.name}/split-{self._splits}")
+            self._parts[self._splits] = weakref.ref(made), made._devices
+            formed.append(made)
+            return made
+        finally:
+            self._host.barrier()  # or a rank that has gone on could abort one that is still in the first
 
     def close(self) -> None:
         """Release the communicator, on every member. Closing the world closes all. Exiting does it too."""
@@ -181,11 +194,6 @@ class Registry:
         for group in [group for group, owner in self._owners.items() if owner() is None]:
             del self._owners[group]
             group.host.close()
-
-
-def _abort_part(part: Communicator | None) -> None:
-    if part:
-        part._group.abort()
 
 
 def abort_subgroups(world: Communicator) -> None:

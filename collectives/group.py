@@ -35,7 +35,8 @@ R = TypeVar("R")
 
 # Peers queue these on their devices without a word to the host engine, so one that refuses may wait in vain.
 _QUEUED_AT_ONCE = ("all_reduce", "reduce", "reduce_scatter", "GradientSync")
-# How long such a rank waits before it aborts the group. So does one that was interrupted.
+# How long such a rank waits before it aborts the group. So does one that was interrupted,
+# or that refuses an asynchronous call, whose peers have gone on.
 REFUSAL_SECONDS = 10.0
 _OURS = (UsageError, CommunicationError, BootstrapTimeout)
 
@@ -188,7 +189,7 @@ class Group:
         timer = threading.Timer(REFUSAL_SECONDS, self.abort)
         try:
             on_device = name in _QUEUED_AT_ONCE and self.devices and self.devices.device != HOST
-            if on_device or not isinstance(fault, Exception):
+            if on_device or asynchronous or not isinstance(fault, Exception):
                 timer.start()
             with suppress(DlaunchError):  # the peers' errors say that; here the fault says more
                 if asynchronous:

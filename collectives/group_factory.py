@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from dlaunch.collectives.bootstrap.unified import GroupSpec
@@ -17,8 +15,6 @@ from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.topology import Topology
-from dlaunch.store.errors import DlaunchError
-from dlaunch.store.retry import BlockingCall
 
 if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
@@ -68,24 +64,38 @@ def form_group(
     return uninterrupted(connect, Group.abort)
 
 
-def uninterrupted(form: Callable[[], T], give_up: Callable[[T], object]) -> T:
+def uninterrupted(form: Callable[[], T], give_up: Callable[[T], object] = lambda _: None) -> T:
     """For steps in which the peers block where no abort can reach them. MPI must be running.
 
-    They run on a thread, since signal handlers do not. If one raises meanwhile, they are finished first.
+    They run on a thread, since signal handlers do not. If one raises meanwhile, they are finished first,
+    and `give_up` gets their result.
     """
     from dlaunch.collectives.engines.mpi import allows_threads
 
     if threading.current_thread() is not threading.main_thread() or not allows_threads():
         return form()
-    call = BlockingCall(form)
+    turn, results, errors = threading.Lock(), list[T](), list[Exception]()
+
+    def form_once() -> None:
+        with turn:
+            try:
+                if not results and not errors:
+                    results.append(form())
+            except Exception as error:
+                errors.append(error)
+
     try:
-        call.wait(math.inf)
+        thread = threading.Thread(target=form_once, name="dlaunch-group", daemon=True)
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors[0]
+        return results[0]
     except BaseException:
-        call.wait(math.inf)
-        with suppress(DlaunchError):
-            give_up(call.result())
+        form_once()  # whether or not the thread has begun
+        for result in results:
+            give_up(result)
         raise
-    return call.result()
 
 
 def _host_engine(

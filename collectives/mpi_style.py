@@ -2,124 +2,217 @@
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from dlaunch.collectives import mpi_calls, mpi_owner
 from dlaunch.collectives.arguments import integer
 from dlaunch.collectives.arrays.library import Array
-from dlaunch.collectives.arrays.staging import ArraySpec, Operand, Output, inspect
 from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.engines import checking
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.group import Group, group_of
+from dlaunch.collectives.group import group_of
+from dlaunch.collectives.group_factory import uninterrupted
+from dlaunch.collectives.mpi_buffers import Message, is_in_place, loaded_mpi
 from dlaunch.collectives.operations import Operations
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+_OMITTED: Any = object()
+
 
 class MPICommunicator:
-    """Wraps an mpi4py communicator or a dlaunch one. As in MPI, arrays count as flat, whatever their shape.
+    """Wraps an mpi4py communicator or a dlaunch one. As in MPI, arrays count as flat, in memory order.
 
     `total_bytes_transferred` is what this rank would send and receive if it dealt with each peer directly.
+    `src_array` and `dest_array` may also be given by mpi4py's names, `sendbuf` and `recvbuf`.
     """
 
     def __init__(self, comm: Communicator | MPI.Intracomm) -> None:
         self.comm = comm
         self.total_bytes_transferred = 0
-        self._operations: Operations
-        mpi = sys.modules.get("mpi4py.MPI")
+        self._attached: Operations | None = None
+        mpi = loaded_mpi()
         if isinstance(comm, Communicator):
-            self._operations = comm
+            self._rank, self._size = comm.rank, comm.size
         elif mpi and isinstance(comm, mpi.Intracomm) and comm:
-            from dlaunch.collectives.engines.mpi import MPIEngine
+            from dlaunch.collectives.mpi_wrapping import operations_on
 
-            self._operations = Operations(Group(MPIEngine(comm)))
+            self._rank, self._size = comm.Get_rank(), comm.Get_size()
+            self._attach = partial(operations_on, comm)  # a collective, so it waits for the first
+            mpi_owner.claim()
         else:
             raise UsageError(
                 f"expected dlaunch.init() or a live communicator like MPI.COMM_WORLD, not {comm!r}"
             )
 
     def Get_rank(self) -> int:
-        return self._operations.rank
+        return self._rank
 
     def Get_size(self) -> int:
-        return self._operations.size
+        return self._size
 
     def Barrier(self) -> None:
-        self._operations.barrier()
+        with self._call("barrier") as operations:
+            operations.barrier()
 
-    def Allreduce(self, src_array: Array, dest_array: Array, op: str | MPI.Op = "sum") -> None:
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi and src_array is mpi.IN_PLACE:
-            src_array = dest_array
-        self._transfer("all_reduce", src_array, dest_array, 1, 1, op=op)
-
-    def Allgather(self, src_array: Array, dest_array: Array) -> None:
-        self._transfer("all_gather", src_array, dest_array, 1, self.Get_size())
-
-    def Reduce_scatter(self, src_array: Array, dest_array: Array, op: str | MPI.Op = "sum") -> None:
-        """Each rank gets an equal block, as from MPI's Reduce_scatter_block."""
-        self._transfer("reduce_scatter", src_array, dest_array, self.Get_size(), 1, op=op)
-
-    def Split(self, *, key: int = 0, color: int | None = 0) -> MPICommunicator | None:
-        """Keywords only, since wrappers disagree on the order. None or MPI.UNDEFINED as color gives None."""
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi and color == mpi.UNDEFINED:
-            color = None
-        part: Any
-        if isinstance(self.comm, Communicator):
-            part = self.comm.split(color, key)
-        else:
-            assert mpi
-            if color is not None and integer(color, "color") < 0:
-                raise UsageError(f"MPI takes no negative color, such as {color}; None joins no group")
-            chosen = mpi.UNDEFINED if color is None else color
-            part = group_of(self._operations).run("split", self.comm.Split, chosen, integer(key, "key"))
-        return MPICommunicator(part) if part else None
-
-    def _transfer(
-        self, name: str, src: Array, dest: Array, src_blocks: int, dest_blocks: int, **options: str | MPI.Op
+    def Allreduce(
+        self,
+        src_array: Array = _OMITTED,
+        dest_array: Array = _OMITTED,
+        op: str | MPI.Op = "sum",
+        **named: Array,
     ) -> None:
+        with self._call("all_reduce") as operations:
+            if not named and (name := mpi_calls.plain_reduction(src_array, dest_array, op)):
+                operations.all_reduce(src_array.ravel(), name, out=dest_array.ravel())
+                self.total_bytes_transferred += 2 * src_array.nbytes * (self._size - 1)
+                return
+            with _checks(operations, "all_reduce"):
+                src, dest = _buffers(src_array, dest_array, named)
+                result = Message(dest, written=True)
+                source = result if is_in_place(src) else Message(src)
+                mpi_calls.check_count(result, source.count)
+                op = mpi_calls.checked_op(op, source, result)
+            if isinstance(op, str):
+                operations.all_reduce(source.array, op, out=result.array)
+            else:
+                arguments = mpi_calls.apart(source, result), result.for_mpi(), op
+                mpi_calls.by_mpi(
+                    operations, "all_reduce", mpi_calls.reduction(source, op), "Iallreduce", *arguments
+                )
+            self._finish(result, source.nbytes + result.nbytes)
+
+    def Allgather(self, src_array: Array = _OMITTED, dest_array: Array = _OMITTED, **named: Array) -> None:
+        with self._call("all_gather") as operations:
+            with _checks(operations, "all_gather"):
+                src, dest = _buffers(src_array, dest_array, named)
+                result = Message(dest, written=True, blocks=self._size)
+                source = None if is_in_place(src) else Message(src)
+                is_ours = mpi_calls.check_gather(source, result, self._size)
+            block = result.count // self._size
+            if is_ours:
+                own = source.array if source else result.array[self._rank * block :][:block]
+                operations.all_gather(own, out=result.array)
+            else:
+                arguments = (
+                    mpi_calls.apart(source, result) if source else loaded_mpi().IN_PLACE,
+                    result.for_mpi(block),
+                )
+                mpi_calls.by_mpi(operations, "all_gather", f"{result.nbytes} bytes", "Iallgather", *arguments)
+            self._finish(result, result.nbytes // self._size + result.nbytes)
+
+    def Reduce_scatter(
+        self,
+        src_array: Array = _OMITTED,
+        dest_array: Array = _OMITTED,
+        recvcounts: Sequence[int] | str | MPI.Op | None = None,
+        op: str | MPI.Op = "sum",
+        **named: Array,
+    ) -> None:
+        """Without `recvcounts`, whose place `op` may take, each rank gets what its destination holds."""
+        given: Any = recvcounts
+        if isinstance(given, (str, getattr(loaded_mpi(), "Op", str))):
+            given, op = None, given
+        with self._call("reduce_scatter") as operations:
+            with _checks(operations, "reduce_scatter"):
+                src, dest = _buffers(src_array, dest_array, named)
+                result = Message(dest, written=True)
+                source = result if is_in_place(src) else Message(src)
+                op = mpi_calls.checked_op(op, source, result)
+                source.check_device(group_of(operations), result)
+                counts = mpi_calls.given_counts(given, self._size)
+                if counts is None and source is result:
+                    counts = [source.count // self._size] * self._size
+            if counts is None:
+                own = np.where(np.arange(self._size) == self._rank, result.count, 0)
+                counts = operations.all_reduce(own).tolist()
+            with _checks(operations, "reduce_scatter"):
+                if source.count != sum(counts):
+                    raise UsageError(
+                        f"{source.count} elements do not divide into the ranks' blocks, {counts}"
+                    )
+                if source is not result:
+                    mpi_calls.check_count(result, counts[self._rank])
+            if isinstance(op, str):
+                piece = result.array[: counts[self._rank]]
+                mpi_calls.reduce_scatter(group_of(operations), source.array, piece, op, counts)
+            else:
+                arguments = mpi_calls.apart(source, result), result.for_mpi(counts[self._rank]), counts, op
+                terms = f"{mpi_calls.reduction(source, op)}, in blocks of {counts}"
+                mpi_calls.by_mpi(operations, "reduce_scatter", terms, "Ireduce_scatter", *arguments)
+            self._finish(result, source.nbytes + source.nbytes * counts[self._rank] // max(source.count, 1))
+
+    def Split(self, color: int | None = 0, key: int = 0) -> MPICommunicator | None:
+        """None or MPI.UNDEFINED as color gives None."""
+        comm, mpi = self.comm, loaded_mpi()
+        if mpi and isinstance(color, int | np.integer) and color == mpi.UNDEFINED:
+            color = None
+        if isinstance(comm, Communicator):
+            part = comm.split(color, key)
+            return MPICommunicator(part) if part else None
+        with self._call("split") as operations:
+            with _checks(operations, "split"):
+                if color is not None and integer(color, "color") < 0:
+                    raise UsageError(f"MPI takes no negative color, such as {color}; None joins no group")
+                if max(color or 0, abs(integer(key, "key"))) >= 2**31:
+                    raise UsageError(f"MPI takes a color and a key of 32 bits, not {color} and {key}")
+            group = group_of(operations)
+
+            def split() -> MPICommunicator | None:
+                checking.compare(group.host, "split()")
+                made: Any = comm.Split(mpi.UNDEFINED if color is None else color, key)
+                if not made:
+                    return None
+                part = MPICommunicator(made)
+                part._operations("split")  # now, so that an abort can reach its members
+                return part
+
+            def give_up(part: MPICommunicator | None) -> None:
+                if part:
+                    group_of(part._operations("split")).abort()
+
+            return group.run("split", uninterrupted, split, give_up)
+
+    def _operations(self, name: str) -> Operations:
+        if isinstance(self.comm, Communicator):
+            return self.comm
+        if self._attached is None:
+            self._attached = self._attach(name)
+        return self._attached
+
+    @contextmanager
+    def _call(self, name: str) -> Iterator[Operations]:
+        operations = self._operations(name)
         try:
-            if "op" in options:
-                options["op"] = _op_name(options["op"])
-            source = Operand(src)
-            library, _, spec = inspect(dest)
-            _check_sizes(source.spec, spec, src_blocks, dest_blocks)
-            result = Output(library, spec, dest)
-            if result.fault:
-                raise result.fault
-        except UsageError as fault:
-            if (group := group_of(self._operations)).checked:
-                group.compare(name, fault)
+            yield operations
+        except BaseException as error:
+            group_of(operations).abort_unless_in_step(error)
             raise
-        getattr(self._operations, name)(
-            source.library.reshape(source.buffer.owner, (source.buffer.count,)),
-            out=library.reshape(result.buffer.owner, (result.buffer.count,)),
-            **options,
-        )
+
+    def _finish(self, result: Message, nbytes: int) -> None:
         result.finish()
-        self.total_bytes_transferred += (source.buffer.nbytes + result.buffer.nbytes) * (self.Get_size() - 1)
+        self.total_bytes_transferred += nbytes * (self._size - 1)
 
 
-def _check_sizes(src: ArraySpec, dest: ArraySpec, src_blocks: int, dest_blocks: int) -> None:
-    if src.dtype != dest.dtype:
-        raise UsageError(f"the source is {src.dtype.name} but the destination is {dest.dtype.name}")
-    block, rest = divmod(src.elements, src_blocks)
-    if rest:
-        raise UsageError(
-            f"{src.elements} elements do not divide into {src_blocks} equal blocks; "
-            "a dlaunch communicator's reduce_scatter takes uneven lengths"
-        )
-    if dest.elements != block * dest_blocks:
-        raise UsageError(f"the destination must have {block * dest_blocks} elements, but has {dest.elements}")
+@contextmanager
+def _checks(operations: Operations, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as fault:
+        group_of(operations).refuse(name, fault)
 
 
-def _op_name(op: str | MPI.Op) -> str:
-    if isinstance(op, str):
-        return op
-    mpi = sys.modules.get("mpi4py.MPI")
-    for name in ("sum", "prod", "min", "max"):
-        if mpi and op == getattr(mpi, name.upper()):
-            return name
-    raise UsageError(f"op must be MPI.SUM, MPI.PROD, MPI.MIN, MPI.MAX or a name such as 'avg', not {op!r}")
+def _buffers(src: Array, dest: Array, named: dict[str, Array]) -> tuple[Array, Array]:
+    src = named.pop("sendbuf", src) if src is _OMITTED else src
+    dest = named.pop("recvbuf", dest) if dest is _OMITTED else dest
+    if named:
+        raise TypeError(f"unexpected or repeated keyword argument {next(iter(named))!r}")
+    if src is _OMITTED or dest is _OMITTED:
+        raise TypeError("this call takes a source and a destination")
+    return src, dest

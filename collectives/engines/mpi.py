@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from dlaunch.collectives.arrays.buffer import DTYPES, Buffer
-from dlaunch.collectives.engines.engine import OPS_BY_KIND, Abort, Engine, copy_on_host
+from dlaunch.collectives.arrays.buffer import Buffer
+from dlaunch.collectives.engines.engine import Abort, Engine, copy_on_host
 from dlaunch.collectives.engines.mpi_reduction import MPIReduction, Values, reduction
 from dlaunch.collectives.engines.mpi_requests import Requests
 from dlaunch.collectives.errors import CommunicationError
@@ -22,12 +22,6 @@ MAX_CALL_BYTES = 1 << 30
 _EXCHANGE_TAG, _FIRST_FREE_TAG = 1, 2  # 0 is for aborts
 _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 
-_REDUCTIONS = {
-    (np.dtype(dtype.name), op): reduction(dtype, op)
-    for dtype in DTYPES.values()
-    for op in OPS_BY_KIND[dtype.kind]
-    if dtype.name != "bfloat16"  # which NumPy lacks
-}
 # Asynchronous all-reduces that nobody waits for yet. MPI forbids two threads to use one request.
 _pending: dict[int, list[MPI.Request]] = {}
 _pending_lock = threading.RLock()  # a signal handler may wait while its thread holds this
@@ -83,12 +77,9 @@ class MPIEngine(Engine):
     def barrier(self) -> None:
         self.requests.run(self.comm.Ibarrier)
 
-    def prepare_all_reduce(self, x: Values, out: Values, op: str) -> Callable[[], None] | None:
-        """The transfer of `try_all_reduce`, if the arrays qualify."""
-        how = _REDUCTIONS.get((x.dtype, op))
-        if how is None or not 0 < x.size * how.wire.itemsize <= MAX_CALL_BYTES:
-            return None
-        if not out.flags.carray or out.dtype != x.dtype or out.shape != x.shape:
+    def prepare_all_reduce(self, x: Values, out: Values, how: MPIReduction) -> Callable[[], None] | None:
+        """The transfer of `try_all_reduce` into a contiguous `out` like `x`, if the arrays qualify."""
+        if x.size * how.wire.itemsize > MAX_CALL_BYTES:
             return None
         source: object = MPI.IN_PLACE
         if how.direct and x is not out:

@@ -21,6 +21,14 @@ Values = NDArray[Any]
 
 _OPS = {"sum": MPI.SUM, "avg": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _BOOL_OPS = {"sum": MPI.BOR, "max": MPI.BOR, "prod": MPI.BAND, "min": MPI.BAND}
+_UFUNCS: list[tuple[MPI.Op, np.ufunc]] = [
+    (MPI.SUM, np.add),
+    (MPI.PROD, np.multiply),
+    (MPI.MIN, np.minimum),
+    (MPI.MAX, np.maximum),
+    (MPI.BOR, np.bitwise_or),
+    (MPI.BAND, np.bitwise_and),
+]
 _BFLOAT16_NAN = 0x7FC0
 _SMALL_SUMS_SATURATE = MPI.get_vendor()[0] == "Open MPI"
 
@@ -44,6 +52,7 @@ class MPIReduction:
             self._magnitude = np.array(limits.max, self.wire)
             self._nan_key = limits.max if op == "max" else limits.min  # both are NaNs' keys
         self.op = (_BOOL_OPS if dtype.kind == "bool" else _OPS)[op]
+        self._fold = next(ufunc for its, ufunc in _UFUNCS if its == self.op).reduce
 
     def encode(self, values: Values) -> Values:
         """What MPI should read for `values`."""
@@ -60,6 +69,13 @@ class MPIReduction:
     def target(self, result: Values) -> Values:
         """Where MPI should write for `result`."""
         return result if self.direct else np.empty(result.size, self.wire)
+
+    def fold(self, rows: Values, result: Values) -> None:
+        """In MPI's place, from a row of encoded values for each rank."""
+        target = self.target(result).view(self.wire)
+        with np.errstate(all="ignore"):
+            self._fold(rows, 0, self.wire, target)
+        self.decode(target, result, len(rows))
 
     def decode(self, received: Values, result: Values, ranks: int) -> None:
         if self.direct and self._op_name != "avg":

@@ -9,7 +9,7 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import starmap
 from time import monotonic
@@ -27,6 +27,7 @@ _SLOW_TESTS = 3
 _SETTLE_SECONDS = 0.25
 
 Batch = list[MPI.Request]
+SCRATCH = object()  # as `memory`: the calls use none of the script's
 
 # MPI may use the memory of these until it ends, which is after Python does.
 _aborted: list[Requests] = []
@@ -39,16 +40,17 @@ class Requests:
         self._comm = comm
         self.epoch = 0  # tells this group from earlier ones that had its context
         self.aborted: Abort | None = None
-        self._under_way: dict[int, tuple[Batch, object]] = {}
+        self._aborted_at = 0.0
+        self._under_way: dict[int, tuple[Batch, object, object]] = {}
 
     def start(
-        self, post: Callable[..., MPI.Request], calls: Iterable[Sequence[Any]], memory: object = None
+        self, post: Callable[..., MPI.Request], calls: Sequence[Sequence[Any]], memory: object = None
     ) -> Batch:
         """Post each call. `memory` is what they use by its bare address."""
         if self.aborted:
             raise self.aborted.error()
         batch: Batch = []
-        self._under_way[id(batch)] = batch, memory
+        self._under_way[id(batch)] = batch, memory, calls  # not every request holds its buffers
         batch.extend(starmap(post, calls))  # all in C, so no signal handler can make us lose a request
         return batch
 
@@ -62,7 +64,7 @@ class Requests:
                     self.wait_until(request.Test, request)
         except BaseException:
             if self.aborted:
-                self._settle(batch)
+                self._settle()
             raise
         self._under_way.pop(id(batch), None)
 
@@ -111,17 +113,24 @@ class Requests:
             everyone = [(notice, rank, ABORT_TAG) for rank in range(self._comm.Get_size())]
             self.start(self._comm.Isend, everyone)
         self._hear(notice)
-        self._settle([request for batch, _ in list(self._under_way.values()) for request in batch])
+        self._settle()
 
     def _hear(self, notice: bytes | bytearray) -> None:
         epoch, *abort = _NOTICE.unpack(notice)
         if epoch == self.epoch and not self.aborted:
             _aborted.append(self)
+            self._aborted_at = monotonic()
             self.aborted = Abort(*abort)
 
-    def _settle(self, batch: Batch) -> None:
+    def _settle(self) -> None:
         """MPI cannot cancel a collective. One that can still end should, before its arrays are used again."""
-        deadline = monotonic() + _SETTLE_SECONDS
+        deadline = self._aborted_at + _SETTLE_SECONDS
+        batch = [
+            each
+            for part, memory, _ in list(self._under_way.values())
+            if memory is not SCRATCH
+            for each in part
+        ]
         with suppress(MPI.Exception):
             while not all(request.Get_status() for request in batch) and monotonic() < deadline:
                 os.sched_yield()

@@ -122,6 +122,8 @@ class GradientSync:
             own = BucketPlan(mode, bucket_bytes, [spec for _, _, spec in seen])
         except UsageError as fault:
             own = fault
+        except BaseException as fault:  # such as the error of the script's own generator
+            self._group.refuse("GradientSync", fault)
         self._plan = plan = agree(comm, own)
         self._fast_check = fast_check_for(plan.specs, [plain for _, plain, _ in seen])
         groups = plan.groups() if comm.size > 1 and not self._gathers else []

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import needs
-from support.jobs import ROOT, Job, run
+from support import needs, open_mpi
+from support.jobs import Job
 
 PROGRAMS = Path(__file__).parent / "programs"
 FLAG = "FLAGS_dynamic_static_unified_comm"
@@ -78,10 +78,5 @@ def test_the_job_exits_cleanly_without_close(finished, name):
 
 
 def test_the_mpi_engine_gives_the_same_answers_on_open_mpi(tmp_path):
-    python = Path(needs.side_python("openmpi"))
-    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm", "-n", 3]
-    program = [python, "-m", "mpi4py", PROGRAMS / "foreign_mpi.py", tmp_path]
-    job = run(
-        *options, *program, command=[python.with_name("mpiexec")], env={"PYTHONPATH": str(ROOT / "src")}
-    )
+    job = open_mpi.launch(3, "-m", "mpi4py", PROGRAMS / "foreign_mpi.py", tmp_path)
     assert job.stdout.count("Open MPI") == 3

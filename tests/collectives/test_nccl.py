@@ -88,6 +88,13 @@ def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_pat
     assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
 
 
+def test_a_refusal_raises_on_all_or_ends_the_rank_that_has_queued_the_call(stand_in):
+    done = run("--nproc", 2, PROGRAMS / "device_refusals.py", env=stand_in, expect=1)
+    assert done.stdout.count("in step") == 2, done.output
+    assert "a sum" not in done.stdout
+    assert "rank 1 refused a collective that this rank has queued" in done.stderr
+
+
 def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stand_in):
     job = PROGRAMS / "nccl_stall.py"
     done = run("--nproc", 3, "--stall-timeout", 1, job, env=stand_in, expect=124)

@@ -222,8 +222,7 @@ def check_mpi_style_calls_count_their_bytes(comm):
         assert half.total_bytes_transferred == 0
         assert half.Get_rank() == (n - 1 - comm.rank) // 2
         assert wrapped.Split(color=None) is None
-        with np.testing.assert_raises(TypeError):
-            wrapped.Split(0, 0)
+        assert wrapped.Split(0, -comm.rank).Get_rank() == n - 1 - comm.rank
 
 
 def check_closing_the_world_closes_all_and_init_makes_a_new_one(comm):

@@ -7,10 +7,8 @@ from harness import run_checks
 from kinds import NumPy
 from mpi4py import MPI
 
-from dlaunch.collectives.engines.mpi import MPIEngine
-from dlaunch.collectives.group import Group
-from dlaunch.collectives.operations import Operations
+from dlaunch.collectives.mpi_wrapping import operations_on
 
 checks = {name: check for name, check in vars(suite).items() if "groups" not in name}
-run_checks(checks, Operations(Group(MPIEngine(MPI.COMM_WORLD))), sys.argv[1], "numpy", NumPy())
+run_checks(checks, operations_on(MPI.COMM_WORLD, "suite"), sys.argv[1], "numpy", NumPy())
 print("passed on", MPI.get_vendor()[0])
