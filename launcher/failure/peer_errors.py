@@ -43,11 +43,13 @@ _GONE = re.compile(
     re.IGNORECASE,
 )
 _LATE = re.compile(
-    r"(?<!connection )timed out|(wait|socket|connect|operation|application|group's) ?timeout\b"
+    r"(?<!connection )timed out(?! or was interrupted)"  # that one refuses a second try
+    r"|(wait|socket|connect|operation|application|group's) ?timeout\b"
     r"|ExecutionTimeout|failed to pass monitoredBarrier|DEADLINE_EXCEEDED",
     re.IGNORECASE,
 )
 _PEER_INTERRUPTED = re.compile(r"rank \d+ was interrupted in a call")
+_HANDLES_CALL = re.compile(r"CommunicationError: (\w+) .*timed out after")
 _PRINTED_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n(?:\[rank\d+\]: )?    +(.*))?')
 _PRINTED_CALL = re.compile(r"OpType=(\w+)|has waited in torch's (\w+)")
 _PRINTED_GROUP = re.compile(r"\(the group has ranks ([\d, -]+)\)")
@@ -76,6 +78,9 @@ def in_exception(chain: Sequence[Mapping[str, Any]]) -> PeerError | None:
         if blame := _blame(link):
             stack, types = frames.build(link["stack"]), link["types"]
             call, limit = _call_in(stack), _limit_for(stack)
+            if call in ("wait", "monitored_barrier"):  # they take a timeout of their own
+                named = _HANDLES_CALL.search(link["message"])
+                call, limit = named[1] if named else call, _WAIT_LIMIT
             if _GROUP_TIMEOUT in types:
                 limit = _GROUP_LIMIT if limit == _WAIT_LIMIT else limit
             elif _STORE_TIMEOUT in types and limit == _WAIT_LIMIT:

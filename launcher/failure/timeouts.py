@@ -11,7 +11,7 @@ from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
 
 FRAMES_SHOWN = 4
-_GROUPS_SHOWN = 8
+_GROUPS_SHOWN, _SUSPECTS_NAMED = 8, 3
 _ALL_THERE = "Every rank had made the call: look for a slow or broken link, or for unequal numbers of calls."
 _ONE_ORDER = "All ranks of a group must make the same calls in the same order."
 
@@ -31,9 +31,14 @@ def explain(timeout: Failure, records: Sequence[Failure]) -> Failure:
         all_there = len(involved) > 1 and all(view.state == "waiting" for view in involved)
         return dataclasses.replace(timeout, hint=f"{_ALL_THERE} {timeout.hint}") if all_there else timeout
 
-    blamed = timeout
-    if awaited:
-        first = stalls.groups(awaited)[0]
+    blamed, suspects = timeout, stalls.groups(awaited)
+    if len(suspects) > 1 and not timeout.ranks:  # some of them may have no part in the call
+        names = [_whereabouts(group) for group in suspects[:_SUSPECTS_NAMED]]
+        names += ["another rank"] * (len(suspects) > _SUSPECTS_NAMED)
+        message = f"the others waited for {', or '.join(names)}, until {waiter.collective} timed out"
+        hint = timeout.hint
+    elif awaited:
+        first = suspects[0]
         blamed = next(record for record in records if record.rank == first[0].rank)
         message = f"the others waited for {_whereabouts(first)}, until {waiter.collective} timed out"
         hint = timeout.hint

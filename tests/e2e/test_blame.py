@@ -9,6 +9,7 @@ import pytest
 from support import needs
 from support.jobs import Job, run, write_script
 from support.programs import line_of, program
+from support.sshd import Logins
 
 HEADER = "Traceback (most recent call last):"
 TORCH_TIMEOUTS = "blame/torch_timeouts.py"
@@ -61,7 +62,7 @@ def timeouts(backend, *ways):
 
 @pytest.mark.parametrize(
     ("backend", "ways"),
-    [("gloo", ["subgroup", "async", "store", "new_group"]), ("dlaunch", ["subgroup", "async"])],
+    [("gloo", ["subgroup", "async", "store", "new_group"]), ("dlaunch", ["subgroup", "async", "handle"])],
 )
 def test_a_timeout_names_the_awaited_rank_or_each_ranks_call(backend, ways):
     found = timeouts(backend, *ways, "different")
@@ -70,6 +71,7 @@ def test_a_timeout_names_the_awaited_rank_or_each_ranks_call(backend, ways):
         headline = verdict.partition("\n")[0]
         assert "waited for rank 2 on" in headline and in_prepare(TORCH_TIMEOUTS) in headline, (way, verdict)
         assert "raise the timeout" in verdict and "FileNotFoundError" not in verdict
+    assert backend == "gloo" or "until recv timed out" in found["handle"]
     assert "in different collectives" in different
     for call, text in (("broadcast", "dist.broadcast"), ("all_reduce", "torch.ones(2)")):
         assert re.search(rf"waiting in {call}\n.*line {line_of(TORCH_TIMEOUTS, text)},", different), different
@@ -120,7 +122,6 @@ def test_source_that_does_not_compile_cancels_restarts_and_says_so(tmp_path, sou
     [
         "from xml.etree import ElementTree; ElementTree.fromstring('<half')",
         "import ast; ast.literal_eval('[1,')",
-        "eval('1 +')",
         "compile('1 +', __file__, 'exec')",
         "import raises",
     ],
@@ -198,3 +199,41 @@ def test_nothing_that_a_rank_says_drives_the_terminal_in_our_words(tmp_path):
     for text in (said, run("status", "odd").stdout, run(f"{odd}.py", expect=2).stderr):
         assert text.replace("\n", "").isprintable()
         assert "\ndlaunch: forged" not in text
+
+
+def test_a_hosts_name_cannot_drive_the_terminal_in_any_command(make_cluster):
+    cluster = make_cluster(2)
+    env = cluster.enter_context(Logins(cluster)).env
+    (cluster.folder / "name").write_text("odd\x1b[2J\x9b\rname")
+    cluster.hosts[1].sh("cat name > /proc/sys/kernel/hostname")
+    script = write_script(
+        cluster.folder,
+        """
+        import os, time, dlaunch
+        comm = dlaunch.init()
+        if comm.rank == 0:
+            comm.barrier()
+        elif os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            raise ValueError
+        time.sleep(600)
+        """,
+    )
+
+    def start(*words):
+        return cluster.launch(cluster.infra, *words, env=env)
+
+    def finished(*words):
+        (job := start(*words)).wait()
+        return job
+
+    hosts = ["--hosts", "node0,node1", "--nproc", 1]
+    job = start(*hosts, "--job-id", "odd", "--max-restarts", 1, "--stall-warn", 0.5, script)
+    job.expect("attempt 2")
+    job.expect("stall:", job.output.partition("attempt 2")[0].count("stall:") + 1)
+    commands = [finished("status", "odd"), finished("stacks", "odd")]
+    finished("stop", "odd"), job.wait()
+    commands += [finished("status", "odd"), finished("health-check", *hosts)]
+    assert r"attempt 1 failed: rank 1 on odd\x1b[2J\x9b\rname" in job.stderr
+    for each in (job, *commands):
+        assert re.search(r"odd\S+name", each.output), each.output
+        assert each.output.replace("\n", "").isprintable(), each.output

@@ -40,6 +40,7 @@ def raised(kind, text, file=SCRIPT, native=True, peers=()):
         (OURS, "all_reduce failed. MPI says: Connection reset by remote peer", SCRIPT, "peer-gone"),
         (OURS, "rank 1 was interrupted in a call, or could not finish it", SCRIPT, "victim"),
         (OURS, "all_reduce timed out after 3 s", SCRIPT, "timed-out"),
+        (OURS, "an earlier recv with this tag timed out or was interrupted", SCRIPT, "cause"),
         (OURS, "all_reduce failed. MPI says: Message truncated", SCRIPT, "cause"),
         ("mpi4py.MPI.Exception", "Invalid rank", SCRIPT, "cause"),
         ("builtins.TypeError", "got an unexpected keyword argument 'timeout'", C10D, "cause"),
@@ -100,6 +101,13 @@ def test_a_timeout_blames_only_ranks_that_the_call_involved():
     crash = Failure("signal", "was killed by SIGSEGV", 139)
     assert judged(crash, late(), found_in("prepare")).rank == 0
     assert judged(late(), crash, found_in("prepare")).rank == 2
+
+
+def test_a_timeout_of_an_unknown_group_picks_none_of_several_absent_ranks():
+    late = raised("builtins.RuntimeError", "Timed out waiting 1ms", C10D)
+    cause = judged(found_in("evaluate"), late, found_in("prepare"))
+    assert cause.rank == 1
+    assert f"rank 0 on n0, at {SCRIPT}:8 in evaluate, or rank 2 on n2, at {SCRIPT}:7" in cause.message
 
 
 @pytest.mark.parametrize("control", "\x00\x07\x08\r\n\x1b\x7f\x85\x9b\u200f\u2028\u202e\u2066\udcff")

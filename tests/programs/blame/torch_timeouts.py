@@ -47,6 +47,8 @@ elif way == "subgroup" and rank == 0:
     unrelated_work()
 elif way == "async":
     dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+elif way == "handle":
+    dist.irecv(torch.ones(1), last).wait(SHORT)
 elif way == "store":
     dist.distributed_c10d._get_default_store().wait(["ready"], SHORT)
 elif way == "new_group":
