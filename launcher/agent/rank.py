@@ -110,7 +110,9 @@ class Rank:
 
     def found_at(self, view: RankView) -> None:
         """Where it is, or the exception that it is in the middle of, may explain why its peers fail."""
-        if self.is_running and view.state != "finishing":
+        if self.status != 0 and (ending := classify.giving_up(view, self._last_lines())):
+            self._post(supervisor.RankSuspected(self.number, self._as_own(ending)))
+        elif self.is_running and view.state != "finishing":
             for record in classify.observed(view, self.monitor.handling if self.monitor else None):
                 self._post(supervisor.RankSuspected(self.number, self._as_own(record)))
 

@@ -114,6 +114,14 @@ def cut_short(ranks: Iterable[int]) -> Failure:
     return Failure("stopped", "killed when the grace ended", 0, blame="cut-short", ranks=tuple(ranks))
 
 
+def giving_up(view: RankView, tail: Sequence[str]) -> Failure | None:
+    """Of a rank that its own watchdog is ending. It shows no stack any more, but it was in the call."""
+    error = None if view.stack else peer_errors.in_output(tail[-_LAST_WORDS:], tail)
+    if error is None or error.blame != "timed-out":
+        return None
+    return dataclasses.replace(_judged(Failure("stall", "was observed", 1), error), blame="observed")
+
+
 def observed(view: RankView, handling: Mapping[str, Any] | None) -> list[Failure]:
     """Of a running rank, while others fail for want of a peer. It may be handling an exception."""
     place = frames.place(view.stack)

@@ -11,14 +11,13 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
-import dlaunch
 from dlaunch import collectives, launcher, store
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.views import Frame
 
 _HOOKS = os.path.join(launcher.__path__[0], "child", "")
 _RUNNERS = (f"{_HOOKS}runner.py", os.path.join(launcher.__path__[0], "api", ""))
-_OWN_FOLDERS = [package.__path__[0] for package in (dlaunch, collectives, launcher, store)]
+_OWN_FOLDERS = [package.__path__[0] for package in (sys.modules["dlaunch"], collectives, launcher, store)]
 _OURS = "|".join(f"^{re.escape(folder)}/" for folder in _OWN_FOLDERS)
 _BENEATH = re.compile(rf"{_OURS}|/lib/python3[.\d]*/(?!.*-packages/)")
 _LIBRARY = re.compile(rf"-packages/|/lib/python3[.\d]*/|^<frozen |{_OURS}")

@@ -103,6 +103,19 @@ def test_a_timeout_blames_only_ranks_that_the_call_involved():
     assert judged(late(), crash, found_in("prepare")).rank == 2
 
 
+def test_a_rank_that_is_ending_by_its_own_timeout_was_not_awaited():
+    def words(call, line):
+        return [
+            f"dlaunch: rank 0 has waited in torch's {call} for the group's timeout of 1 s: "
+            f"a peer has not made the call at {SCRIPT}:{line}"
+        ]
+
+    first = classify.from_status(1, words("broadcast", 3), [])
+    ending = classify.giving_up(RankView(1, "", 1, "running"), words("all_reduce", 5))
+    assert "in different collectives" in judged(first, ending).message
+    assert classify.giving_up(found_in("prepare").view, words("all_reduce", 5)) is None
+
+
 def test_a_timeout_of_an_unknown_group_picks_none_of_several_absent_ranks():
     late = raised("builtins.RuntimeError", "Timed out waiting 1ms", C10D)
     cause = judged(found_in("evaluate"), late, found_in("prepare"))
