@@ -126,6 +126,10 @@ def _peers(error: BaseException, steps: list[TracebackType]) -> list[int | str]:
     """The ranks that the failed call involved, or whatever else it waited for. Empty if unknown."""
     if type(error).__module__.startswith("dlaunch.") and hasattr(error, "missing"):
         return list(error.missing)
+    for step in steps:
+        is_backend = str(step.tb_frame.f_globals.get("__name__")).startswith("dlaunch.torch.")
+        if is_backend and (peers := getattr(step.tb_frame.f_locals.get("self"), "peers", None)):
+            return list(peers)  # a handle's
     call = next((step.tb_frame for step in steps if step.tb_frame.f_globals.get("__name__") == _C10D), None)
     if call is None:
         return []

@@ -62,7 +62,10 @@ def timeouts(backend, *ways):
 
 @pytest.mark.parametrize(
     ("backend", "ways"),
-    [("gloo", ["subgroup", "async", "store", "new_group"]), ("dlaunch", ["subgroup", "async", "handle"])],
+    [
+        ("gloo", ["subgroup", "async", "store", "new_group"]),
+        ("dlaunch", ["subgroup", "async", "handle", "subgroup-handle"]),
+    ],
 )
 def test_a_timeout_names_the_awaited_rank_or_each_ranks_call(backend, ways):
     found = timeouts(backend, *ways, "different")
@@ -70,6 +73,7 @@ def test_a_timeout_names_the_awaited_rank_or_each_ranks_call(backend, ways):
     for way, verdict in found.items():
         headline = verdict.partition("\n")[0]
         assert "waited for rank 2 on" in headline and in_prepare(TORCH_TIMEOUTS) in headline, (way, verdict)
+        assert "unrelated_work" not in verdict
         assert "raise the timeout" in verdict and "FileNotFoundError" not in verdict
     assert backend == "gloo" or "until recv timed out" in found["handle"]
     assert "in different collectives" in different

@@ -82,6 +82,11 @@ class MessageWork(Work):
                 "counts. Wait for its handle again, or use another tag or a new group"
             )
 
+    @property
+    def peers(self) -> tuple[int, ...]:
+        """In the job, for the verdict on a timeout."""
+        return self._group.ranks if self._peer is None else (self._group.ranks[self._peer],)
+
     def is_completed(self) -> bool:
         if os.getpid() != _PID:
             self._group.check_usable()

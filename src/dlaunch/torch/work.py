@@ -47,8 +47,11 @@ class Work(dist.Work):  # type: ignore[misc]
 class QueuedWork(Work):
     """Of a call that runs on its group's thread."""
 
-    def __init__(self, name: str, results: Sequence[torch.Tensor], timeout: float | None = None) -> None:
+    def __init__(
+        self, name: str, results: Sequence[torch.Tensor], peers: Sequence[int], timeout: float | None = None
+    ) -> None:
         super().__init__(results)
+        self.peers = peers  # in the job, for the verdict on a timeout
         self.name, self.timeout = name, timeout  # the call's own, for a wait that has none
         self.called_at = call_site()  # for a stall report
         self.given_up = False  # a wait for it has timed out

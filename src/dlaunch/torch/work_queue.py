@@ -53,7 +53,8 @@ class WorkQueue:
         if self._is_next(block and timeout is None):
             self._watched(name, threading.get_ident(), self._perform, name, call)
             return Work(call.results)
-        work = self._enqueue(QueuedWork(name, call.results, timeout), partial(self._perform, name, call))
+        work = QueuedWork(name, call.results, self._group.ranks, timeout)
+        self._enqueue(work, partial(self._perform, name, call))
         if block:
             work.wait()
         return work
@@ -64,7 +65,7 @@ class WorkQueue:
         if self._is_next(block):
             self._watched(name, threading.get_ident(), self._group.refuse, name, fault)
         else:
-            self._enqueue(QueuedWork(name, []), partial(self._group.refuse, name, UsageError(fault)))
+            self._enqueue(QueuedWork(name, [], ()), partial(self._group.refuse, name, UsageError(fault)))
         raise fault
 
     def set_timeout(self, timeout: float) -> None:

@@ -32,7 +32,7 @@ if backend == "dlaunch":
 way = ways[int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
 dist.init_process_group(backend)
 rank, last = dist.get_rank(), dist.get_world_size() - 1
-group = impatient_group([1, last] if way == "subgroup" else None)
+group = impatient_group([1, last] if way.startswith("subgroup") else None)
 dist.barrier()
 if way == "different":
     other = impatient_group()
@@ -43,10 +43,13 @@ elif rank == last:
         open("no-checkpoint-yet").close()
     except FileNotFoundError:
         prepare()
-elif way == "subgroup" and rank == 0:
+elif way in ("subgroup", "subgroup-handle", "handle") and rank == 0:
     unrelated_work()
 elif way == "async":
     dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+elif way == "subgroup-handle":
+    group.set_timeout(600 * SHORT)
+    dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(SHORT)
 elif way == "handle":
     dist.irecv(torch.ones(1), last).wait(SHORT)
 elif way == "store":
