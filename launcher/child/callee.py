@@ -161,7 +161,9 @@ def _after(step: dis.Instruction, stack: list[Expression], *, jump: bool) -> lis
     elif name == "PUSH_NULL":
         results = [_NULL]
     elif name == "LOAD_GLOBAL":
-        results = [("global", value)] * effect
+        results = [("global", value)]
+        if effect == 2:
+            results.insert(0 if sys.version_info < (3, 13) else 1, _NULL)
     elif name in ("LOAD_ATTR", "LOAD_METHOD"):
         results = [("attr", last, value)] * (effect + 1)
     elif name == "STORE_FAST_LOAD_FAST":

@@ -31,18 +31,19 @@ def test_what_only_reads_like_a_collective_is_no_stall():
 
 
 def test_a_wait_in_mpi_is_found_however_it_is_spelled():
-    report = stall_report(7, program("stalls/mpi_waits.py"))
+    report = stall_report(8, program("stalls/mpi_waits.py"))
     calls = {
         "Barrier": "meet()",
         "bcast": "].bcast",
         "recv": "().recv",
         "wait": "each.wait",
         "Recv": "take(*",
+        "Probe": ".Probe(",
     }
     for rank, (call, text) in enumerate([*calls.items(), ("all_reduce", "started.wait")], 1):
         line = line_of("stalls/mpi_waits.py", text)
         assert re.match(rf"waiting in {call}\b.*(:|line ){line}\b", block_of(report, rank), re.DOTALL), report
-    assert f"mpi_waits.py:{line_of('stalls/mpi_waits.py', 'async_op')}" in block_of(report, 6)
+    assert f"mpi_waits.py:{line_of('stalls/mpi_waits.py', 'async_op')}" in block_of(report, 7)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "dlaunch"])

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from time import sleep as barrier
 
 import torch
@@ -59,11 +59,17 @@ def future():
     result.wait()
 
 
+def all_reduce():
+    items = queue.Queue()
+    later(items.put, 1)
+    items.get()
+
+
 def listener():
     """Only another thread waits for a message."""
     got = queue.Queue()
     threading.Thread(target=lambda: got.put(comm.recv(0))).start()
-    time.sleep(SECONDS)
+    ThreadPoolExecutor().submit(all_reduce).result()
     return got
 
 

@@ -6,6 +6,7 @@ import types
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.MPI import COMM_WORLD
 
 import dlaunch
 
@@ -44,4 +45,8 @@ def handle():
     started.wait()
 
 
-[functools.partial(time.sleep, 600), alias, lookup, result, request, partial, handle][world.rank]()
+def imported():
+    COMM_WORLD.Probe(0)
+
+
+[functools.partial(time.sleep, 600), alias, lookup, result, request, partial, imported, handle][world.rank]()
