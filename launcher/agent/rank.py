@@ -41,7 +41,7 @@ class Rank:
         self.pid = 0
         self.status: int | None = None  # an exit code, or minus a signal's number
         self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
-        self._is_on_console = self._prints_traceback = False
+        self._is_on_console = self._prints_traceback = self._has_succeeded = False
 
     @property
     def is_running(self) -> bool:
@@ -83,6 +83,8 @@ class Rank:
     def exited(self, status: int) -> None:
         if self.monitor:
             self.monitor.drain()
+        if status > 0 and self._has_only_failed_to_finalize():
+            status = 0
         self.status, failure = status, None
         if status:
             stack = self.monitor.crash_stack() if self.monitor else []
@@ -90,8 +92,18 @@ class Rank:
         self._post(supervisor.RankExited(self.number, failure))
 
     def aborted(self, code: int) -> None:
+        if self._has_only_failed_to_finalize():
+            return
         failure = self._explain(classify.from_abort(code, self._last_lines()))
         self._post(supervisor.RankReported(self.number, failure, script_ended=False))
+
+    def _has_only_failed_to_finalize(self) -> bool:
+        """After the script has succeeded. Across hosts MPICH aborts there if a peer took `os._exit(0)`."""
+        if not self.monitor:
+            return False
+        self.monitor.drain()
+        is_done = self._has_succeeded and self.monitor.has_retired
+        return is_done and any("MPI_Finalize failed" in line for line in self._last_lines())
 
     def _reported(self, report: ChildMessage) -> None:
         if report["event"] == "exit-handlers-ran":
@@ -99,8 +111,8 @@ class Rank:
             return
         if report.get("prints") and self._is_on_console:
             self._expect_traceback(report["traceback"])
-        failure = None
-        if report["event"] != "finished":
+        failure, self._has_succeeded = None, report["event"] == "finished"
+        if not self._has_succeeded:
             failure = self._explain(classify.from_report(report, self._last_lines()))
         self._post(supervisor.RankReported(self.number, failure, saving=report.get("saving", False)))
 

@@ -112,11 +112,12 @@ def test_across_hosts_every_node_gives_the_same_verdict(make_cluster, c_program)
     cluster.throttle(cluster.hosts[0], cluster.hosts[2])
     commands = [
         [LEAVE, "mpi4py", "exit", "transfer"],
+        [LEAVE, "dlaunch", "kill", "nothing"],  # the others' MPI_Finalize then fails
         [LEAVE, "dlaunch", "exit", "barrier"],
         [LEAVE, "mpi4py", "before", "barrier"],
         [c_program, "finalize", "barrier"],
     ]
-    healthy, *failing = [
+    slow, abrupt, *failing = [
         [
             cluster.launch(
                 host, "--nnodes", 3, "--node-rank", number, "--store", f"tcp://node0:{port}", *command
@@ -125,7 +126,8 @@ def test_across_hosts_every_node_gives_the_same_verdict(make_cluster, c_program)
         ]
         for port, command in enumerate(commands, 29400)
     ]
-    assert [node.wait() for node in healthy] == [0, 0, 0], healthy[0].output
+    for healthy in (slow, abrupt):
+        assert [node.wait() for node in healthy] == [0, 0, 0], healthy[0].output
     for nodes, call in zip(failing, ["barrier", "MPI_Init", "an MPI call"], strict=True):
         for node in nodes:
             node.wait()
