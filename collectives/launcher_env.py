@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from dlaunch.collectives import mpi_owner
 from dlaunch.collectives.environment import STORE_URL
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, parse_counts
@@ -24,6 +25,7 @@ class Launcher(NamedTuple):
     marks: tuple[str, ...] = ()  # others that tell one of its jobs from another
 
     def identity(self, variables: Mapping[str, str]) -> tuple[str | None, ...]:
+        variables = mpi_owner.as_launched(variables)
         return tuple(variables.get(name) for name in (self.rank, self.size, *self.marks))
 
 

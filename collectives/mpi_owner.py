@@ -14,7 +14,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from typing import Any
 
 _DESCRIPTOR = "PMI_FD"
@@ -52,6 +52,11 @@ def is_child() -> bool:
         return _is_worker() or not stat.S_ISSOCK(os.fstat(int(_OUR_DESCRIPTOR)).st_mode)
     except OSError:
         return True
+
+
+def as_launched(variables: Mapping[str, str]) -> Mapping[str, str]:
+    """With the descriptor put back, since its absence would pass for the work of another launcher."""
+    return {_DESCRIPTOR: _OUR_DESCRIPTOR, **variables} if _OWNER in variables else variables
 
 
 def _is_worker() -> bool:

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 
 import dlaunch
+from dlaunch.collectives.launcher_env import find_launcher
 
 
 def mpi_size():
@@ -40,6 +41,7 @@ if is_first:
         if "runner" in sys.argv:  # without it, the first process to start MPI is taken for the rank
             print("a worker's world has", pool.apply(mpi_size))
 comm, state = dlaunch.init(), dlaunch.State({"x": np.ones(1)})
+assert find_launcher() is None, "starting MPI has changed who seems to have launched the rank"
 wrapped = dlaunch.MPICommunicator(sys.modules["mpi4py.MPI"].COMM_WORLD)
 handle = comm.all_reduce(np.ones(1), async_op=True)
 if is_first:
