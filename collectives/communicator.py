@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -108,7 +109,8 @@ class Communicator(Operations):
         dropped = [number for number, (part, _) in self._parts.items() if part() is None]
         held = [number for number, (_, devices) in self._parts.items() if devices.connected]
         held = [number for number in held if number not in dropped]
-        choices, held_by_rank = zip(*self._all_gather_object((choice, held)), strict=True)
+        # Not by all_gather_object, which takes an interruption after its transfer to be harmless.
+        choices, held_by_rank = zip(*map(pickle.loads, self._all_gather_pickles((choice, held))), strict=True)
         # A vendor's destroy may wait for the other members, so it comes when all have dropped the part.
         for number in sorted(set(dropped).difference(*held_by_rank)):
             self._parts.pop(number)[1].close()

@@ -275,13 +275,13 @@ class Operations:
     @collective
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Copies of every rank's picklable object, in rank order."""
-        return self._all_gather_object(obj)
-
-    def _all_gather_object(self, obj: Any) -> list[Any]:
-        data, specs = self._all_gather(partial(_pickled, obj))
-        pieces = np.split(data, np.cumsum(_counts(specs[:-1]), dtype=int))
+        pickles = self._all_gather_pickles(obj)
         with harmless():
-            return [pickle.loads(piece.data) for piece in pieces]
+            return [pickle.loads(data) for data in pickles]
+
+    def _all_gather_pickles(self, obj: Any) -> list[memoryview]:
+        data, specs = self._all_gather(partial(_pickled, obj))
+        return [piece.data for piece in np.split(data, np.cumsum(_counts(specs[:-1]), dtype=int))]
 
     def _operand(self, x: Array, axis: int | None = None, *, scalar_as_row: bool = False) -> Operand:
         operand = Operand(x, axis, scalar_as_row=scalar_as_row)

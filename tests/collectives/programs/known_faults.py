@@ -2,7 +2,8 @@
 
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import numpy as np
 from harness import refused
@@ -95,6 +96,13 @@ def an_interrupted_wait_gives_the_sum_or_raises():
     part.close()
 
 
+def a_split_that_is_interrupted_between_its_transfers_leaves_nobody_waiting():
+    part = world.split(0)
+    with mock.patch("pickle.loads", side_effect=KeyboardInterrupt) if rank else nullcontext():
+        np.testing.assert_raises([dlaunch.DlaunchError, KeyboardInterrupt][rank], part.split, 0)
+    part.close()
+
+
 def no_message_outlives_its_group():
     for number in range(4):
         part = world.split(0)
@@ -120,6 +128,7 @@ the_scripts_own_error_in_a_gradient_sync_raises_on_both()
 an_interrupted_recv_loses_nothing()
 after_an_interrupted_collective_both_refuse()
 an_interrupted_wait_gives_the_sum_or_raises()
+a_split_that_is_interrupted_between_its_transfers_leaves_nobody_waiting()
 no_message_outlives_its_group()
 ranks_that_differ_in_a_size_both_raise()
 print("in step", "shared memory" in repr(world))
