@@ -10,8 +10,10 @@ from dlaunch.collectives.device.nvidia import NVIDIA
 from support import needs
 from support.devices import MASKS
 from support.hosts import Cluster
+from support.redis import PASSWORD, RedisServer
+from support.slurm import Slurm
 
-collect_ignore = ["programs"]
+collect_ignore = ["programs", "differential/scripts"]
 
 USERS_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -104,3 +106,31 @@ def make_cluster(tmp_path):
     """`make_cluster(3)` gives three pretend hosts, whose commands run in `tmp_path`."""
     with contextlib.ExitStack() as stack:
         yield lambda size: stack.enter_context(Cluster(size, tmp_path))
+
+
+@pytest.fixture(scope="module")
+def two_hosts(tmp_path_factory):
+    """A cluster that the tests of one file share."""
+    with Cluster(2, tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def _slurm_daemons(two_hosts):
+    with Slurm(two_hosts) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm(_slurm_daemons):
+    """A Slurm on `two_hosts`, with an empty queue."""
+    yield _slurm_daemons
+    _slurm_daemons.cancel_all()
+
+
+@pytest.fixture
+def redis(tmp_path):
+    """A Redis on loopback, in which the test's jobs must leave nothing for ever."""
+    with RedisServer(tmp_path, password=PASSWORD) as server:
+        yield server
+        assert server.keys_without_expiry() == []
