@@ -61,6 +61,20 @@ def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> No
         context.exit()
 
 
+class _RunCommand(click.Command):
+    foreign: TypedFlags
+
+    def joining_pairs(self, arguments: list[str]) -> list[str]:
+        if not self.foreign:
+            return arguments
+        from dlaunch.launcher.cli.dialects import reading
+
+        return reading.joining_pairs(arguments, self.foreign)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, self.joining_pairs(args))
+
+
 def run_command(arguments: list[str]) -> click.Command:
     """It also understands whatever flags of other launchers `arguments` hold."""
     width = max(map(len, SUBCOMMANDS))
@@ -82,7 +96,7 @@ def run_command(arguments: list[str]) -> click.Command:
         except click.UsageError as error:
             return _refusing(error.message)
         parameters = reading.passing_over(parameters, foreign)
-    return click.Command(
+    command = _RunCommand(
         "dlaunch",
         {"allow_interspersed_args": False},
         functools.partial(_run, foreign),
@@ -90,6 +104,8 @@ def run_command(arguments: list[str]) -> click.Command:
         f"{_ABOUT}\n\b\nCommands:{listing}",
         no_args_is_help=True,
     )
+    command.foreign = foreign or ()
+    return command
 
 
 def _refusing(message: str) -> click.Command:
@@ -152,7 +168,8 @@ def main() -> None:
     if sys.platform == "win32":
         sys.exit("dlaunch: Windows is not supported; run it under WSL")
     command, name, arguments = _choose(sys.argv[1:])
-    redact.leave_command_line(command, arguments)
+    as_parsed = command.joining_pairs(arguments) if isinstance(command, _RunCommand) else arguments
+    redact.leave_command_line(command, arguments, as_parsed)
     settings: dict[str, Any] = {"help_option_names": options.HELP, "max_content_width": 110}
     try:
         if os.environ.get(_COMPLETE):

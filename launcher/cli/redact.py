@@ -13,12 +13,13 @@ from dlaunch.launcher.config.redaction import masked as masked
 _OPTION, _VARIABLE = "--store", "DLAUNCH_STORE"
 
 
-def leave_command_line(command: click.Command, arguments: Sequence[str]) -> None:
+def leave_command_line(command: click.Command, arguments: Sequence[str], as_parsed: Sequence[str]) -> None:
     """If `--store` holds a password, start again with the URL in the environment, which is private.
 
-    `arguments` are those of `command`, and the end of `sys.argv`. The process keeps its id.
+    `arguments` are those of `command`, and the end of `sys.argv`; `as_parsed` says the same as click reads it.
+    The process keeps its id.
     """
-    others, urls = _without_store(command, arguments)
+    others, urls = _without_store(command, as_parsed)
     if not any("@" in url for url in urls):
         return
     ours = sys.argv[1:]

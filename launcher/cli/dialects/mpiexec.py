@@ -35,14 +35,11 @@ _ADVICE = {
 _INSTEAD = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 
 
-def refuse(word: str) -> None:
-    """Raises if the word is one of mpiexec's flags, which take one dash or two."""
-    if advice := _INSTEAD.get(word.lstrip("-")):
-        raise click.UsageError(f"mpiexec's {word} is not supported: {advice}")
-
-
 def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     """It counts the ranks of the whole job, where --nproc counts those of a node."""
+    for name in flags:
+        if name in _INSTEAD:
+            flags[name].refuse(_INSTEAD[name])
     given = flags["n"]
     total, slots = given.number(1), _slots(request, given)
     unknown, left = slots.count(None), total - sum(filter(None, slots))
@@ -78,4 +75,9 @@ def _slurm_nodes() -> int:
     return len(allocation.hosts) if allocation else 1
 
 
-DIALECT = Dialect("mpiexec", (Flag("n", ("-n", "-np", "--np", "--n")),), translate, mixes=True)
+_FLAGS = (
+    Flag("n", ("-n", "-np", "--np", "--n")),
+    Flag("host", ("-H", "-host", "--host", "-hosts")),
+    Flag("genv", ("-genv", "-env"), takes_pair=True),
+)
+DIALECT = Dialect("mpiexec", _FLAGS, translate, mixes=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import click
 from click.core import ParameterSource
@@ -45,7 +46,10 @@ def scan(parameters: Sequence[click.Parameter], arguments: Sequence[str]) -> Typ
         if flag := _identify(name, own):
             if flag.takes_value and not equals:
                 value = next(words, "")
-            typed.append((flag, ForeignArg(name, value.strip())))
+            if flag.takes_pair and not equals and "=" not in value:
+                value += "=" + next(words, "")
+            # In NAME=VALUE, spaces are part of the value.
+            typed.append((flag, ForeignArg(name, value if "=" in value else value.strip())))
         elif not dialects.joins_own_options(word, own):
             break
     return typed
@@ -54,7 +58,6 @@ def scan(parameters: Sequence[click.Parameter], arguments: Sequence[str]) -> Typ
 def _identify(name: str, own: Collection[str]) -> Flag | None:
     if flag := _BY_SPELLING.get(name):
         return flag
-    mpiexec.refuse(name)
     meanings = _expansions(name, own)
     if len(meanings) > 1:
         choices = ", ".join(flag.spellings[0] for flag in meanings)
@@ -91,6 +94,18 @@ def passing_over(parameters: Sequence[click.Parameter], typed: TypedFlags) -> li
     return extended
 
 
+def joining_pairs(arguments: Sequence[str], typed: TypedFlags) -> list[str]:
+    """With each NAME VALUE as one word, since click gives a flag the same number of words every time."""
+    words = list(arguments)
+    for given in (given for flag, given in typed if flag.takes_pair):
+        apart = [given.source, *given.value.split("=", 1)]
+        for start in range(len(words)):
+            if words[start : start + 3] == apart:
+                words[start + 1 : start + 3] = [given.value]
+                break
+    return words
+
+
 def translate(
     request: LaunchRequest, typed: TypedFlags, context: click.Context
 ) -> tuple[LaunchRequest, list[str]]:
@@ -112,9 +127,8 @@ def translate(
 
 def _by_dialect(typed: TypedFlags) -> list[tuple[Dialect, ForeignArgs]]:
     """The one launcher that the line was written for, and then any whose flags mix with it."""
-    found = {each: {flag.name: given for flag, given in typed if flag in each.flags} for each in DIALECTS}
-    if found[paddle.DIALECT].keys() == {"host"}:  # mpiexec has one too, with another meaning
-        mpiexec.refuse(found[paddle.DIALECT]["host"].source)
+    typed = _ceding_to_mpiexec(typed)
+    found = {each: _flags_of(each, typed) for each in DIALECTS}
     mixed_in: list[tuple[Dialect, ForeignArgs]] = [
         (each, found[each]) for each in DIALECTS if found[each] and each.mixes
     ]
@@ -128,6 +142,23 @@ def _by_dialect(typed: TypedFlags) -> list[tuple[Dialect, ForeignArgs]]:
             )
         flags |= found[other]
     return [(main, flags | found[main]), *mixed_in]
+
+
+def _ceding_to_mpiexec(typed: TypedFlags) -> TypedFlags:
+    """A spelling that mpiexec has too, such as --host, is another launcher's only beside more of its own."""
+    theirs = {word: flag for flag in mpiexec.DIALECT.flags for word in flag.spellings}
+    certain = {flag for flag, given in typed if given.source not in theirs}
+    kept = {flag for each in DIALECTS if certain.intersection(each.flags) for flag in each.flags}
+    return [(flag if flag in kept else theirs[given.source], given) for flag, given in typed]
+
+
+def _flags_of(dialect: Dialect, typed: TypedFlags) -> dict[str, ForeignArg]:
+    found: dict[str, ForeignArg] = {}
+    for flag, given in typed:
+        if flag in dialect.flags:
+            earlier = found.get(flag.name)
+            found[flag.name] = replace(given, earlier=earlier.every_use) if earlier else given
+    return found
 
 
 def _variables(dialect: Dialect) -> dict[str, ForeignArg]:

@@ -23,6 +23,7 @@ class Flag:
     name: str  # as its launcher's parser calls it
     spellings: tuple[str, ...]
     takes_value: bool = True
+    takes_pair: bool = False  # NAME VALUE in two words, or NAME=VALUE in one; its value is the latter
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,11 @@ class ForeignArg:
     source: str  # as the user wrote it
     value: str
     typed: bool = True
+    earlier: tuple[ForeignArg, ...] = ()  # where the flag was typed before; mostly the last one wins
+
+    @property
+    def every_use(self) -> tuple[ForeignArg, ...]:
+        return (*self.earlier, self)
 
     def __str__(self) -> str:
         return f"{self.source}{' ' if self.typed else '='}{self.value}".strip()

@@ -223,7 +223,7 @@ MISTAKES = {
     "-n 3 --hosts a,b": "evenly",
     "-n 3 --hosts a:2,b:2": "4 slots",
     "-n 0": "from 1 up",
-    "-n 2 -genv A 1 --bind-to none": "-genv is not supported: use --env",
+    "-n 2 -genv A 1 -genv B=2": "is not supported: use --env",
     "-n 2 --host a,b": "use --hosts",
 }
 
