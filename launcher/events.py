@@ -12,13 +12,18 @@ from dlaunch.launcher.failure.views import NodeView
 @dataclass(frozen=True)
 class StoreLocated:
     url: str = field(repr=False)  # it may hold a password
+    server_id: str = ""  # of the node that serves it, which each may call by another name
 
 
 @dataclass(frozen=True)
 class Waiting:
     """The node waits, until the next `Joined`."""
 
-    text: str
+    text: str  # any lines after the first are advice
+
+    @property
+    def reason(self) -> str:
+        return self.text.partition("\n")[0]
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ def serve(
     listener: socket.socket | None = None,
     *,
     initial: Mapping[str, bytes] | None = None,
+    address_key: str = "",
     memory_limit: int = limits.MEMORY_BYTES,
 ) -> StoreServer:
     """On a thread, until its `close`. Without a listener, on a free port of loopback."""
     listener = listener or net.listen(net.LOOPBACK, 0)
-    server = StoreServer(listener, token, memory_limit=memory_limit, initial=initial)
+    server = StoreServer(listener, token, memory_limit=memory_limit, initial=initial, address_key=address_key)
     server.start()
     return server

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -61,6 +62,8 @@ class Attempt:
 
     def __init__(self, services: AgentServices, assignment: Assignment, tasks: Tasks) -> None:
         self._services, self._config = services, services.config
+        if services.store.is_renamed:  # nor would the ranks get anywhere by that address
+            self._config = dataclasses.replace(services.config, master_address="")
         self.tasks = tasks  # they last until all nodes' ranks have ended
         self.assignment, self.host = assignment, services.host
         self.ranks: dict[int, Rank] = {}
@@ -68,6 +71,7 @@ class Attempt:
         self.held_up = self.began  # when dlaunch itself last kept the ranks from running
         self.oom = OomWatch()
         self.page_watches: dict[int, PageWatch] = {}
+        self.agent_ports: set[int] = set()  # on which the agent itself listens for this attempt
         self.is_stopping = False
         self.one_has_left = asyncio.Event()
         self._stdin: TerminalRelay | None = None

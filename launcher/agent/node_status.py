@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import re
 import signal
 import threading
 from collections.abc import Callable, Collection
@@ -47,7 +48,7 @@ class NodeStatus:
 
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Waiting | events.Joined):
-            self._waits_for = event.text if isinstance(event, events.Waiting) else ""
+            self._waits_for = event.reason if isinstance(event, events.Waiting) else ""
 
     def sample(self, *, soon_again: bool = False) -> None:
         if self._next_sample:
@@ -84,6 +85,10 @@ class NodeStatus:
             self._publish(events.Stalled(query.text))
         elif query.kind == "message":
             self._publish(events.Message(query.text))
+        elif query.kind == "notice":
+            self._publish(events.Notice(query.text))
+        elif query.kind == "port":
+            return await self._with_port(query.text)
         elif query.kind == "restart":
             if problem := await in_thread(self._program.syntax_error):
                 return dataclasses.replace(self._view(), refusal=f"{problem}; it goes on with the old code")
@@ -101,6 +106,18 @@ class NodeStatus:
             stacks, usage = query.kind == "stacks", query.kind == "status"
             return self._view(await rank_status.fresh_views(self.attempt, stacks=stacks, usage=usage))
         return self._view()
+
+    async def _with_port(self, text: str) -> NodeView:
+        from dlaunch.launcher.agent import connections  # one node is never asked
+
+        view = self._view([])
+        if not (attempt := self.attempt) or attempt.is_stopping or not re.fullmatch("[0-9]{1,5}", text):
+            return view
+        port, pids = int(text), [rank.pid for rank in self.ranks() if rank.is_running]
+        listens = port in attempt.agent_ports or await in_thread(
+            lambda: connections.listens(pids, attempt.assignment.address, port)
+        )
+        return dataclasses.replace(view, listens=listens)
 
     def _view(self, ranks: list[RankView] | None = None) -> NodeView:
         node, attempt = self._node, self.attempt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import signal
@@ -27,6 +28,7 @@ from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.stall_monitor import StallMonitor
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
+from dlaunch.launcher.child import system
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
@@ -50,6 +52,7 @@ from dlaunch.launcher.rendezvous.member_driver import MemberDriver
 from dlaunch.launcher.rendezvous.messages import Halt, Order
 from dlaunch.launcher.rendezvous.state import MASTER_PORTS
 from dlaunch.launcher.tasks import Inbox, Tasks, first_of, in_thread
+from dlaunch.store import net
 
 _log = logging.getLogger("dlaunch.agent")
 _HEARTBEATS = (Send, StatusStored, Order, events.Waiting, events.Notice)  # logged only when they change
@@ -167,7 +170,7 @@ class NodeRuntime:
         self._trace("hears", event)
         if isinstance(event, Connected):
             self._node = event.node
-            self.perform(events.StoreLocated(self._store.url))
+            self.perform(events.StoreLocated(self._store.url, self._store.server_id))
             self._node_tasks.start(self._status.answer_queries(self._store.job_store))
         elif isinstance(event, RankStarted) and self._attempt.has_started_all:
             self._status.sample(soon_again=True)
@@ -190,6 +193,8 @@ class NodeRuntime:
                 self._status.attempt = Attempt(self._services, assignment, self._attempt_tasks)
                 self._examiner = None
                 self._watch_tasks.start(self._prepare_and_watch(self._attempt))
+                if self._config.watch_ports and system.IS_LINUX and assignment.nnodes > 1:
+                    self._attempt_tasks.start(self._watch_ports(self._attempt))
             case SpawnRank(rank):
                 self._attempt.spawn(rank)
             case PrepareStop(halt):
@@ -243,6 +248,13 @@ class NodeRuntime:
             return
         self._inbox.post(io.AttemptPrepared())
         await StallMonitor(self._services, attempt).run()
+
+    async def _watch_ports(self, attempt: Attempt) -> None:
+        if not net.is_loopback(attempt.assignment.address):  # else all nodes are on this machine
+            from dlaunch.launcher.agent.port_monitor import PortMonitor
+
+            with contextlib.suppress(OSError):  # the job can do without it
+                await PortMonitor(self._services, attempt, self._node.id).run()
 
     async def _prepare_stop(self, halt: Halt) -> None:
         if attempt := self._status.attempt:

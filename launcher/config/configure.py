@@ -51,7 +51,7 @@ def configure(request: LaunchRequest) -> JobConfig:
         device_library=placement.library,
         device_notice=placement.notice,
         rendezvous=rendezvous,
-        store=replace(choose_store(request), if_busy=request.busy_port_hint),
+        store=_with_serving(choose_store(request), request),
         preload=preload.choose(request.preload, command, forks_once=forks_once),
         env=env,
         unified_comm=_unified_comm(env),
@@ -126,6 +126,20 @@ def choose_store(request: LaunchRequest) -> StoreChoice:
     if not url and not token_file and not os.environ.get("DLAUNCH_TOKEN"):
         return StoreChoice(None, new_token())
     return StoreChoice(url, find_token(token_file, create=True) or "")
+
+
+def _with_serving(store: StoreChoice, request: LaunchRequest) -> StoreChoice:
+    is_foreign = bool(request.busy_port_hint)  # another launcher's address, which it would serve everywhere
+    store = replace(store, if_busy=request.busy_port_hint, usual_port=request.master_port)
+    if request.max_nodes == 1:
+        return store
+    # With --no-auth, an address of --store is all that keeps others out.
+    is_first = request.node_rank == 0 and (is_foreign or bool(store.token))
+    serves = request.serves_store
+    if serves in ("if-own", "if-reached") and request.node_rank is not None:
+        serves = "if-reached" if is_first else "if-own"
+    named_by = request.address_option or ("the master's address" if is_foreign else "--store")
+    return replace(store, serves=serves, on_all_addresses=is_foreign or is_first, named_by=named_by)
 
 
 def parse_env(pairs: Sequence[str]) -> dict[str, str]:

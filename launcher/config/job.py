@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.program import Program
-from dlaunch.launcher.config.request import NodeSettings
+from dlaunch.launcher.config.request import NodeSettings, Serving
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 
 # On a store that a node of the job serves, nothing else needs telling apart.
@@ -21,6 +21,10 @@ class StoreChoice:
     token: str = field(default="", repr=False)  # empty: no authentication
     control_key: str = field(default="", repr=False)  # this node's, where the store is open
     if_busy: str = ""  # set where only this job can serve the store: what to do if its port is taken
+    serves: Serving = "if-own"
+    on_all_addresses: bool = False  # even if the URL names just one
+    named_by: str = "--store"
+    usual_port: int = 0  # MASTER_PORT, which a firewall that was set up for torchrun lets through
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from dlaunch.launcher.config.output import OutputConfig
+
+# When a node serves a tcp:// store. "if-reached": also if the address is none of its own, yet leads to it.
+Serving = Literal["never", "if-own", "if-reached", "always"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class NodeSettings:
 
     # These have no option.
     record: bool = True  # keep a record for `dlaunch status`
+    watch_ports: bool = True  # tell when a firewall blocks the ranks
     output: OutputConfig = field(default_factory=OutputConfig)
     master_address: str = ""  # empty: that of node 0
     master_port: int = 0  # 0: a free one
@@ -72,6 +76,8 @@ class LaunchRequest(NodeSettings):
     omp_threads: int | None = None  # the default for several ranks on a node; None shares out the CPUs
     open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
     busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
+    serves_store: Serving = "if-own"
+    address_option: str = ""  # that named the store's host, if it is another launcher's
 
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> LaunchRequest:

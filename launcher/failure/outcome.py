@@ -20,6 +20,7 @@ Blame = Literal[
     "suspect",  # no failure by itself, but it would explain the victims
     "observed",  # no failure: it tells where a rank was when the others gave up
     "cut-short",  # no failure: it lists a node's ranks that were killed when the grace ended
+    "blocked",  # no failure: a firewall is in the way, which would explain the victims
 ]
 
 
@@ -41,7 +42,7 @@ class Failure:
 
     @property
     def has_failed(self) -> bool:
-        return self.blame not in ("suspect", "observed", "cut-short")
+        return self.blame not in ("suspect", "observed", "cut-short", "blocked")
 
     @property
     def key(self) -> tuple[int | None, str]:

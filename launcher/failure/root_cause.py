@@ -25,6 +25,7 @@ class FailureLog:
     def __init__(self, lost: Mapping[str, Failure], now: float) -> None:
         self._found: dict[tuple[str, int | None, str], tuple[float, Failure]] = {}
         self._cut_short: set[int] = set()
+        self._firewall = ""  # what to say of one, if a node has found it
         self.failed = False  # suspects alone are no failure
         self.timed_out = False  # the ranks must be found where they are now, so no cause is waited for
         for node_id, failure in lost.items():
@@ -33,6 +34,9 @@ class FailureLog:
     def add(self, node_id: str, failure: Failure, when: float) -> None:
         if failure.blame == "cut-short":
             self._cut_short.update(failure.ranks)
+            return
+        if failure.blame == "blocked":
+            self._firewall = self._firewall or failure.hint
             return
         key = node_id, *failure.key
         self._found[key] = self._found.get(key, (when,))[0], failure
@@ -53,8 +57,11 @@ class FailureLog:
         """`living_ranks` counts those of the nodes that were not lost."""
         failures = self.in_order()
         cause = find_cause(failures)
+        lacks_peer = cause.blame != "cause" or cause.kind == "stall"
         if cause.blame == "timed-out":
             cause = timeouts.explain(cause, failures)
+        if lacks_peer and self._firewall:
+            cause = dataclasses.replace(cause, hint=f"{self._firewall}\n{cause.hint}".rstrip())
         failed = {cause.rank, *(each.rank for each in failures if each.has_failed)}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
         stopped = max(0, living_ranks - len(failed - {None}))

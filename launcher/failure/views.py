@@ -59,3 +59,4 @@ class NodeView:
     activity: str  # "running", "stopping", or what it waits for
     ranks: list[RankView] = field(default_factory=list)
     refusal: str = ""  # why it did not do as asked
+    listens: bool = False  # on the port that it was asked about

@@ -47,6 +47,7 @@ def take_part(member: GroupMember, setting: Setting, limit: float) -> Trial:
         grace=0.5,
         output=SILENT,
         record=False,
+        watch_ports=False,
     )
     pipe, late = subprocess.PIPE, False
     with subprocess.Popen([sys.executable, "-c", _NODE], stdin=pipe, stdout=pipe) as node:

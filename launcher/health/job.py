@@ -119,7 +119,7 @@ class HealthCheck:
     def _run_job(self) -> Outcome:
         request = self._request
         job = replace(request, last_call=request.join_timeout, max_restarts=_RESTARTS, grace=_GRACE)
-        job = replace(job, python=None, output=SILENT, record=False)
+        job = replace(job, python=None, output=SILENT, record=False, watch_ports=False)
         try:
             if request.lists_hosts:
                 from dlaunch.launcher.remote import ssh
@@ -142,8 +142,8 @@ class HealthCheck:
                 self._nnodes, self._expected_hosts = (len(hosts), len(hosts)), hosts
             case events.LoginsPending(text):
                 self._on_progress(CheckProgress(text, 0, 1))
-            case events.Waiting(text):
-                self._on_progress(CheckProgress(f"waiting: {text}", 0, 1))
+            case events.Waiting():
+                self._on_progress(CheckProgress(f"waiting: {event.reason}", 0, 1))
             case events.Joined(attempt):
                 self._attempt = attempt
                 self._restart_timer(self._longest)

@@ -83,7 +83,10 @@ class StatusReporter:
         waited = now - self._wait_began
         text = f"waiting ({formatting.duration(round(waited))}): {self._wait}"
         if self._console.is_terminal(STDERR):
-            self._console.show_status(text)
+            status, _, advice = text.partition("\n")
+            if advice:
+                self._say_once(advice)
+            self._console.show_status(status)
         elif self._wait != self._wait_said or now - self._said_at >= max(_REMINDER, waited / 2):
             self._console.say(text)
             self._wait_said, self._said_at = self._wait, now

@@ -148,13 +148,13 @@ def read_runs(folder: str) -> list[Run]:
     for node in sorted(_entries(folder), key=lambda node: node.began):
         entry = node.entry
         nodes, until = by_store.get(entry.store_identity, ([], 0.0))
-        if entry.launch_id in by_launch:
-            nodes = by_launch[entry.launch_id]
+        if (launch := entry.launch_id or entry.server_id) in by_launch:
+            nodes = by_launch[launch]
         elif not nodes or node.began > until:
             runs.append(nodes := [])
         nodes.append(node)
-        if entry.launch_id:
-            by_launch[entry.launch_id] = nodes
+        if launch:
+            by_launch[launch] = nodes
         if entry.store:
             by_store[entry.store_identity] = nodes, max(until, node.written)
     return [Run(sorted(nodes, key=lambda node: node.written)) for nodes in runs]

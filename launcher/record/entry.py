@@ -68,6 +68,7 @@ class Entry:
     version: int = FORMAT
     launch_id: str = ""  # the same for all nodes that one command started
     is_launcher: bool = False  # it started the nodes over ssh, and its view holds the ranks of all
+    server_id: str = ""  # the same for all nodes that meet at one node's store, by whatever address
 
     @classmethod
     def decode(cls, data: bytes) -> Entry:

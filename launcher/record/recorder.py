@@ -60,9 +60,12 @@ class Recorder:
 
     def __call__(self, event: events.Event) -> None:
         match event:
-            case events.StoreLocated(url) if url != self._secret.url:
+            case events.StoreLocated(url, server) if (url, server) != (
+                self._secret.url,
+                self._entry.server_id,
+            ):
                 self._secret = dataclasses.replace(self._secret, url=url)
-                self._change(store=_public(url))
+                self._change(store=_public(url), server_id=server)
             case events.Sampled(view, output):
                 self._update(view, output)
             case events.AttemptFailed(outcome):

@@ -47,9 +47,11 @@ def protocol_conflict(host: str, other: VersionMismatch) -> Failure:
 
 
 def join_timeout(config: RendezvousConfig, state: str, hint: str = "") -> Failure:
+    """`state` is the text of the last `Waiting`."""
+    state, _, advice = state.partition("\n")
     message = f"gave up waiting after {formatting.duration(config.join_timeout)}: {state}"
     hint = hint or "Start the missing nodes with the same --store and --job-id, or raise --join-timeout."
-    return Failure("startup", message, EXIT_TIMEOUT, hint=hint, retry=False)
+    return Failure("startup", message, EXIT_TIMEOUT, hint=f"{advice}\n{hint}".lstrip(), retry=False)
 
 
 def stays_out(failure: Failure) -> str:

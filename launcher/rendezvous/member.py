@@ -370,7 +370,7 @@ class Member:
                 return
         if not self._is_following or (not status.run and self._contact.store_is_silent(now)):
             if now >= self._began + config.join_timeout:
-                hint = "Check --store, and that the node which owns that address has started."
+                hint = "Check that address, and that the node which owns it has started."
                 self._leave_alone(failures.join_timeout(config, self._contact.store_trouble, hint))
         elif self._contact.store_is_silent(now):
             reason = f"{self._contact.store_trouble} (for {formatting.duration(config.node_timeout)})"

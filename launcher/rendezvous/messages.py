@@ -13,6 +13,8 @@ PROTOCOL = 2
 FAILURE_GRACE = 3.0  # for every rank; while one is at work, the agents wait up to the whole grace
 # A node that is cut off kills its ranks within this time of being given up.
 FENCE = 1.0
+# Nodes that start together have met by then, and hear no advice.
+ADVICE_DELAY = 2.0
 _SHORTEST_PREFLIGHT = 10.0
 
 
@@ -60,11 +62,12 @@ class Node:
     claimed_rank: int | None = None
     serves_store: bool = False
     address: str = ""  # our end of the connection to the store
-    store_address: str = ""  # the other end
+    store_address: str = ""  # the other end, as the store's node knows itself
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # must be equal on all nodes
     versions: dict[str, str] = field(default_factory=dict, repr=False)  # should be
     options: dict[str, str] = field(default_factory=dict, repr=False)  # should be, unless they name the node
     store_host: str = ""  # the node that serves it, if one does
+    if_alone: str = field(default="", repr=False)  # that node's advice, for when no other machine comes
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,15 @@ from dlaunch.launcher.failure.root_cause import FailureLog
 from dlaunch.launcher.rendezvous import differences, failures
 from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY
 from dlaunch.launcher.rendezvous.commit_tracker import CommitTracker
-from dlaunch.launcher.rendezvous.messages import FENCE, Halt, Node, Order, RendezvousConfig, Status
+from dlaunch.launcher.rendezvous.messages import (
+    ADVICE_DELAY,
+    FENCE,
+    Halt,
+    Node,
+    Order,
+    RendezvousConfig,
+    Status,
+)
 from dlaunch.launcher.rendezvous.preflight import PreflightRound
 from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState
@@ -220,7 +228,7 @@ class Phases:
         elif here < config.min_nodes:
             self._preflight.close()
             if now >= self._phase_began + config.join_timeout:
-                self.finish(state.ending(failures.join_timeout(config, self.roster.join_status(config))), now)
+                self.finish(state.ending(failures.join_timeout(config, self._join_status(math.inf))), now)
         elif self._all_have_come(started, now) and now >= self._not_before and self._all_answering(now):
             self._choose_nodes(started, now)
 
@@ -286,9 +294,15 @@ class Phases:
     def take_decision(self, now: float, *, on_trial: bool) -> Decision:
         gathering = self.state.phase == "gather" and not on_trial
         if not (gathering and self.state.attempt < 0 and now < self._first_answer) or self._preflight.is_open:
-            self._answer(self.roster.join_status(self._config) if gathering and self.to_answer else "")
+            self._answer(self._join_status(now) if gathering and self.to_answer else "")
         decision, self.decision = self.decision, Decision()
         return decision
+
+    def _join_status(self, now: float) -> str:
+        status, lacks_nodes = self.roster.join_status(self._config), len(self.roster) < self._config.min_nodes
+        if lacks_nodes and self.state.attempt < 0 and now >= self._phase_began + ADVICE_DELAY:
+            return f"{status}\n{self.roster.advice()}".rstrip()
+        return status
 
     def _answer(self, join_status: str) -> None:
         state, due, self.to_answer = self.state, self.to_answer, {}

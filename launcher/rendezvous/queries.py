@@ -31,8 +31,10 @@ _GUARDED = ("stop", "restart", "stacks")
 
 @dataclass(frozen=True)
 class Query:
-    kind: Literal["progress", "waits", "status", "stacks", "stop", "restart", "stall", "message"]
-    text: str = ""  # of the stall or the message, or who asks for the stop
+    kind: Literal[
+        "progress", "waits", "status", "stacks", "stop", "restart", "stall", "message", "notice", "port"
+    ]
+    text: str = ""  # of the stall, message or notice; who asks for the stop; or the port
     reply_to: str = ""
     proof: str = ""
 

@@ -85,6 +85,12 @@ class Roster:
         names = [_describe(rank, config) for rank in itertools.islice(unclaimed, _NAMES_SHOWN)]
         return f"{text}; {missing} missing: {formatting.some(names, config.max_nodes - len(self._claims))}"
 
+    def advice(self) -> str:
+        """While all that have come are on the store's machine."""
+        first = [last.status.node for last in itertools.islice(self, _NAMES_SHOWN)]
+        is_one_machine = len({node.host for node in first}) == 1
+        return next((node.if_alone for node in first if node.if_alone and is_one_machine), "")
+
 
 def _describe(node_rank: int, config: RendezvousConfig) -> str:
     known = node_rank < len(config.expected_hosts)

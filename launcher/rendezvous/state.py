@@ -172,10 +172,11 @@ class JobState:
 
 
 def reachable_addresses(nodes: Sequence[Node]) -> list[str]:
-    """A node that reaches the store over loopback is its host, so others reach it as they do the store."""
+    """Others reach the store's node as they do the store, and so any node that reaches it over loopback."""
     local = [not node.address or net.is_loopback(node.address) for node in nodes]
-    remote = next((node for node, is_local in zip(nodes, local, strict=True) if not is_local), None)
+    others = (node for node, is_local in zip(nodes, local, strict=True) if not is_local)
+    remote = min(others, key=lambda node: node.serves_store, default=None)
     return [
-        remote.store_address if is_local and remote else node.address
+        remote.store_address if remote and (is_local or node.serves_store) else node.address
         for node, is_local in zip(nodes, local, strict=True)
     ]

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 SERVED_FOR_KEY = "dlaunch/served-for"  # outside any job's keys: the job whose node serves this store
 SERVED_BY_KEY = "dlaunch/served-by"  # that node's host
+SERVER_ID_KEY = "dlaunch/server-id"  # its id
+SERVER_ADDRESS_KEY = "dlaunch/server-address"  # the address of its own at which the others arrive
 INSTANCE_KEY = "instance"  # random, and another as soon as the job's keys are not what they were
 LEADER_KEY = "lead"
 STATE_KEY = "plan"
@@ -97,8 +99,11 @@ def served_for(store: Store) -> str | None:
     return None if (job_id := read(store, SERVED_FOR_KEY)) is None else job_id.decode(errors="replace")
 
 
-def served_by(store: Store) -> str:
-    return os.fsdecode(read(store, SERVED_BY_KEY) or b"")
+def served_by(store: Store) -> Node:
+    """Its id, host and address. They are empty if no node serves this store."""
+    keys = (SERVER_ID_KEY, SERVED_BY_KEY, SERVER_ADDRESS_KEY)
+    node_id, host, address = (os.fsdecode(read(store, key) or b"") for key in keys)
+    return Node(node_id, host, 0, address=address)
 
 
 def join_instance(store: Store) -> bytes:

@@ -15,7 +15,8 @@ from collections.abc import Mapping
 
 from dlaunch.store import limits
 from dlaunch.store.connection import LONGEST_POLL, READ_BYTES, SEND_FLAGS, configure_socket
-from dlaunch.store.errors import ProtocolError
+from dlaunch.store.errors import ProtocolError, StoreError
+from dlaunch.store.net import is_loopback
 from dlaunch.store.store import encode_key
 from dlaunch.store.tcp import protocol
 from dlaunch.store.tcp.keyspace import Keyspace
@@ -44,7 +45,10 @@ class _Client:
 
 
 class StoreServer:
-    """Serves the store on `listener`, a bound socket that it takes over. An empty `token` admits anyone."""
+    """Serves the store on `listener`, a bound socket that it takes over. An empty `token` admits anyone.
+
+    `address_key` holds this machine's address as the last client from another reached it, after any NAT.
+    """
 
     def __init__(
         self,
@@ -53,11 +57,13 @@ class StoreServer:
         *,
         memory_limit: int = limits.MEMORY_BYTES,
         initial: Mapping[str, bytes] | None = None,
+        address_key: str = "",
     ) -> None:
         keyspace = Keyspace(memory_limit)
         for key, value in (initial or {}).items():
             keyspace.set(encode_key(key), value)
         self._machine = StateMachine(keyspace)
+        self._keyspace, self._address_key = keyspace, address_key
         self._token = token
         self._instance = os.urandom(protocol.NONCE_BYTES)
         self._clients: dict[int, _Client] = {}  # by descriptor
@@ -229,9 +235,19 @@ class StoreServer:
         self._authenticated[name] = client
         client.session = self._machine.attach(name, time.monotonic())
         client.parser.limit = protocol.REQUEST_FRAME_BYTES
+        if self._address_key:
+            self._note_address(client.socket)
         self._send(
             client, protocol.encode(Code.WELCOME, 0, [protocol.proof(self._token, b"server", *context)])
         )
+
+    def _note_address(self, connection: socket.socket) -> None:
+        ours, theirs = (
+            end[0].removeprefix("::ffff:") for end in (connection.getsockname(), connection.getpeername())
+        )
+        if ours != theirs and not is_loopback(ours):
+            with contextlib.suppress(StoreError):  # it is full, and the earlier address will do
+                self._keyspace.set(encode_key(self._address_key), ours.encode())
 
     def _send_replies(self) -> None:
         replies = self._machine.replies

@@ -118,10 +118,12 @@ def _meet(request: LaunchRequest, flags: ForeignArgs, translation: Translation) 
         if request.max_nodes > 1:
             port = port or master.reject("a port other than 0")
             request = translation.meet_at(request, host, port, "choose another port in --master")
+            request = replace(request, address_option=master.source)
     elif ips and len(hosts := _listed_hosts(ips)) > 1 and not request.store:
         start = flags.get("start_port")
         port = start.number(1, LAST_PORT) if start else _START_PORT
         request = translation.meet_at(request, hosts[0], port, "choose another --start_port")
+        request = replace(request, address_option=f"the first of {ips.source}")
     if request.max_nodes > 1 and not (request.store or request.lists_hosts or "SLURM_JOB_ID" in os.environ):
         raise click.UsageError(
             "several nodes need a place to meet: add --master HOST:PORT, naming one of them"

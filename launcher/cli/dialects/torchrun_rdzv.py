@@ -12,6 +12,7 @@ from dlaunch.launcher.config.request import LaunchRequest
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400
 _KEEP_ALIVE = {"keep_alive_interval": 5, "keep_alive_max_attempt": 3}
+_YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _TIMEOUTS = {"timeout": "join_timeout", "join_timeout": "join_timeout", "last_call_timeout": "last_call"}
 
 
@@ -29,12 +30,14 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
         request = replace(request, nnodes=request.nnodes or (1, 1))
     if given := flags.get("rdzv_id"):
         request = translation.name_job(request, given)
+    backend = flags.get("rdzv_backend")
+    is_static = backend is None or backend.value == "static"
     if given := flags.get("rdzv_conf"):
-        request = _tune(request, given, translation)
+        is_c10d = not (is_static or request.store or request.lists_hosts) and request.max_nodes > 1
+        request = _tune(request, given, translation, is_c10d=is_c10d)
     if given := flags.get("master_port"):
         request = replace(request, master_port=given.number(0, LAST_PORT))
-    backend = flags.get("rdzv_backend")
-    if backend is None or backend.value == "static":
+    if backend is None or is_static:
         return _static(request, flags, translation)
     return _dynamic(request, flags, backend, translation)
 
@@ -64,6 +67,9 @@ def _static(request: LaunchRequest, flags: ForeignArgs, translation: Translation
         request = translation.meet_at(
             request, host, port + 1, f"it is the one after MASTER_PORT, so choose another {flag}"
         )
+        # To torchrun, a node that names no rank is node 0.
+        option = given.source if given else "the default of --master-addr"
+        request = replace(request, serves_store="if-reached", address_option=option)
     return request
 
 
@@ -73,6 +79,7 @@ def _dynamic(
     """The address is that of the launchers' store."""
     endpoint, master = flags.get("rdzv_endpoint"), flags.get("master_addr")
     # torchrun pays no heed to it here, so working scripts may give every node the same one.
+    says_first = request.node_rank == 0
     if request.node_rank is not None:
         request = replace(request, node_rank=None)
         rank = flags.get("node_rank", ForeignArg("--node-rank", ""))
@@ -94,6 +101,9 @@ def _dynamic(
     if port == request.master_port == LAST_PORT:
         flags["master_port"].reject("another port than that of the endpoint")
     port += port == request.master_port
+    if says_first and request.serves_store == "if-own":
+        request = replace(request, serves_store="if-reached")
+    request = replace(request, address_option=given.source if given else "the default of --rdzv-endpoint")
     return translation.meet_at(request, host or "localhost", port, "choose another --rdzv-endpoint")
 
 
@@ -106,7 +116,9 @@ def _host(given: ForeignArg) -> str:
     return host
 
 
-def _tune(request: LaunchRequest, conf: ForeignArg, translation: Translation) -> LaunchRequest:
+def _tune(
+    request: LaunchRequest, conf: ForeignArg, translation: Translation, *, is_c10d: bool
+) -> LaunchRequest:
     keep_alive = {}
     for pair in filter(None, map(str.strip, conf.value.split(","))):
         key, equals, value = map(str.strip, pair.partition("="))
@@ -117,6 +129,12 @@ def _tune(request: LaunchRequest, conf: ForeignArg, translation: Translation) ->
             # torchrun reads `timeout` for one backend and `join_timeout` for another, so scripts give both.
             if key != "timeout" or "join_timeout" not in conf.value:
                 request = translation.set(request, _TIMEOUTS[key], given, value)
+        elif key == "is_host" and not is_c10d:
+            translation.unneeded(given, "it chooses who serves a c10d endpoint, and this job has none")
+        elif key == "is_host":
+            if value.lower() not in (*_YES, *_NO):
+                given.reject("1 or 0")
+            request = replace(request, serves_store="always" if value.lower() in _YES else "never")
         elif key in _KEEP_ALIVE:
             keep_alive[key] = given.number(1)
         else:

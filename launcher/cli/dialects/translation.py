@@ -137,8 +137,8 @@ class Translation:
         if request.token_file or request.no_auth or os.environ.get("DLAUNCH_TOKEN", "").strip():
             return request
         self.notes.append(
-            f"warning: this job runs unauthenticated: anyone who reaches {url} can disturb it, and remote "
-            "`dlaunch stop` and `dlaunch stacks` are off. "
+            f"warning: this job runs unauthenticated: anyone who reaches {url}, by any address of that host, "
+            "can disturb it, and remote `dlaunch stop` and `dlaunch stacks` are off. "
             "The same DLAUNCH_TOKEN on every node changes both."
         )
         return replace(request, no_auth=True, open_store=True)
