@@ -7,6 +7,7 @@ Prints a Markdown table, and exits with 1 if the target is missed. Run it on an 
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -29,6 +30,7 @@ RECOVERY_SPREAD = [0.9 + 0.01 * n for n in range(21)]
 class Result(NamedTuple):
     steps_a_second: float
     kills: int
+    pace: float  # steps a second between the kills
 
 
 def run(ranks: int, commands: list[list[str]], seconds: float, period: float | None) -> Result:
@@ -48,7 +50,9 @@ def run(ranks: int, commands: list[list[str]], seconds: float, period: float | N
         time.sleep(max(0, end - time.monotonic()))
         # If the job is recovering at the end, only its next step tells how many were kept.
         kept = job.first(lambda step: step.time > end).count - 1 - first.count
-    return Result(max(0, kept) / seconds, kills)
+    own = [step for step in job.steps if step.rank == 0]
+    times = [after.time - before.time for before, after in itertools.pairwise(own) if before.pid == after.pid]
+    return Result(max(0, kept) / seconds, kills, 1 / statistics.mean(times))
 
 
 def best_interval(step: float, saving: float, recovery: float, period: float) -> int:
@@ -103,8 +107,15 @@ def main() -> int:
     def describe(result: Result) -> str:
         return f"{result.steps_a_second / rate:.1%}, {result.kills} kills"
 
-    is_met = ours.steps_a_second >= TARGET * rate
-    rows = [Row("Steps kept with `State`", describe(ours), "", "", f"at least {TARGET:.0%}", is_met)]
+    target, of_calm, of_pace = (
+        f"at least {TARGET:.0%}",
+        ours.steps_a_second / rate,
+        ours.steps_a_second / ours.pace,
+    )
+    rows = [
+        Row("Steps kept with `State`", describe(ours), "", "", target, of_calm >= TARGET),
+        Row("The same, of its own pace", f"{of_pace:.1%}", "", "", target, of_pace >= TARGET),
+    ]
     for name, peer in peers.items():
         ratio = peer.steps_a_second and ours.steps_a_second / peer.steps_a_second
         if ratio:
