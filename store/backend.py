@@ -39,6 +39,14 @@ class Backend(ABC):
     def compare_set(self, key: bytes, expected: bytes | None, value: bytes) -> bytes | None: ...
 
     @abstractmethod
+    def append(self, key: bytes, value: bytes) -> None:
+        """An absent key counts as empty."""
+
+    @abstractmethod
+    def keys(self, prefix: bytes) -> list[bytes]:
+        """Those of the values under the prefix, without it, in no order."""
+
+    @abstractmethod
     def delete(self, key: bytes) -> bool: ...
 
     @abstractmethod

@@ -51,6 +51,10 @@ def overflow(key: bytes) -> StoreError:
     return StoreError(f"cannot add to {_quoted(key)}: the sum does not fit in 64 bits")
 
 
+def too_long(key: bytes) -> StoreError:
+    return StoreError(f"cannot append to {_quoted(key)}: its value would pass the limit of 64 MiB")
+
+
 def other_size(barrier: bytes, rank: int, size: int, agreed: int) -> StoreError:
     return StoreError(f"barrier {_quoted(barrier)}: rank {rank} gives the size {size}, others {agreed}")
 

@@ -82,6 +82,19 @@ class RedisBackend(Backend):
         status, present = self._write("compare_set", _VALUE + key, *fields)
         return value if status == b"ok" else present
 
+    def append(self, key: bytes, value: bytes) -> None:
+        if self._write("append", _VALUE + key, value, limits.VALUE_BYTES)[0] == b"long":
+            raise errors.too_long(key)
+
+    def keys(self, prefix: bytes) -> list[bytes]:
+        found, after, start = [], b"", _VALUE + prefix
+        with self._pool.borrow() as connection:
+            while True:
+                after, *names = self._query(connection, "keys", start, after)
+                found += [name[len(start) :] for name in names]
+                if not after:
+                    return found
+
     def delete(self, key: bytes) -> bool:
         self._kept_keys.discard(key)
         return bool(int(self._change("delete", _VALUE + key)[1]))

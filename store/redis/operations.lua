@@ -102,6 +102,16 @@ function queries.absent(listen)
   return found
 end
 
+-- One batch, after the name with which the next begins.
+function queries.keys(prefix, after)
+  local names = names_under(prefix, after)
+  local found = {names[BATCH] or ''}
+  for _, name in ipairs(names) do
+    if not name:find('\255', 1, true) and call('EXISTS', name) == 1 then found[#found + 1] = name end
+  end
+  return found
+end
+
 function queries.renew_keys()
   for i = 3, #ARGV do extend(ARGV[i], lifetime) end
   extend(index, lifetime)
@@ -149,6 +159,14 @@ function changes.compare_set(key, value, expected)
   local present = call('GET', key)
   if present ~= (expected or false) then return {'differs', present} end
   return changes.set(key, value)
+end
+
+function changes.append(key, value, most)
+  if call('STRLEN', key) + #value > tonumber(most) then return {'long'} end
+  call('APPEND', key, value)
+  call('PEXPIRE', key, lifetime)
+  written(key)
+  return {'ok', ''}
 end
 
 function changes.delete(key)

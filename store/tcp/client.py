@@ -44,6 +44,12 @@ class TcpBackend(Backend):
             return value
         return present[0] if present else None
 
+    def append(self, key: bytes, value: bytes) -> None:
+        self._request(Code.APPEND, (key, value))
+
+    def keys(self, prefix: bytes) -> list[bytes]:
+        return self._request(Code.KEYS, (prefix,))[1]
+
     def delete(self, key: bytes) -> bool:
         return self._request(Code.DELETE, (key,))[1] == [b"1"]
 

@@ -80,6 +80,8 @@ class StateMachine:
             Code.DELETE: self._delete,
             Code.POST: self._post,
             Code.PURGE: self._purge,
+            Code.APPEND: self._append,
+            Code.KEYS: self._keys,
         }
 
     def attach(self, name: bytes, now: float) -> Session:
@@ -142,6 +144,18 @@ class StateMachine:
             self._set(session, code, [key, value], now)
         else:
             self.replies.append((session, Code.DIFFERS, present))
+
+    def _append(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
+        key, value = fields
+        present = self._keyspace.values.get(key, b"")
+        if len(present) + len(value) > limits.VALUE_BYTES:
+            raise errors.too_long(key)
+        self._set(session, code, [key, present + value], now)
+
+    def _keys(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+        prefix = fields[0]
+        found = [key[len(prefix) :] for key in self._keyspace.values if key.startswith(prefix)]
+        self.replies.append((session, Code.OK, found))
 
     def _delete(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
         self._applied(session, b"%d" % self._keyspace.delete(fields[0]))

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from dlaunch.collectives.context import DEFAULT_TIMEOUT, RankContext
 from dlaunch.collectives.environment import TORCH_KEYS
-from dlaunch.store import Store, StoreError, StoreTimeout
+from dlaunch.store import Store, StoreError
+from dlaunch.store.torch_keys import TorchKeys
 
 _lock = threading.Lock()
 # torch keeps only the C++ half of a store. Were the Python half collected, its methods would be gone.
@@ -39,78 +40,68 @@ def store() -> dist.Store:
 class TorchStore(dist.Store):  # type: ignore[misc]
     def __init__(self, keys: Store, context: RankContext) -> None:
         super().__init__()
-        self._keys, self._context = keys, context
-        self._values = keys.prefixed("values")
-        self._counted = keys.prefixed("counted")  # the store cannot count keys, so each leaves a mark
+        self._keys, self._context = TorchKeys(keys), context
         _alive.append(self)
 
     def set(self, key: str, value: str | bytes) -> None:
         with _as_torch():
-            self._values.set(key, _bytes(value))
-            self._count(key)
+            self._keys.set(_bytes(key), _bytes(value))
 
     def get(self, key: str) -> bytes:
-        with _as_torch():
-            return self._values.get(key, _seconds(self.timeout))
+        return self.multi_get([key])[0]
 
     def add(self, key: str, amount: int) -> int:
         with _as_torch():
-            total = self._values.add(key, amount)
-            self._count(key)
-            return total
+            return self._keys.add(_bytes(key), amount)
 
     def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
-        """As in torch, an empty `expected_value` also matches an absent key, and any other is handed back."""
-        expected, desired = _bytes(expected_value), _bytes(desired_value)
         with _as_torch():
-            present = self._values.compare_set(key, expected, desired)
-            if present is None and not expected:
-                present = self._values.compare_set(key, None, desired)
-                self._count(key)
-            return expected if present is None else present
+            return self._keys.compare_set(_bytes(key), _bytes(expected_value), _bytes(desired_value))
 
     def append(self, key: str, value: str | bytes) -> None:
-        """Atomic. Since a swap's result cannot tell whose it was, appenders take turns."""
         with _as_torch():
-            turn = self._keys.add(f"appends/{key}")
-            if turn > 1:
-                self._keys.wait([f"appended/{turn - 1}/{key}"], _seconds(self.timeout))
-            try:
-                present = self._peek(key)
-                while True:
-                    wanted = (present or b"") + _bytes(value)
-                    if (present := self._values.compare_set(key, present, wanted)) == wanted:
-                        break
-                self._count(key)
-            finally:
-                self._keys.set(f"appended/{turn}/{key}", b"")
-                self._keys.delete(f"appended/{turn - 1}/{key}")
+            self._keys.append(_bytes(key), _bytes(value))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         with _as_torch():
-            self._values.wait(keys, _seconds(self.timeout if timeout is None else timeout))
+            self._keys.await_values(
+                [*map(_bytes, keys)], _seconds(self.timeout if timeout is None else timeout)
+            )
 
     def check(self, keys: Sequence[str]) -> bool:
         with _as_torch():
-            try:
-                self._values.wait(keys, 0)
-            except StoreTimeout:
-                return False
-            return True
+            return not self._keys.awaited([*map(_bytes, keys)])
 
     def delete_key(self, key: str) -> bool:
         with _as_torch():
-            if self._counted.delete(key):
-                self._keys.add("count", -1)
-            return self._values.delete(key)
+            return self._keys.delete(_bytes(key))
+
+    def list_keys(self) -> list[str]:
+        with _as_torch():
+            return [key.decode(errors="replace") for key in self._keys.list_keys()]
 
     def num_keys(self) -> int:
+        return len(self.list_keys())
+
+    def queue_push(self, key: str, value: str | bytes) -> None:
         with _as_torch():
-            return self._keys.add("count", 0)
+            self._keys.queue_push(_bytes(key), _bytes(value))
+
+    def queue_pop(self, key: str, block: bool = True) -> bytes:
+        with _as_torch():
+            if block:
+                return self._keys.await_item(_bytes(key), _seconds(self.timeout))
+            if (value := self._keys.queue_pop(_bytes(key))) is None:
+                raise getattr(dist, "QueueEmptyError", TorchStoreError)("queue is empty")
+            return value
+
+    def queue_len(self, key: str) -> int:
+        with _as_torch():
+            return self._keys.queue_len(_bytes(key))
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         with _as_torch():
-            return self._values.multi_get(keys, _seconds(self.timeout))
+            return self._keys.await_values([*map(_bytes, keys)], _seconds(self.timeout))
 
     def multi_set(self, keys: Sequence[str], values: Sequence[str | bytes]) -> None:
         if len(keys) != len(values):
@@ -123,23 +114,13 @@ class TorchStore(dist.Store):  # type: ignore[misc]
 
     def clone(self) -> TorchStore:
         """The same keys, with a timeout of its own. Threads never wait for one another's connection."""
-        clone = TorchStore(self._keys, self._context)
+        clone = TorchStore(self._keys.store, self._context)
         clone.set_timeout(self.timeout)
         return clone
 
     # The names under which torch's C++ looks for these.
     deleteKey = delete_key
     getNumKeys = num_keys
-
-    def _peek(self, key: str) -> bytes | None:
-        try:
-            return self._values.get(key, 0)
-        except StoreTimeout:
-            return None
-
-    def _count(self, key: str) -> None:
-        if self._counted.add(key) == 1:
-            self._keys.add("count")
 
 
 @contextlib.contextmanager
