@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE
+from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.runtime import Handover
     from dlaunch.launcher.config.job import JobConfig
+    from dlaunch.launcher.config.request import LaunchRequest
     from dlaunch.launcher.output.reporter import Reporter
 
 
@@ -26,6 +28,23 @@ def run_node(
         from dlaunch.launcher.agent.runtime import run_agent
 
         return run_agent(config, helpers, reporter, handover)
+
+
+def enter_folder(request: LaunchRequest) -> LaunchRequest:
+    """Go to where the ranks are to start. The paths in our options still mean what they meant."""
+    if not request.folder:
+        return request
+    paths = {name: getattr(request, name) for name in ("hostfile", "log_dir", "state_dir", "token_file")}
+    absolute: dict[str, Any] = {
+        name: os.path.abspath(os.path.expanduser(path)) for name, path in paths.items() if path
+    }
+    folder = os.path.abspath(request.folder)
+    try:
+        os.chdir(request.folder)
+    except OSError as error:
+        raise RequestError(f"cannot enter the folder {request.folder}: {error.strerror}") from None
+    os.environ["PWD"] = folder
+    return replace(request, folder="", **absolute)
 
 
 def failed_start(error: DlaunchError | OSError) -> Outcome:

@@ -54,7 +54,9 @@ def _private_home(tmp_path_factory):
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in list(os.environ):
-            if name.startswith(("DLAUNCH_", "XDG_", "SLURM_", "PET_", "PYTHONUNBUFFERED")):
+            if name.startswith(
+                ("DLAUNCH_", "XDG_", "SLURM_", "PBS_", "LSB_", "PE_", "PET_", "PYTHONUNBUFFERED")
+            ):
                 patch.delenv(name)
         yield
 

@@ -45,10 +45,14 @@ def _run(foreign: TypedFlags | None, /, **values: Any) -> int:
 
     request = LaunchRequest.from_options(values)
     if foreign is not None:
+        from dataclasses import replace
+
+        from dlaunch.launcher import schedulers
         from dlaunch.launcher.cli.dialects import reading
 
+        request = replace(request, was_once_per_node=True)
         request, notes = reading.translate(request, foreign, click.get_current_context())
-        for note in notes:
+        for note in () if schedulers.in_our_own_step() else notes:  # whoever started it has said them
             click.echo(f"dlaunch: {note}", err=True)
     if (script := request.command[:1]) and redact.masked(script[0]) != script[0]:
         raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")

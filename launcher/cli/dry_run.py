@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from dlaunch.collectives.environment import PREFIX
-from dlaunch.launcher import formatting, schedulers
+from dlaunch.launcher import formatting, launch, schedulers
 from dlaunch.launcher.cli import redact
 from dlaunch.launcher.config import configure, rank_env
 from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
@@ -46,13 +46,19 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
         yield f"Each node's dlaunch is started by: {shlex.join(resolved.words)}"
         nodes = [_Node(host, nproc) for host, nproc in resolved.nproc_by_host.items()]
         request = replace(request, nnodes=request.nnodes or (len(nodes), len(nodes)))
-    elif request.lists_hosts:
+        request = schedulers.with_task_ids(request)
+    elif resolved.lists_hosts:
+        request = resolved
         hosts, nnodes = ssh.plan(request)
+        if request.remote_shell:
+            yield f"Other hosts are reached by: {shlex.join(request.remote_shell)}"
+        if request.nproc_is_slots:
+            yield "A host with accelerators, but fewer than these ranks, runs a rank for each instead."
         nodes = [_Node(host.name, host.slots or request.nproc) for host in hosts]
         request = replace(request, nnodes=nnodes)
     else:
         request = resolved
-    config = _configure(request, elsewhere=bool(nodes))
+    config = _configure(launch.enter_folder(request), elsewhere=bool(nodes))
     named = bool(request.job_id) or (not nodes and config.job_id == SHARED_JOB_ID)
     if request.store:
         yield f"The nodes meet at {redact.masked(request.store)}."

@@ -16,7 +16,7 @@ _OPTION, _VARIABLE = "--store", "DLAUNCH_STORE"
 def leave_command_line(command: click.Command, arguments: Sequence[str], as_parsed: Sequence[str]) -> None:
     """If `--store` holds a password, start again with the URL in the environment, which is private.
 
-    `arguments` are those of `command`, and the end of `sys.argv`; `as_parsed` says the same as click reads it.
+    `arguments` are those of `command`, and the end of `sys.argv`; `as_parsed` is how click reads them.
     The process keeps its id.
     """
     others, urls = _without_store(command, as_parsed)

@@ -31,10 +31,11 @@ def run(request: LaunchRequest, report_path: str | None) -> int:
             configure.writable_folder(os.path.dirname(report_path) or os.curdir, "--report")
         if report_path:
             remove_earlier_report(report_path)
-        writable_report = report_path
+        writable_report = report_path and os.path.join(os.getcwd() if request.folder else "", report_path)
         resolved = schedulers.resolve(request)
         if isinstance(resolved, schedulers.SrunStep):
             resolved.execute()
+        resolved = launch.enter_folder(resolved)
         if resolved.lists_hosts:
             from dlaunch.launcher.remote import ssh
 

@@ -65,6 +65,11 @@ def configure(request: LaunchRequest) -> JobConfig:
 
 
 def _place(request: LaunchRequest, env: Mapping[str, str]) -> devices.Placement:
+    if request.nproc_is_slots and request.nproc:
+        found = devices.place(None, request.device, env)
+        request = replace(
+            request, nproc=request.nproc if found.device == "cpu" else min(found.nproc, request.nproc)
+        )
     placement = devices.place(request.nproc, request.device, env)
     if placement.device != "cpu":
         return placement

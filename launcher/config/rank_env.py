@@ -11,6 +11,7 @@ from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.child import jax_cluster
 from dlaunch.launcher.child.channel import PMI_FD
+from dlaunch.launcher.config import rank_aliases
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.classify import OPEN_MPI_REFUSAL
 from dlaunch.launcher.rendezvous.messages import Assignment
@@ -153,6 +154,7 @@ def rank_environment(
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
     texts = {name: str(value) for name, value in env.items()}
+    texts |= rank_aliases.variables(config.rank_aliases, assignment, local_rank, config.nproc)
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
     return texts

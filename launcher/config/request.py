@@ -31,6 +31,7 @@ class NodeSettings:
     master_port: int = 0  # 0: a free one
     role: str = "default"
     error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
+    rank_aliases: tuple[str, ...] = ()  # the launchers whose names for its place a rank gets too
     signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
 
 
@@ -68,8 +69,16 @@ class LaunchRequest(NodeSettings):
     token: str | None = field(default=None, repr=False)  # None: find it as usual
     expected_hosts: tuple[str, ...] = ()  # by node rank
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
+    nproc_by_node: tuple[int, ...] = ()  # for a Slurm step, where the nodes differ
+    nproc_is_slots: bool = False  # a scheduler's, so cores: with fewer accelerators, a rank for each of those
+    remote_shell: tuple[str, ...] = ()  # takes a host and a command, in place of ssh
 
     # Settings that have no option.
+    folder: str = ""  # where the ranks start
+    was_once_per_node: bool = (
+        False  # the line is of a launcher such as torchrun, which srun starts on each node
+    )
+    standalone: bool = False  # a job of its own, even if srun starts several
     devices: tuple[int, ...] = ()  # the only ones that the ranks see, by the host's numbers
     device_kind: str = ""  # where to look for `devices` first
     rank_per_cpu: bool = False  # without accelerators, an automatic `nproc` counts the CPUs

@@ -48,6 +48,8 @@ def find_nodes(request: LaunchRequest) -> LaunchRequest:
     job_id = f"{found.job_id}.health-check" if found.job_id else "health-check"
     if found.lists_hosts and not request.job_id:
         job_id += f".{os.urandom(3).hex()}"
+    if found.nproc_is_slots:  # cores, which say nothing of the devices that a host should have
+        found = replace(found, nproc=None)
     return replace(found, job_id=job_id, command=(_PROBER,), module=True, preload="none")
 
 
@@ -133,7 +135,9 @@ class HealthCheck:
 
     def _as_prober(self, node: LaunchRequest) -> LaunchRequest:
         """One rank stands for those that the node would run."""
-        config = codec.dumps(replace(self._config, nproc=node.nproc)).decode()
+        config = codec.dumps(
+            replace(self._config, nproc=None if node.nproc_is_slots else node.nproc)
+        ).decode()
         return replace(node, command=(_PROBER, config), nproc=1, device="cpu")
 
     def _hear(self, event: events.Event) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shlex
 import signal
 from collections.abc import Callable
 
@@ -77,11 +76,9 @@ class RemoteNode:
         self._process: asyncio.subprocess.Process | None = None
         self._why_hung_up: Failure | None = None
 
-    async def run(self, ssh: list[str], request: NodeRequest) -> Failure | None:
+    async def run(self, shell: login.RemoteShell, request: NodeRequest) -> Failure | None:
         """Returns when the process has ended, with what the other nodes and the user are to hear of that."""
-        argv = login.NODE_COMMAND
-        if not self.is_local:
-            argv = [*ssh, "--", self.host.login, f"exec {shlex.join(argv)}"]
+        argv = login.NODE_COMMAND if self.is_local else shell.command(self.host)
         try:
             self._process = await self._spawn(argv, request)
         except OSError as error:
@@ -93,7 +90,7 @@ class RemoteNode:
         status = await self._process.wait()
         for stream in self.streams:
             stream.close()
-        return self._why_hung_up if self.is_hung_up and not self.outcome else self._explain(status)
+        return self._why_hung_up if self.is_hung_up and not self.outcome else self._explain(shell, status)
 
     async def _spawn(self, argv: list[str], request: NodeRequest) -> asyncio.subprocess.Process:
         theirs, stdin = {}, [request.stdin] if request.stdin >= 0 else []
@@ -168,7 +165,7 @@ class RemoteNode:
             "node-lost", f"lost {self.host.login}: {how}", EXIT_LAUNCHER, self.host.name, hint=hint
         )
 
-    def _explain(self, status: int) -> Failure | None:
+    def _explain(self, shell: login.RemoteShell, status: int) -> Failure | None:
         if self.outcome:
             cause = self.outcome.cause
             if cause is None or cause.kind == "stopped":
@@ -176,10 +173,10 @@ class RemoteNode:
             if self.attempt < 0:
                 return self.start_failure(cause.message, hint=cause.hint, code=cause.exit_code)
             return self._loss(verdict.headline(cause), cause.hint)
-        how = f"{'its launcher' if self.is_local else 'ssh'} ended with status {status}"
+        how = f"{'its launcher' if self.is_local else shell.name} ended with status {status}"
         if self.ready:
             return self._loss(how)
         words = "\n".join(self.streams[-1].login_lines)
         return self.start_failure(
-            how, detail=words, hint="" if self.is_local else login.fix_for(self.host, status, words)
+            how, detail=words, hint="" if self.is_local else shell.fix_for(self.host, status, words)
         )

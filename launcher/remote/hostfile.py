@@ -1,4 +1,4 @@
-"""Lists of hosts, as people write them for Open MPI, MPICH, DeepSpeed, PBS and pdsh."""
+"""Lists of hosts, as people write them for Open MPI, MPICH, DeepSpeed and pdsh, and as schedulers do."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import ipaddress
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dlaunch.collectives import slurm
 from dlaunch.launcher.config.job import MAX_NODES
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 
 LOCALHOST = "localhost"
@@ -22,6 +23,8 @@ _SETTINGS = {
     **dict.fromkeys(("max_slots", "max-slots", "slots_max", "slots-max"), "max_slots"),
 }
 _OUTSIDE_BRACKETS = r"(?![^\[]*\])"
+# Grid Engine's: host, slots, queue and cores, the last of which may hold commas.
+_WITH_QUEUE = re.compile(r"([^\s,]+\s+[0-9]+)\s+(?:[^\s,=]+@[^\s,]+(?:\s+\S+)?|\S+\s+(?:UNDEFINED|<NULL>))")
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,23 @@ class Host:
         return f"{self.user}@{self.name}" if self.user else self.name
 
 
-def parse_hosts(text: str) -> list[Host]:
+def listed_hosts(request: LaunchRequest) -> list[Host]:
+    if request.hosts is not None and request.hostfile is not None:
+        raise RequestError("--hosts and --hostfile both list the hosts; give only one")
+    return parse_hosts(request.hosts or "") if request.hostfile is None else read_hostfile(request.hostfile)
+
+
+def format_hosts(hosts: Iterable[Host]) -> str:
+    """As `parse_hosts` reads them."""
+    return ",".join(f"{host.login} slots={host.slots}" if host.slots else host.login for host in hosts)
+
+
+def parse_hosts(text: str, source: str = "--hosts") -> list[Host]:
     try:
         hosts = [host for line in text.splitlines() for host in _parse_line(line)]
     except ValueError as error:
-        raise RequestError(f"--hosts: {error}") from None
-    return _merge(hosts, "--hosts")
+        raise RequestError(f"{source}: {error}") from None
+    return _merge(hosts, source)
 
 
 def read_hostfile(path: str) -> list[Host]:
@@ -70,8 +84,14 @@ def _decode(data: bytes) -> str:
 
 
 def _parse_line(line: str) -> Iterator[Host]:
+    if queued := _WITH_QUEUE.fullmatch(line.strip()):
+        line = queued[1]
     for entry in re.split("," + _OUTSIDE_BRACKETS, line):
-        if words := re.sub(r"\s*=\s*", "=", entry).split():
+        words = re.sub(r"\s*=\s*", "=", entry).split()
+        if len(words) % 2 == 0 and all(count.isdecimal() for count in words[1::2]):  # LSF's: a 2 b 2
+            for name, count in zip(words[::2], words[1::2], strict=True):
+                yield from _parse_entry(name, [f"slots={count}"])
+        else:
             yield from _parse_entry(words[0], words[1:])
 
 

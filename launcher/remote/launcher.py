@@ -63,7 +63,7 @@ class SshLauncher:
     ) -> None:
         self._request, self._for_node = request, for_node
         self._config = configure.choose_rendezvous(request)
-        self._ssh = login.ssh_command(request.node_timeout)
+        self._shell = login.RemoteShell.of(request)
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
         self._id, self._mark = os.urandom(6).hex(), new_mark()
         self._last_patience = _LAST_PATIENCE + (SAVE_TIMEOUT if request.state_dir else 0)
@@ -151,7 +151,7 @@ class SshLauncher:
     def _give_up_logins(self) -> None:
         why = f"no answer within --join-timeout {formatting.duration(self._config.join_timeout)}"
         for node in self._late():
-            hint = f"Check that `ssh {node.host.login} true` ends by itself."
+            hint = f"Check that `{self._shell.name} {node.host.login} true` ends by itself."
             node.hang_up(node.start_failure(why, hint=hint, code=EXIT_TIMEOUT))
 
     def _join_when_ready(self) -> None:
@@ -204,7 +204,7 @@ class SshLauncher:
     # A node's end
 
     async def _run_node(self, node: RemoteNode, request: NodeRequest) -> None:
-        failure = await node.run(self._ssh, request)
+        failure = await node.run(self._shell, request)
         self._living.remove(node)
         if self._first is None:
             self._on_failed_start(failure)

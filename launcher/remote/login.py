@@ -9,9 +9,11 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.host_variables import is_host_specific
+from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
 from dlaunch.store import net
@@ -28,6 +30,36 @@ _FIXES = (
     ("timed out|no route to host|unreachable", "Check that the host is up and that this one reaches it."),
     ("no module named", "Install this version of dlaunch there: {python} -m pip install dlaunch"),
 )
+
+
+@dataclass(frozen=True)
+class RemoteShell:
+    """ssh, or what a scheduler or mpiexec's flags put in its place. It must carry input and output."""
+
+    words: tuple[str, ...]
+    is_ssh: bool
+
+    @classmethod
+    def of(cls, request: LaunchRequest) -> RemoteShell:
+        if words := request.remote_shell:
+            return cls(words, os.path.basename(words[0]) == "ssh")
+        return cls(tuple(ssh_command(request.node_timeout)), is_ssh=True)
+
+    @property
+    def name(self) -> str:
+        return "ssh" if self.is_ssh else shlex.join([os.path.basename(self.words[0]), *self.words[1:]])
+
+    def command(self, host: Host) -> list[str]:
+        if self.is_ssh:
+            return [*self.words, "--", host.login, f"exec {shlex.join(NODE_COMMAND)}"]
+        return [*self.words, host.login, *map(shlex.quote, NODE_COMMAND)]
+
+    def fix_for(self, host: Host, status: int, words: str) -> str:
+        if self.is_ssh or status in (126, 127):
+            return _fix_for(host, status, words)
+        return (
+            f"This must work: {self.name} {host.login} true. In a scheduler's job, DLAUNCH_SSH=ssh uses ssh."
+        )
 
 
 def ssh_command(node_timeout: float) -> list[str]:
@@ -76,7 +108,7 @@ def working_folder() -> str:
     return os.getcwd()
 
 
-def fix_for(host: Host, status: int, words: str) -> str:
+def _fix_for(host: Host, status: int, words: str) -> str:
     if status in (126, 127):
         return f"Every host needs dlaunch's interpreter at the same path: {sys.executable}"
     for signs, fix in _FIXES:

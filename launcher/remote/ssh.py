@@ -13,7 +13,7 @@ from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.reporter import Reporter, StatusReporter
-from dlaunch.launcher.remote.hostfile import Host, parse_hosts, read_hostfile
+from dlaunch.launcher.remote.hostfile import Host, listed_hosts
 from dlaunch.launcher.remote.launcher import SshLauncher
 
 
@@ -48,14 +48,11 @@ def start(
 
 
 def _hosts(request: LaunchRequest) -> list[Host]:
-    text, path, nproc = request.hosts, request.hostfile, request.nproc
-    if text is not None and path is not None:
-        raise RequestError("--hosts and --hostfile both list the hosts; give only one")
     if request.node_rank is not None:
         raise RequestError("the order of the hosts gives the node ranks; leave --node-rank out")
     if request.job_id == SHARED_JOB_ID:
         raise RequestError(f"the job id {SHARED_JOB_ID} is for nodes started by hand; leave --job-id out")
-    hosts = parse_hosts(text or "") if path is None else read_hostfile(path)
+    hosts, nproc = listed_hosts(request), request.nproc
     other = next((host for host in hosts if host.slots != nproc), None)
     if nproc and other and all(host.slots for host in hosts):
         raise RequestError(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -12,13 +14,13 @@ from dataclasses import replace
 from dlaunch.collectives.environment import PREFIX
 from dlaunch.collectives.slurm import parse_counts, store_port
 from dlaunch.launcher import formatting
-from dlaunch.launcher.config import SUBCOMMANDS
+from dlaunch.launcher.config import SUBCOMMANDS, program
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import slurm_allocation
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
-from dlaunch.launcher.schedulers.srun import SrunStep
+from dlaunch.launcher.schedulers.srun import SrunStep, with_task_ids
 from dlaunch.store.address import StoreAddress
 
 # Carries the allocation's tasks per node to the agents, since their own step has one task on each.
@@ -45,12 +47,42 @@ def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
     allocation = slurm_allocation.read_allocation()
     if allocation is None:
         return request
+    resolved = _place(with_task_ids(request), allocation)
+    if isinstance(resolved, LaunchRequest) and resolved.was_once_per_node and not number("SLURM_NODEID", 0):
+        _warn_of_task_ids(resolved)
+    return resolved
+
+
+def _place(request: LaunchRequest, allocation: Allocation) -> LaunchRequest | SrunStep:
     placed_by_hand = request.nnodes and request.store and request.node_rank is not None
-    if placed_by_hand and (allocation.step is None or request.job_id):
+    is_part = request.max_nodes > len(allocation.hosts)  # as when a loop starts a step on each node
+    if placed_by_hand and (allocation.step is None or request.job_id or is_part):
         return request
     if allocation.step is None:
         return _outside_step(request, allocation)
+    if request.standalone and sum(allocation.tasks) > 1:
+        return request
     return _as_task(request, allocation, allocation.step)
+
+
+def _warn_of_task_ids(request: LaunchRequest) -> None:
+    """A script that knows LOCAL_RANK was written for such a launcher too."""
+    if request.nproc == 1 and (request.max_nodes > 1 or number("SLURM_NTASKS", 1) == 1):
+        return
+    with contextlib.suppress(RequestError, OSError):  # the job's own checks report these
+        found = program.resolve(
+            request.command, module=request.module, no_python=request.no_python, python=request.python
+        )
+        for path in found.sources():
+            with open(path, "rb") as file:
+                text = file.read()
+            if (read := re.search(rb"SLURM_(PROCID|LOCALID)", text)) and b"LOCAL_RANK" not in text:
+                print(
+                    f"dlaunch: warning: {path} reads {read[0].decode()}, which beside another launcher's "
+                    "flags is the same in all ranks of a node. Read RANK and LOCAL_RANK, or use only "
+                    "dlaunch's own options, such as --nproc, which give each rank its own",
+                    file=sys.stderr,
+                )
 
 
 def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchRequest | SrunStep:
@@ -68,13 +100,19 @@ def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchReque
     here = os.environ.get("SLURMD_NODENAME")
     stays_here = nodes == 1 and here in allocation.hosts
     tasks = [allocation.tasks[allocation.hosts.index(str(here))]] if stays_here else allocation.tasks[:nodes]
-    if allocation.has_several_tasks_per_node and (request.nproc or 0) * nodes > sum(tasks):
+    # Other launchers pay no heed to the tasks, so their lines run as they did.
+    is_bound = allocation.has_several_tasks_per_node and _names_nproc(request)
+    if is_bound and (request.nproc or 0) * nodes > sum(tasks):
         raise RequestError(
             f"--nproc {request.nproc} on {formatting.count(nodes, 'node')} is more than the "
             f"{formatting.count(sum(tasks), 'task')} that this Slurm job has there. "
             "Ask Slurm for more, or run:" + _corrected(request, nproc=None)
         )
-    by_tasks = allocation.has_several_tasks_per_node and not request.nproc and not _names_nproc(request)
+    is_counted = request.nproc or request.rank_per_cpu or _names_nproc(request, "--nproc.*")
+    by_tasks = allocation.has_several_tasks_per_node and not is_counted
+    if request.nproc_by_node:
+        tasks, by_tasks = list(request.nproc_by_node), True
+        allocation = replace(allocation, tasks=tasks)
     if not stays_here:
         return _plan_step(request, allocation, nodes, by_tasks=by_tasks)
     job_id = request.job_id or _job_id(request, os.urandom(3).hex())
@@ -89,9 +127,11 @@ def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> Launc
         raise _several_tasks(request, allocation)
     if _RANKS_PER_NODE in os.environ:
         request = replace(request, nproc=slurm_allocation.counts(_RANKS_PER_NODE, nodes)[index])
+    elif len(request.nproc_by_node) == nodes:
+        request = replace(request, nproc=request.nproc_by_node[index])
     fewest, most = request.nnodes or (nodes, nodes)
     request = replace(request, nnodes=(fewest, most))
-    if most > nodes and _spans_allocations(request):
+    if most > nodes and (_spans_allocations(request) or request.busy_port_hint):  # as torchrun would wait
         return request
     if fewest > nodes or fewest == most != nodes:
         raise _wrong_node_count(request, "step", nodes)
@@ -167,7 +207,9 @@ def _wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> RequestE
     return RequestError(
         f"--nnodes {asked} contradicts this Slurm {what}, which has {formatting.count(nodes, 'node')}. "
         f"Ask Slurm for --nodes={fewest}, or run:"
-        + _corrected(request, _srun_words(nodes) if what == "step" else (), nnodes=None)
+        + _corrected(
+            request, _srun_words(nodes) if what == "step" else (), nnodes=_nnodes_for(request, nodes)
+        )
     )
 
 
@@ -181,8 +223,14 @@ def _several_tasks(request: LaunchRequest, allocation: Allocation) -> RequestErr
     return RequestError(
         f"srun started {tasks} tasks on {formatting.count(nodes, 'node')}, but dlaunch runs once on each "
         "node and starts the ranks itself. In a batch script, leave srun out. Or run this, "
-        "with any other options that srun needs:" + _corrected(request, srun, nproc=nproc, nnodes=None)
+        "with any other options that srun needs:"
+        + _corrected(request, srun, nproc=nproc, nnodes=_nnodes_for(request, nodes))
     )
+
+
+def _nnodes_for(request: LaunchRequest, nodes: int) -> int | None:
+    """In a corrected line. Without the option, torchrun's line would mean one node."""
+    return nodes if request.was_once_per_node else None
 
 
 def _corrected(request: LaunchRequest, srun: Sequence[str] = (), **changes: int | None) -> str:
@@ -201,10 +249,11 @@ def _corrected(request: LaunchRequest, srun: Sequence[str] = (), **changes: int 
     return "\n    " + shlex.join([*env, *srun, "dlaunch", *subcommand, *options, *command])
 
 
-def _names_nproc(request: LaunchRequest) -> bool:
+def _names_nproc(request: LaunchRequest, spelling: str = "--nproc") -> bool:
     """The value of `--nproc auto` is that of no --nproc at all."""
     options, _ = _split(request)
-    return bool(os.environ.get("DLAUNCH_NPROC")) or _without(options, "--nproc") != options
+    is_typed = any(re.fullmatch(spelling, word.partition("=")[0]) for word in options)
+    return is_typed or bool(os.environ.get("DLAUNCH_NPROC"))
 
 
 def _split(request: LaunchRequest) -> tuple[list[str], list[str]]:
@@ -217,8 +266,8 @@ def _split(request: LaunchRequest) -> tuple[list[str], list[str]]:
 def _without(options: list[str], name: str) -> list[str]:
     kept, words = [], iter(options)
     for word in words:
-        if word == name:
+        if word.replace("_", "-") == name:
             next(words, None)
-        elif not word.startswith(name + "="):
+        elif not word.replace("_", "-").startswith(name + "="):
             kept.append(word)
     return kept

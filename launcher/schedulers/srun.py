@@ -5,8 +5,21 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
+
+from dlaunch.collectives.environment import PREFIX
+from dlaunch.launcher.config import rank_aliases
+from dlaunch.launcher.config.request import LaunchRequest
+
+OWN_STEP = PREFIX + "SLURM_STEP"  # with this prefix, no rank inherits it
+
+
+def with_task_ids(request: LaunchRequest) -> LaunchRequest:
+    """Our ranks stand for srun's tasks. torchrun's do not: to its scripts, SLURM_PROCID is the node."""
+    if request.was_once_per_node:
+        return request
+    return replace(request, rank_aliases=(*request.rank_aliases, rank_aliases.SRUN))
 
 
 @dataclass(frozen=True)
@@ -25,4 +38,5 @@ class SrunStep:
         if self.verbose:
             print(f"dlaunch: starting a step: {' '.join(self.words)}", file=sys.stderr, flush=True)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.execvpe(self.words[0], [*self.words, sys.executable, *sys.orig_argv[1:]], self.env | token)
+        env = self.env | token | {OWN_STEP: "1"}
+        os.execvpe(self.words[0], [*self.words, sys.executable, *sys.orig_argv[1:]], env)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import click
 
+from dlaunch.launcher import schedulers
 from dlaunch.launcher.cli.dialects.translation import (
     LAST_PORT,
     Dialect,
@@ -124,7 +125,9 @@ def _meet(request: LaunchRequest, flags: ForeignArgs, translation: Translation) 
         port = start.number(1, LAST_PORT) if start else _START_PORT
         request = translation.meet_at(request, hosts[0], port, "choose another --start_port")
         request = replace(request, address_option=f"the first of {ips.source}")
-    if request.max_nodes > 1 and not (request.store or request.lists_hosts or "SLURM_JOB_ID" in os.environ):
+    if request.max_nodes > 1 and not (
+        request.store or request.lists_hosts or schedulers.can_place_store(request)
+    ):
         raise click.UsageError(
             "several nodes need a place to meet: add --master HOST:PORT, naming one of them"
         )

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import click
 
+from dlaunch.launcher import schedulers
 from dlaunch.launcher.cli.dialects.translation import LAST_PORT, ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 
 _MASTER_PORT, _C10D_PORT = 29500, 29400
@@ -27,7 +29,12 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
         if "master_port" in flags and standalone.typed and not flags["master_port"].typed:
             del flags["master_port"]
     if not request.lists_hosts:
-        request = replace(request, nnodes=request.nnodes or (1, 1))
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+        if not (standalone or request.nnodes or is_inside_a_job()) and tasks != "1":
+            translation.notes.append(
+                f"warning: without --nnodes, each of srun's {tasks} tasks is a job of its own"
+            )
+        request = replace(request, nnodes=request.nnodes or (1, 1), standalone=request.max_nodes == 1)
     if given := flags.get("rdzv_id"):
         request = translation.name_job(request, given)
     backend = flags.get("rdzv_backend")
@@ -54,7 +61,7 @@ def _static(request: LaunchRequest, flags: ForeignArgs, translation: Translation
         request = replace(request, master_port=port)
     elif given:
         host = _host(given)
-    if translation.meets_elsewhere(request, given) or (given is None and "SLURM_JOB_ID" in os.environ):
+    if translation.meets_elsewhere(request, given) or (not given and schedulers.can_place_store(request)):
         return request
     if given:
         request = replace(request, master_address=host)
@@ -93,8 +100,8 @@ def _dynamic(
         return request
     given = endpoint or master
     host, port = endpoint.address(_C10D_PORT) if endpoint else (master and _host(master), _C10D_PORT)
-    left_to_slurm = not given and "SLURM_JOB_ID" in os.environ
-    if translation.meets_elsewhere(request, given) or request.max_nodes == 1 or left_to_slurm:
+    left_to_scheduler = not given and schedulers.can_place_store(request)
+    if translation.meets_elsewhere(request, given) or request.max_nodes == 1 or left_to_scheduler:
         return request
     if endpoint and not port:
         endpoint.reject("a port other than 0, so that the other nodes can find it")

@@ -165,7 +165,7 @@ MEANINGS = [
     ("-n 4", {"launcher": "", "nproc": 4}),
     ("-n4 --standalone", {"nproc": 4}),
     ("-np 8 --hosts a,b", {"nproc": 4}),
-    ("-n 8 --hosts a:6,b:2", {"nproc": None}),
+    ("-n 8 --hosts a:6,b:2", {"nproc": None, "hosts": "a slots=6,b slots=2"}),
     ("-n 8 --nnodes 4", {"nproc": 2}),
 ]
 
@@ -220,11 +220,9 @@ MISTAKES = {
     "--master etcd://a:1": "--store redis",
     "--ips a,b --host c": "add --rank",
     "--ips a,b --nnodes 3": "contradicts --nnodes",
-    "-n 3 --hosts a,b": "evenly",
-    "-n 3 --hosts a:2,b:2": "4 slots",
+    "-n 3 --nnodes 2": "evenly",
+    "-n 5 --hosts a:2,b:2": "4 slots",
     "-n 0": "from 1 up",
-    "-n 2 -genv A 1 -genv B=2": "is not supported: use --env",
-    "-n 2 --host a,b": "use --hosts",
 }
 
 

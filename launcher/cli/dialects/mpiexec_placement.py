@@ -1,0 +1,173 @@
+"""How many ranks mpiexec's flags give each host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import click
+
+from dlaunch.launcher import formatting, schedulers
+from dlaunch.launcher.cli.dialects.translation import ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.config.rank_env import is_inside_a_job
+from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.remote.hostfile import LOCALHOST, Host, format_hosts, listed_hosts, parse_hosts
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What the flags ask for, whatever the hosts are."""
+
+    total: ForeignArg | None = None
+    per_node: ForeignArg | None = None
+    by_node: bool = False  # a rank to each host in turn, instead of filling one after the other
+    oversubscribe: bool = False  # Open MPI shares out evenly what the slots cannot hold
+    wraps: bool = False  # MPICH needs no flag for that, and fills the slots again
+
+
+def name_hosts(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
+    named, file = flags.get("host"), flags.get("hostfile")
+    if named and not file and os.sep in named.value:  # DeepSpeed's -H
+        named, file = None, named
+    if file:
+        request = translation.set(request, "hostfile", file, file.value)
+        request = request if "hosts" in translation.typed else replace(request, hosts=None)
+    if not named:
+        return request
+    hosts = parse_hosts(",".join(given.value for given in named.every_use), named.source)
+    if file or "hostfile" in translation.typed:  # Open MPI picks from the file
+        slots = {host.name: host.slots for host in listed_hosts(replace(request, hosts=None))}
+        if strangers := [host.name for host in hosts if host.name not in slots]:
+            named.reject(f"hosts that {request.hostfile} lists, unlike {formatting.some(strangers)}")
+        hosts = [replace(host, slots=host.slots or slots[host.name]) for host in hosts]
+    return replace(translation.set(request, "hosts", named, format_hosts(hosts)), hostfile=None)
+
+
+def place(request: LaunchRequest, wanted: Distribution, translation: Translation) -> LaunchRequest:
+    given = wanted.total or wanted.per_node
+    if given is None:
+        return request
+    fewest, most = request.nnodes or (0, 0)
+    if wanted.total and fewest < most:
+        raise click.UsageError(f"{given} fixes the job's size, but --nnodes lets it vary; use --nproc N")
+    if request.lists_hosts:
+        return _on_hosts(request, listed_hosts(request), wanted, given, translation)
+    if not wanted.total:
+        return translation.set(request, "nproc", given, given.number(1))
+    if os.environ.get("SLURM_JOB_ID") and not is_inside_a_job():
+        from dlaunch.launcher.schedulers.slurm_allocation import read_allocation
+
+        if allocation := read_allocation():
+            tasks = allocation.tasks if allocation.has_several_tasks_per_node else []
+            return _under_slurm(request, most or len(allocation.hosts), tasks, wanted, given, translation)
+    elif schedulers.in_batch_job():
+        from dlaunch.launcher.schedulers.batch import allocation_for
+
+        if batch := allocation_for(request):
+            wanted = replace(wanted, wraps=True)
+            request = _on_hosts(request, batch.hosts, wanted, given, translation)
+            stays_here = len(listed_hosts(request)) == 1
+            return replace(request, hosts=None, nnodes=(1, 1)) if stays_here else request
+    return _on_equal_nodes(request, most or 1, wanted, given, translation)
+
+
+def _on_hosts(
+    request: LaunchRequest,
+    hosts: list[Host],
+    wanted: Distribution,
+    given: ForeignArg,
+    translation: Translation,
+) -> LaunchRequest:
+    nodes = request.max_nodes if request.nnodes else len(hosts)
+    hosts, spares = hosts[:nodes], hosts[nodes:]
+    counts = _count([host.slots for host in hosts], wanted, given, translation)
+    used = [replace(host, slots=count) for host, count in zip(hosts, counts, strict=True) if count]
+    if request.nnodes and len(used) < len(hosts):
+        raise click.UsageError(f"{given} leaves a node of --nnodes without a rank; leave --nnodes out")
+    even = used[0].slots if len({host.slots for host in used}) == 1 else None
+    request = translation.set(request, "nproc", given, even)
+    if [host.login for host in (*used, *spares)] == [LOCALHOST]:
+        return replace(request, hosts=None, hostfile=None, nnodes=(1, 1))
+    spares = [replace(host, slots=even or host.slots) for host in spares]
+    return replace(request, hosts=format_hosts([*used, *spares]), hostfile=None)
+
+
+def _under_slurm(
+    request: LaunchRequest,
+    nodes: int,
+    tasks: Sequence[int],
+    wanted: Distribution,
+    given: ForeignArg,
+    translation: Translation,
+) -> LaunchRequest:
+    fills_tasks = given.number(1) % nodes and len(tasks) >= nodes
+    slots = tasks[:nodes] if fills_tasks else [None] * nodes
+    counts = tuple(filter(None, _count(slots, replace(wanted, wraps=True), given, None)))
+    if counts == (counts[0],) * nodes:
+        return translation.set(request, "nproc", given, counts[0])
+    request = translation.set(request, "nnodes", given, (len(counts), len(counts)))
+    return replace(translation.set(request, "nproc", given, None), nproc_by_node=counts)
+
+
+def _on_equal_nodes(
+    request: LaunchRequest, nodes: int, wanted: Distribution, given: ForeignArg, translation: Translation
+) -> LaunchRequest:
+    """The user starts each, and none knows what the others run."""
+    counts = _count([None] * nodes, wanted, given, None)
+    if len(set(counts)) > 1:
+        raise click.UsageError(
+            f"{given} cannot be shared evenly by {formatting.count(nodes, 'node')}; "
+            "use --nproc N, the ranks on each node"
+        )
+    return translation.set(request, "nproc", given, counts[0])
+
+
+def _count(
+    slots: Sequence[int | None], wanted: Distribution, given: ForeignArg, translation: Translation | None
+) -> list[int]:
+    """The ranks of each host. With a `translation`, it says if mpiexec would number them differently."""
+    if wanted.per_node:
+        slots = [wanted.per_node.number(1)] * len(slots)
+    room = [each or 1 for each in slots]
+    total = wanted.total.number(1) if wanted.total else sum(room)
+    extra, open_ended = total - sum(room), [each is None for each in slots]
+    if extra <= 0:
+        counts = _in_turn(total, room) if wanted.by_node else _fill(total, room)
+    elif wanted.wraps and not wanted.oversubscribe:
+        rounds, rest = divmod(total, sum(room))
+        counts = [rounds * each + more for each, more in zip(room, _fill(rest, room), strict=True)]
+    elif wanted.oversubscribe or any(open_ended):
+        limits = [extra if wanted.oversubscribe or is_open else 0 for is_open in open_ended]
+        counts = [each + more for each, more in zip(room, _in_turn(extra, limits), strict=True)]
+    else:
+        raise click.UsageError(
+            f"{given} is more than the hosts' {formatting.count(sum(room), 'slot')}; "
+            "list more, or add --oversubscribe"
+        )
+    alternates = wanted.by_node or (extra > 0 and wanted.wraps)
+    if translation and alternates and total > sum(map(bool, counts)) > 1:
+        translation.notes.append(
+            "each host runs as many ranks as under mpiexec, but they are numbered host by host"
+        )
+    return counts
+
+
+def _fill(total: int, room: Sequence[int]) -> list[int]:
+    counts = []
+    for each in room:
+        counts.append(min(each, total))
+        total -= counts[-1]
+    return counts
+
+
+def _in_turn(total: int, room: Sequence[int]) -> list[int]:
+    """One to each host that has room, round after round. There is room for all."""
+    counts = [0] * len(room)
+    while total:
+        waiting = [index for index, each in enumerate(room) if counts[index] < each][:total]
+        rounds = min(total // len(waiting), *(room[index] - counts[index] for index in waiting))
+        for index in waiting:
+            counts[index] += rounds
+        total -= rounds * len(waiting)
+    return counts
