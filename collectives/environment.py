@@ -59,6 +59,7 @@ class JobEnvironment:
         if STORE_URL not in os.environ:
             return None
         text = {name: os.environ.get(variable, "") for name, variable in _VARIABLES.items()}
+        text["local_rank"] = text["local_rank"] or "0"  # Accelerate's single process goes without it
         rank, size, local_rank, local_size = (int(text.pop(name)) for name in list(_VARIABLES)[:4])
         layout = json.loads(text.pop("layout") or "[]")
         return cls(rank, size, local_rank, local_size, layout=layout, **text)

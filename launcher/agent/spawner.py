@@ -18,6 +18,7 @@ from dlaunch.launcher.agent.preloader import Preloader
 from dlaunch.launcher.agent.supervisor import ParentDied
 from dlaunch.launcher.child import channel, jax_cluster, system
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
+from dlaunch.launcher.config.former_launcher import with_local_rank
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import LEARNING_RULES, Preload
 from dlaunch.launcher.errors import EXIT_LAUNCHER
@@ -52,6 +53,7 @@ class Spawner:
         tasks: Tasks,
     ) -> None:
         self._program, self._helpers, self._post = config.program, helpers, post
+        self._local_rank_flag = config.local_rank_flag
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
         self._guardian = ChildChannel(helpers.guardian.dup(), self._on_message, self._on_guardian_gone)
         self._starting_servers: dict[int, ForkServer] = {}  # by tag
@@ -80,7 +82,7 @@ class Spawner:
 
     def spawn_rank(self, child: Child, env: dict[str, str], fds: dict[int, int]) -> None:
         """`fds` are {its number: ours}."""
-        program = self._program
+        program = with_local_rank(self._program, self._local_rank_flag, int(env.get("LOCAL_RANK", 0)))
         argv = [program.python, BOOT, "runner", *program.words] if program.is_python else program.words
         if self.preloader.choice.learns:
             env = {**env, channel.LEARNING_VARIABLE: _LEARNING}

@@ -15,6 +15,7 @@ from dlaunch.collectives.environment import PREFIX
 from dlaunch.launcher import formatting, launch, schedulers
 from dlaunch.launcher.cli import redact
 from dlaunch.launcher.config import configure, rank_env
+from dlaunch.launcher.config.former_launcher import with_local_rank
 from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
 from dlaunch.launcher.config.redaction import MASK, names_secret
 from dlaunch.launcher.config.request import LaunchRequest
@@ -65,9 +66,11 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
     if not nodes and config.rendezvous.max_nodes > 1:
         yield "Only this node is shown. Its numbers hold if the others run as many ranks."
     nodes = nodes or [_Node(os.uname().nodename, config.nproc, is_here=True)]
-    for index in range(len(nodes)):
+    yield from config.hints
+    for index, node in enumerate(nodes):
         yield ""
-        yield from _describe_node(config, nodes, index, request.device, named)
+        env = configure.parse_env(request.env_by_host.get(node.host, ())) | config.env
+        yield from _describe_node(replace(config, env=env), nodes, index, request.device, named)
 
 
 def _configure(request: LaunchRequest, *, elsewhere: bool) -> JobConfig:
@@ -97,10 +100,10 @@ def _describe_node(
     yield f"{node.host}{spare}: {size}{preload if node.is_here else ''}"
     if config.device_notice:
         yield f"  {config.device_notice}"
-    program = config.program
-    words = [program.python, *program.words] if program.is_python else program.words
-    command = shlex.join(map(redact.masked, words))
     for local_rank, env in enumerate(ranks):
+        program = with_local_rank(config.program, config.local_rank_flag, local_rank)
+        words = [program.python, *program.words] if program.is_python else program.words
+        command = shlex.join(map(redact.masked, words))
         where = {"cpu": "cpu", "auto": f"device {_LATER}"}.get(device, f"{device}:{local_rank}")
         yield f"  rank {env['RANK']} on {where}: {command}"
         yield from _listing(

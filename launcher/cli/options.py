@@ -132,6 +132,9 @@ def run_options() -> list[click.Parameter]:
         ),
         option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
         option("--no-python", is_flag=True, help="Run a program."),
+        option(
+            "--pass-local-rank", is_flag=True, help="Give the script --local-rank=N as its first argument."
+        ),
         option("--python", metavar="PATH", help="The ranks' interpreter.  [default: dlaunch's own]"),
         option("--env", metavar="K=V", multiple=True, help="Set a variable in the ranks; may be repeated."),
         option(

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 
 from dlaunch.collectives import flags
 from dlaunch.launcher import cgroups
-from dlaunch.launcher.config import devices, preload, program, rank_env
+from dlaunch.launcher.config import devices, former_launcher, preload, program, rank_env
 from dlaunch.launcher.config.job import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
 from dlaunch.launcher.config.request import LaunchRequest, NodeSettings
 from dlaunch.launcher.errors import RequestError
@@ -54,6 +54,8 @@ def configure(request: LaunchRequest) -> JobConfig:
         store=_with_serving(choose_store(request), request),
         preload=preload.choose(request.preload, command, forks_once=forks_once),
         env=env,
+        local_rank_flag=former_launcher.local_rank_flag(request, command),
+        hints=tuple(former_launcher.hints(request, command, {**os.environ, **env})),
         unified_comm=_unified_comm(env),
         **{each.name: getattr(request, each.name) for each in fields(NodeSettings)},
     )

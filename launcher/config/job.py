@@ -39,4 +39,6 @@ class JobConfig(NodeSettings):
     store: StoreChoice = field(default_factory=StoreChoice)
     preload: Preload = field(default_factory=Preload)
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    local_rank_flag: str = ""  # if the ranks get their local rank as an argument
+    hints: tuple[str, ...] = ()  # of what the script had from its former launcher
     unified_comm: bool = True  # the flag, as the ranks will read it

@@ -1,4 +1,4 @@
-"""A rank's place under the names that srun and Open MPI give it, for scripts written for them."""
+"""A rank's place under the names that srun, Open MPI and DeepSpeed give it, for scripts written for them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Collection
 from dlaunch.collectives.slurm import parse_counts
 from dlaunch.launcher.rendezvous.messages import Assignment
 
-SRUN, OPEN_MPI = "srun", "open-mpi"
+SRUN, OPEN_MPI, DEEPSPEED = "srun", "open-mpi", "deepspeed"
 NAMES = (
+    *("CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE"),
     *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "NODE_RANK")),
     *(f"SLURM_{name}" for name in ("PROCID", "LOCALID", "NODEID", "GTIDS", "NTASKS", "NPROCS", "NNODES")),
     *(
@@ -28,6 +29,8 @@ def variables(
         numbers = {"RANK": rank, "SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_SIZE": nproc}
         numbers["NODE_RANK"] = local_rank  # its rank among the host's processes, and not the host's
         env |= {f"OMPI_COMM_WORLD_{name}": number for name, number in numbers.items()}
+    if DEEPSPEED in launchers:
+        env |= {"CROSS_RANK": assignment.node_rank, "CROSS_SIZE": assignment.nnodes, "LOCAL_SIZE": nproc}
     if SRUN in launchers:
         env |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank, "SLURM_NODEID": assignment.node_rank}
         env["SLURM_GTIDS"] = ",".join(map(str, range(assignment.first_rank, assignment.first_rank + nproc)))

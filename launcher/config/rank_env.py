@@ -157,7 +157,7 @@ def rank_environment(
     texts |= rank_aliases.variables(config.rank_aliases, assignment, local_rank, config.nproc)
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import
-    return texts
+    return {name: text for name, text in texts.items() if name not in config.withheld}
 
 
 def pmi_variables(assignment: Assignment, local_rank: int, nproc: int) -> dict[str, str]:

@@ -32,6 +32,7 @@ class NodeSettings:
     role: str = "default"
     error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
     rank_aliases: tuple[str, ...] = ()  # the launchers whose names for its place a rank gets too
+    withheld: tuple[str, ...] = ()  # variables of its place that a rank does not get
     signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
 
 
@@ -45,6 +46,7 @@ class LaunchRequest(NodeSettings):
     device: str = "auto"
     module: bool = False
     no_python: bool = False
+    pass_local_rank: bool = False
     python: str | None = None
     env: tuple[str, ...] = field(default=(), repr=False)  # NAME=VALUE
     preload: str = "auto"
@@ -79,6 +81,8 @@ class LaunchRequest(NodeSettings):
         False  # the line is of a launcher such as torchrun, which srun starts on each node
     )
     standalone: bool = False  # a job of its own, even if srun starts several
+    local_rank_flag: str | None = None  # the line's launcher passes this one, or none; None: it is not known
+    env_by_host: dict[str, tuple[str, ...]] = field(default_factory=dict)  # beneath `env`, for listed hosts
     devices: tuple[int, ...] = ()  # the only ones that the ranks see, by the host's numbers
     device_kind: str = ""  # where to look for `devices` first
     rank_per_cpu: bool = False  # without accelerators, an automatic `nproc` counts the CPUs

@@ -120,6 +120,9 @@ class SshLauncher:
         if node.is_local and node is self._living[0]:
             stdin, self._stdin = open_stdin(self._console, node.streams)
         own = dataclasses.replace(self._request, nproc=node.host.slots or self._request.nproc)
+        own = dataclasses.replace(
+            own, env=(*own.env_by_host.get(node.host.name, ()), *own.env), env_by_host={}
+        )
         return NodeRequest(
             version=VERSION,
             mark=self._mark,

@@ -1,4 +1,4 @@
-"""The command lines of torchrun, Paddle's launcher and mpiexec, translated into a launch request.
+"""The command lines of other launchers, translated into a launch request.
 
 `reading` finds their flags among the words, and one module for each launcher says what they mean. A command
 line of our own imports none of that: this module is enough to recognise one.

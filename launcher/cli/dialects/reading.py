@@ -11,14 +11,14 @@ import click
 from click.core import ParameterSource
 
 from dlaunch.launcher.cli import dialects, options
-from dlaunch.launcher.cli.dialects import mpiexec, paddle, torchrun
+from dlaunch.launcher.cli.dialects import accelerate, deepspeed, mpiexec, paddle, torchrun
 from dlaunch.launcher.cli.dialects.translation import Dialect, Flag, ForeignArg, ForeignArgs, Translation
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 
-# A word belongs to the first that has a flag for it.
-DIALECTS = (torchrun.DIALECT, paddle.DIALECT, mpiexec.DIALECT)
+# An abbreviation belongs to the first that has a flag for it, and a line to the last whose flags it has.
+DIALECTS = (torchrun.DIALECT, paddle.DIALECT, deepspeed.DIALECT, accelerate.DIALECT, mpiexec.DIALECT)
 
 _BY_SPELLING = {word: flag for each in reversed(DIALECTS) for flag in each.flags for word in flag.spellings}
 _CLOSE = 0.8  # how alike a mistyped flag and the one that we suggest must be
@@ -122,12 +122,14 @@ def translate(
             request = dialect.translate(request, flags, translation)
     except RequestError as error:
         raise click.UsageError(str(error)) from None
+    if request.error_files and typed and all(flag.name in deepspeed.DIALECT.shares for flag, _ in typed):
+        deepspeed.note_mistaken_line(request, translation)
     return request, translation.notes
 
 
 def _by_dialect(typed: TypedFlags) -> list[tuple[Dialect, ForeignArgs]]:
     """The one launcher that the line was written for, and then any whose flags mix with it."""
-    typed = _ceding_to_mpiexec(typed)
+    typed = _settling_shared_spellings(typed)
     found = {each: _flags_of(each, typed) for each in DIALECTS}
     mixed_in: list[tuple[Dialect, ForeignArgs]] = [
         (each, found[each]) for each in DIALECTS if found[each] and each.mixes
@@ -144,12 +146,24 @@ def _by_dialect(typed: TypedFlags) -> list[tuple[Dialect, ForeignArgs]]:
     return [(main, flags | found[main]), *mixed_in]
 
 
-def _ceding_to_mpiexec(typed: TypedFlags) -> TypedFlags:
-    """A spelling that mpiexec has too, such as --host, is another launcher's only beside more of its own."""
-    theirs = {word: flag for flag in mpiexec.DIALECT.flags for word in flag.spellings}
-    certain = {flag for flag, given in typed if given.source not in theirs}
-    kept = {flag for each in DIALECTS if certain.intersection(each.flags) for flag in each.flags}
-    return [(flag if flag in kept else theirs[given.source], given) for flag, given in typed]
+def _settling_shared_spellings(typed: TypedFlags) -> TypedFlags:
+    """One that several launchers have, such as -H, is that launcher's which the rest of the line names."""
+    meanings = [_meanings(flag, given) for flag, given in typed]
+    named = {dialect for each in meanings if len(each) == 1 for dialect in each}
+    if not named - {torchrun.DIALECT} and any(
+        given.source == "-H" and os.path.isfile(given.value) for _, given in typed
+    ):
+        named.add(deepspeed.DIALECT)
+    order = [*(each for each in reversed(DIALECTS) if each in named and not each.mixes), mpiexec.DIALECT]
+    return [
+        (next((each[dialect] for dialect in order if dialect in each), flag), given)
+        for each, (flag, given) in zip(meanings, typed, strict=True)
+    ]
+
+
+def _meanings(read_as: Flag, given: ForeignArg) -> dict[Dialect, Flag]:
+    flags = ((dialect, flag) for dialect in DIALECTS for flag in dialect.flags)
+    return {dialect: flag for dialect, flag in flags if flag is read_as or given.source in flag.spellings}
 
 
 def _flags_of(dialect: Dialect, typed: TypedFlags) -> dict[str, ForeignArg]:

@@ -27,7 +27,6 @@ _UNNEEDED = {
     "start_method": "--preload decides whether ranks are forked or start afresh",
     "local_addr": "each node gives the others the address by which it reaches the store",
     "run_path": "the script runs as __main__ in any case",
-    "use_env": "the ranks always find LOCAL_RANK in their environment",
     "signals_to_handle": "TERM, INT, HUP and QUIT stop the job, and USR1 and USR2 are passed to the ranks",
 }
 _UNSUPPORTED = {
@@ -67,6 +66,10 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
             translation.unneeded(given, _UNNEEDED[name])
         elif name in _UNSUPPORTED:
             translation.unsupported(given, _UNSUPPORTED[name])
+        elif name == "use_env":
+            request = translation.withhold_local_rank(request, given)
+            if not request.pass_local_rank:
+                translation.unneeded(given, "the ranks always find LOCAL_RANK in their environment")
         elif name == "virtual_local_rank":
             given.refuse("leave it out, and have the script choose its device by LOCAL_RANK")
     return request

@@ -116,6 +116,12 @@ class Translation:
             plain += f"-{zlib.crc32(given.value.encode(errors='replace')):08x}"
         return self.set(request, "job_id", given, plain)
 
+    def withhold_local_rank(self, request: LaunchRequest, given: ForeignArg) -> LaunchRequest:
+        """It outranks --pass-local-rank, which stands for a launcher's name, and may be in an alias."""
+        return (
+            request if self.is_outranked("pass_local_rank", given) else replace(request, local_rank_flag="")
+        )
+
     def unneeded(self, given: ForeignArg, reason: str) -> None:
         self.notes.append(f"{given.source} is not needed: {reason}")
 
