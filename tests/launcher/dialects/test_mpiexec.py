@@ -96,6 +96,12 @@ def test_variables_are_given_in_every_form(monkeypatch, capsys):
     assert re.findall(r"-x (\w+) is not needed", capsys.readouterr().err) == ["UNSET", "WORLD_SIZE"]
 
 
+def test_open_mpis_settings_for_reaching_a_host_are_honoured():
+    shell = translated("-mca plm_rsh_args '-p 12345' x.py").remote_shell
+    assert (shell[0], *shell[-2:]) == ("ssh", "-p", "12345")
+    assert translated("--mca plm_rsh_agent 'enter -q : ssh' x.py").remote_shell == ("enter", "-q")
+
+
 @pytest.mark.parametrize("flag", mpiexec.DIALECT.flags, ids=lambda flag: flag.name)
 def test_no_flag_is_dropped_in_silence(flag, capsys):
     value = {"host": "d", "hostfile": "hosts", "map-by": "node", "x": "A=1"}.get(flag.name, "1")
