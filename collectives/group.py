@@ -101,11 +101,11 @@ class Group:
         if self.aborted:
             raise self.aborted.error()
 
-    def abort(self) -> None:
+    def abort(self, *, timed_out: bool = False) -> None:
         """Make every member raise, in its current wait and from then on."""
         if self.size > 1 and not self.unusable and not self.aborted:
             done = self.mpi.device_calls if self.mpi else 0
-            own = Abort(self.rank, done if self.phase is Phase.IDLE else self._device_calls_before)
+            own = Abort(self.rank, done if self.phase is Phase.IDLE else self._device_calls_before, timed_out)
             heard = self.host.aborted()
             self.aborted = heard if heard and heard.rank != self.rank else own
             self._fast_path = _no_fast_path

@@ -21,7 +21,7 @@ from dlaunch.collectives.engines.engine import Abort
 
 ABORT_TAG = 0
 
-_NOTICE = struct.Struct("3q")  # the group's epoch, then an Abort
+_NOTICE = struct.Struct("3q?")  # the group's epoch, then an Abort
 _TESTS_PER_PROBE = 64
 _SLOW_TESTS = 3
 _SETTLE_SECONDS = 0.25

@@ -33,7 +33,7 @@ _SIGNATURE = re.compile(
     r"\bgloo(/|::)|\[c10d\]|TCPStore|tcp_utils|Dist(Network|Store|Backend)Error|nccl\w+Error|WorkNCCL"
     r"|NCCL (error|communicator|WARN)|MPI\.Exception|MPIDI?_|UCX\s+ERROR|ucx function|CommunicationError"
     r"|^(\[rank\d+\]: )?RuntimeError: (Operation timed out!|Application timeout caused pair closure)$"
-    r"|^dlaunch: (rank \d+ has waited in torch's|.* failed; NCCL says)"
+    r"|^dlaunch: .* failed; NCCL says"
 )
 _GONE = re.compile(
     r"connection (closed|reset|refused|was likely closed)|closed by (remote )?peer|broken pipe|socket closed"
@@ -48,12 +48,11 @@ _LATE = re.compile(
     r"|ExecutionTimeout|failed to pass monitoredBarrier|DEADLINE_EXCEEDED",
     re.IGNORECASE,
 )
-_PEER_INTERRUPTED = re.compile(r"rank \d+ was interrupted in a call")
+_PEER_INTERRUPTED = re.compile(r"rank \d+ (was interrupted|gave up waiting) in a call")
 _HANDLES_CALL = re.compile(r"CommunicationError: (\w+) .*timed out after")
 _PRINTED_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n(?:\[rank\d+\]: )?    +(.*))?')
-_PRINTED_CALL = re.compile(r"OpType=(\w+)|has waited in torch's (\w+)")
+_PRINTED_CALL = re.compile(r"OpType=(\w+)")
 _PRINTED_GROUP = re.compile(r"\(the group has ranks ([\d, -]+)\)")
-_PRINTED_PLACE = re.compile(r"has not made the call at (.*):(\d+)")
 
 _TORCH_LIMIT = "init_process_group(timeout=timedelta(...)), or new_group(timeout=...) for that group"
 _PADDLE_LIMIT = "new_group(timeout=timedelta(...)), or FLAGS_stop_check_timeout for Paddle's store"
@@ -86,7 +85,7 @@ def in_exception(chain: Sequence[Mapping[str, Any]]) -> PeerError | None:
             elif _STORE_TIMEOUT in types and limit == _WAIT_LIMIT:
                 limit = _STORE_LIMIT
             peers = tuple(peer for peer in link["peers"] if isinstance(peer, int))
-            return PeerError(blame, call, stack, limit, peers)
+            return PeerError(blame, call, stack, limit, peers or _group_in(link["message"]))
     return None
 
 
@@ -97,12 +96,9 @@ def in_output(
     for line in last_words:
         if _SIGNATURE.search(line) and (blame := _by_words(line)):
             where = list(stack) or printed_stack(tail)
-            if place := _PRINTED_PLACE.search(line):
-                where = frames.build([(place[1], place[2], "the script")])
             named = _PRINTED_CALL.search(line)
-            call = (named[1] or named[2]).lower() if named else _call_in(where)
-            group = _PRINTED_GROUP.search(line)
-            peers = _ranks(group[1]) if group else ()
+            call = named[1].lower() if named else _call_in(where)
+            peers = _group_in(line)
             return PeerError(blame, call, where, _TORCH_LIMIT if named else _limit_for(where), peers)
     return None
 
@@ -116,8 +112,10 @@ def printed_stack(lines: Sequence[str]) -> list[Frame]:
     return [dataclasses.replace(frame, text=texts[frame.file, frame.line][:160]) for frame in stack]
 
 
-def _ranks(ranges: str) -> tuple[int, ...]:
-    pairs = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", ranges)
+def _group_in(text: str) -> tuple[int, ...]:
+    """Our back end names it, since an error that comes through torch's C++ keeps only its text."""
+    group = _PRINTED_GROUP.search(text)
+    pairs = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", group[1]) if group else []
     return tuple(rank for first, last in pairs for rank in range(int(first), int(last or first) + 1))
 
 

@@ -47,7 +47,11 @@ def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_j
         cue.write_text("")
         assert job.wait() == 1, job.output
     assert "preloaded dlaunch, torch" in job.stderr
-    assert "rank 0 has waited in torch's all_reduce for the group's timeout of 0.5 s" in job.stderr
+    assert "all_reduce timed out after 0.5 s" in job.stderr and "the others waited for rank 1" in job.stderr
+
+
+def test_another_devices_back_end_gets_its_calls_and_no_method_is_overlooked():
+    assert run("--nproc", 2, PROGRAMS / "torch_devices.py").stdout.count(PASSED) == 2
 
 
 def test_groups_beside_a_gloo_world_refuse_what_would_hang():
@@ -55,7 +59,7 @@ def test_groups_beside_a_gloo_world_refuse_what_would_hang():
     assert job.stdout.count("the first dlaunch group starts MPI") == 2
     assert job.stdout.count("all_reduce(2 of torch.float32, 'sum')") == 3
     assert job.stdout.count("in shape (2, 3)") == job.stdout.count("in shape (3, 2)") == 3
-    assert "waiting for rank 2" in job.stdout
+    assert "waiting for rank 2" in job.stdout and job.stdout.count("gloo: the ranks disagree") == 3
 
 
 @pytest.mark.parametrize(("unified", "way"), [("1", "store"), ("0", "endpoint")])

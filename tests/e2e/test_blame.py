@@ -64,7 +64,7 @@ def timeouts(backend, *ways):
     ("backend", "ways"),
     [
         ("gloo", ["subgroup", "async", "store", "new_group"]),
-        ("dlaunch", ["subgroup", "async", "handle", "subgroup-handle"]),
+        ("dlaunch", ["subgroup", "async", "handle", "subgroup-handle", "subgroup-future", "monitored"]),
     ],
 )
 def test_a_timeout_names_the_awaited_rank_or_each_ranks_call(backend, ways):

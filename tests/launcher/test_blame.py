@@ -104,16 +104,13 @@ def test_a_timeout_blames_only_ranks_that_the_call_involved():
 
 
 def test_a_rank_that_is_ending_by_its_own_timeout_was_not_awaited():
-    def words(call, line):
-        return [
-            f"dlaunch: rank 0 has waited in torch's {call} for the group's timeout of 1 s: "
-            f"a peer has not made the call at {SCRIPT}:{line}"
-        ]
+    def words(call):
+        return [f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3, OpType={call})"]
 
-    first = classify.from_status(1, words("broadcast", 3), [])
-    ending = classify.giving_up(RankView(1, "", 1, "running"), words("all_reduce", 5))
+    first = classify.from_status(1, words("BROADCAST"), [])
+    ending = classify.giving_up(RankView(1, "", 1, "running"), words("ALLREDUCE"))
     assert "in different collectives" in judged(first, ending).message
-    assert classify.giving_up(found_in("prepare").view, words("all_reduce", 5)) is None
+    assert classify.giving_up(found_in("prepare").view, words("ALLREDUCE")) is None
 
 
 def test_a_timeout_of_an_unknown_group_picks_none_of_several_absent_ranks():

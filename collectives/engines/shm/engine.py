@@ -89,19 +89,24 @@ class ShmEngine(Engine):
         self._mpi.await_message(peer)
 
     def abort(self, abort: Abort) -> None:
-        self._segment.abort(abort.rank)
+        self._segment.abort(abort.rank + self.size * abort.timed_out)
         self._mpi.abort(abort)
 
     def aborted(self) -> Abort | None:
         """The segment may know before MPI's notice has come. A wait that a handler ends marks only it."""
-        rank = self._segment.aborted_by()
-        return self._mpi.aborted() or (Abort(rank, self._mpi.device_calls) if rank >= 0 else None)
+        mark = self._segment.aborted_by()
+        return self._mpi.aborted() or (_abort_of(self._mpi, mark) if mark >= 0 else None)
 
     def close(self) -> None:
         if aborted := self.aborted():
             self._mpi.abort(aborted)
         del self._segment, self.try_all_reduce
         self._mpi.close()
+
+
+def _abort_of(mpi: MPIEngine, mark: int) -> Abort:
+    """The segment holds one number: the rank, plus the group's size after a timeout."""
+    return Abort(mark % mpi.size, mpi.device_calls, mark >= mpi.size)
 
 
 def _raise_error(
@@ -117,7 +122,7 @@ def _raise_error(
     if outcome == native.BUSY:
         raise UsageError(ALREADY_IN_A_CALL)
     if outcome == native.ABORTED:
-        raise Abort(aborted_by, 0).error()
+        raise _abort_of(mpi, aborted_by).error()
     reduction = None
     if kind in (native.ALL_REDUCE, native.REDUCE_SCATTER, native.REDUCE):
         dtype, op = _REDUCTIONS[number]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from dlaunch.collectives.arguments import member
 from dlaunch.collectives.engines.engine import Engine
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group
-from dlaunch.torch import collectives
+from dlaunch.torch import bitwise, call_forms, collectives
 from dlaunch.torch.tensors import check_alike, check_count, only, reduction, rows, unsupported
 
 Tensors = Sequence[Tensor]
@@ -34,9 +34,9 @@ class Call(NamedTuple):
 
     def describe(self, name: str) -> str:
         """The text that the ranks compare: always if there are `terms`, else under `--check-collectives`."""
-        return f"{_SAME_CALL.get(name, name)}({self.terms or self._reduction_terms()})"
+        return f"{_SAME_CALL.get(name, name)}({self.terms or self.reduction_terms()})"
 
-    def _reduction_terms(self) -> str:
+    def reduction_terms(self) -> str:
         """The whole input, the op and the root."""
         if not self.args:
             return ""
@@ -55,13 +55,22 @@ def barrier(group: Group, opts: Options) -> Call:
 
 
 def all_reduce(group: Group, tensors: Tensors, opts: Options) -> Call:
+    if len(tensors) == 1 and tensors[0].is_sparse and tensors[0].is_cpu:
+        return _all_reduce_sparse(tensors[0], opts)
     tensor = only(tensors)
-    return Call([tensor], collectives.all_reduce, (tensor, *reduction(tensor, opts)))
+    return _reducing(tensor, collectives.all_reduce, tensor, opts)
+
+
+def _all_reduce_sparse(tensor: Tensor, opts: Options) -> Call:
+    if reduction(tensor, opts)[1] != "sum":
+        raise UsageError("sparse tensors can only be summed; use ReduceOp.SUM, or call to_dense() first")
+    terms = f"sparse {tuple(tensor.shape)} of {tensor.dtype}, with {tensor.dense_dim()} dense axes"
+    return Call([tensor], collectives.all_reduce_sparse, (tensor,), terms)
 
 
 def reduce(group: Group, tensors: Tensors, opts: Options) -> Call:
     tensor = only(tensors)
-    return Call([tensor], collectives.reduce, (tensor, *reduction(tensor, opts), _root(group, opts)))
+    return _reducing(tensor, collectives.reduce, tensor, opts, _root(group, opts))
 
 
 def broadcast(group: Group, tensors: Tensors, opts: Options) -> Call:
@@ -86,14 +95,13 @@ def reduce_scatter(group: Group, outputs: Tensors, inputs: Sequence[Tensors], op
     output, pieces = only(outputs), _only_list(inputs)
     check_alike(output, pieces, group.size)
     check_count(output, pieces[group.rank].numel(), "output")
-    return Call([output], collectives.reduce_scatter_list, (pieces, *reduction(output, opts), output))
+    return _reducing(output, collectives.reduce_scatter_list, pieces, opts, output)
 
 
 def reduce_scatter_single(group: Group, output: Tensor, tensor: Tensor, opts: Options) -> Call:
     check_alike(only(output), [tensor], 1)
     check_count(tensor, output.numel() * group.size, "input")
-    how = *reduction(output, opts), output, [output.numel()] * group.size
-    return Call([output], collectives.reduce_scatter, (tensor, *how))
+    return _reducing(output, collectives.reduce_scatter, tensor, opts, output, [output.numel()] * group.size)
 
 
 def gather(group: Group, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Call:
@@ -140,14 +148,29 @@ def reduce_scatter_single_coalesced(group: Group, outputs: Tensors, inputs: Tens
     return _joined([reduce_scatter_single(group, *pair, opts) for pair in _pairs(outputs, inputs)])
 
 
-def all_gather_coalesced(*_: object) -> NoReturn:
-    raise unsupported("all_gather_coalesced")
+def all_gather_coalesced(group: Group, outputs: Sequence[Tensors], inputs: Tensors, opts: Options) -> Call:
+    if len(outputs) != group.size or any(len(of_rank) != len(inputs) for of_rank in outputs):
+        raise UsageError(
+            f"the outputs must be {group.size} lists, one for each rank, of {len(inputs)} tensors"
+        )
+    by_input = zip(zip(*outputs, strict=True), inputs, strict=True)
+    return _joined([all_gather(group, [pieces], [tensor], opts) for pieces, tensor in by_input])
+
+
+def _reducing(result: Tensor, step: Callable[..., None], whole: object, opts: Options, *rest: object) -> Call:
+    dtype, op = reduction(result, opts)
+    call = Call([result], step, (whole, dtype, op, *rest))
+    if op in bitwise.OPS:
+        sizes = [piece.numel() for piece in whole] if isinstance(whole, list) else ""
+        return Call([result], bitwise.run, (step, *call.args), f"{call.reduction_terms()} {sizes}".rstrip())
+    return call
 
 
 def _joined(calls: Sequence[Call]) -> Call:
     """One call, so that it is refused as a whole, and ranks with lists of different lengths find out."""
     results = [result for call in calls for result in call.results]
-    return Call(results, _run_each, (tuple(calls),), f"[{', '.join(map(_elements, results))}]")
+    terms = [*map(_elements, results), *dict.fromkeys(call.terms for call in calls if call.terms)]
+    return Call(results, _run_each, (tuple(calls),), f"[{', '.join(terms)}]")
 
 
 def _run_each(engine: Engine, calls: Sequence[Call]) -> None:
@@ -182,3 +205,42 @@ def _at_root(group: Group, root: int, model: Tensor, lists: Sequence[Tensors]) -
         return []
     check_alike(model, pieces := _only_list(lists), group.size)
     return pieces
+
+
+class Collective(NamedTuple):
+    name: str  # in messages
+    forms: call_forms.Forms
+    check: Callable[..., Call]  # takes the group, then the long form
+
+
+# By the name of the method of torch's group. With an underscore added, that is its operator's too.
+COLLECTIVES = {
+    "barrier": Collective("barrier", call_forms.BARRIER, barrier),
+    "allreduce": Collective("all_reduce", call_forms.ALLREDUCE, all_reduce),
+    "reduce": Collective("reduce", call_forms.REDUCE, reduce),
+    "broadcast": Collective("broadcast", call_forms.BROADCAST, broadcast),
+    "allgather": Collective("all_gather", call_forms.ALLGATHER, all_gather),
+    "_allgather_base": Collective("all_gather_into_tensor", call_forms.ALL_GATHER_SINGLE, all_gather_single),
+    "reduce_scatter": Collective("reduce_scatter", call_forms.REDUCE_SCATTER, reduce_scatter),
+    "_reduce_scatter_base": Collective(
+        "reduce_scatter_tensor", call_forms.REDUCE_SCATTER_SINGLE, reduce_scatter_single
+    ),
+    "gather": Collective("gather", call_forms.GATHER, gather),
+    "scatter": Collective("scatter", call_forms.SCATTER, scatter),
+    "alltoall": Collective("all_to_all", call_forms.ALLTOALL, all_to_all),
+    "alltoall_base": Collective("all_to_all_single", call_forms.ALL_TO_ALL_SINGLE, all_to_all_single),
+    "allreduce_coalesced": Collective(
+        "all_reduce_coalesced", call_forms.ALLREDUCE_COALESCED, all_reduce_coalesced
+    ),
+    "allgather_coalesced": Collective(
+        "all_gather_coalesced", call_forms.ALLGATHER_COALESCED, all_gather_coalesced
+    ),
+    "allgather_into_tensor_coalesced": Collective(
+        "all_gather_coalesced", call_forms.ALL_GATHER_SINGLE_COALESCED, all_gather_single_coalesced
+    ),
+    "reduce_scatter_tensor_coalesced": Collective(
+        "reduce_scatter_coalesced",
+        call_forms.REDUCE_SCATTER_SINGLE_COALESCED,
+        reduce_scatter_single_coalesced,
+    ),
+}

@@ -26,6 +26,23 @@ def all_reduce(engine: Engine, tensor: torch.Tensor, dtype: DType, op: str) -> N
     deliver(buffer, tensor)
 
 
+def all_reduce_sparse(engine: Engine, tensor: torch.Tensor) -> None:
+    """Each rank sums all ranks' entries, in the same order."""
+    own, counts = tensor.detach().coalesce(), torch.empty(engine.size, dtype=torch.int64, device="cpu")
+    all_gather(engine, counts.new_tensor([own._nnz()]), counts)
+
+    def gathered(entries: torch.Tensor) -> torch.Tensor:
+        whole = entries.new_empty(int(counts.sum()), *entries.shape[1:])
+        sizes = [piece.nbytes for piece in whole.split(counts.tolist())]
+        engine.all_gather(source(entries), source(whole), sizes)
+        return whole
+
+    indices, values = gathered(own.indices().t()).t(), gathered(own.values())
+    total = torch.sparse_coo_tensor(indices, values, own.shape, device="cpu", check_invariants=False)
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(total.coalesce())
+
+
 def reduce(engine: Engine, tensor: torch.Tensor, dtype: DType, op: str, root: int) -> None:
     buffer = source(tensor, dtype)
     engine.reduce(buffer, buffer if engine.rank == root else None, op, root)

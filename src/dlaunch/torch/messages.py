@@ -1,7 +1,8 @@
 """Sends and receives, as MPI's nonblocking requests. Importing this module starts MPI.
 
 Each is two of MPI's messages with one tag, which MPI keeps in order: a header, and the bytes.
-The header has the dtype and the group's epoch.
+The header has the dtype, the group's epoch and torch's tag. MPI has fewer tags than torch, so the large ones
+share MPI's last, and the receiver matches those messages by their headers.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import threading
 import time
 from datetime import timedelta
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -19,6 +21,7 @@ from mpi4py import MPI
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.progress import call_site, inside
+from dlaunch.torch.compiler import never_compiled
 from dlaunch.torch.tensors import deliver, source, unsupported
 from dlaunch.torch.work import Work, seconds
 
@@ -26,29 +29,38 @@ _FIRST_TAG = 2  # the engine has those below
 # A new group may get the MPI context of a destroyed one, with its late messages. So each epoch shifts tags.
 _TAG_SHIFT = 1_000_003
 _PID = os.getpid()
-_HEADER_BYTES = 48
-_MOST_BYTES = 2**31 - 1
+_HEADER_BYTES = 64
+_MOST_BYTES = 2**63 if MPI.Get_version() >= (4, 0) else 2**31 - 1
 _EAGER_SECONDS, _SLEEP_SECONDS = 0.05, 0.0002
 
 # MPI uses their memory even if the caller drops the handle, and until it ends, which is after Python does.
 _pending: dict[MessageWork, None] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pending))
-_unmatched: list[MessageWork] = []  # receives from any rank, oldest first
+_unmatched: list[MessageWork] = []  # receives from any rank or with a large tag, oldest first
+_arrived: dict[Group, list[_Arrival]] = {}  # with a large tag, and not yet asked for
 _given_up: set[MessageWork] = set()  # a wait has raised, and the script has not come back to them
 _lock = threading.RLock()  # two threads may not test one request
 
 
+class _Arrival(NamedTuple):
+    peer: int
+    header: bytearray
+    data: MPI.Message
+
+    def is_for(self, receive: MessageWork) -> bool:
+        return receive._peer in (None, self.peer) and self.header.split()[2:] == [b"%d" % receive._torch_tag]
+
+
+@never_compiled
 class MessageWork(Work):
     def __init__(
         self, group: Group, name: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
     ) -> None:
         """`name` is send or recv. Without a `peer`, any rank's message is taken."""
-        super().__init__([tensor])
+        super().__init__(name, [tensor])
         last_tag = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - _FIRST_TAG
-        if not 0 <= tag <= last_tag:
-            raise unsupported(f"tag {tag}, only 0 to {last_tag}")
         if tensor.nbytes > _MOST_BYTES:
-            raise unsupported("messages of 2 GiB or more")
+            raise unsupported("messages of 2 GiB or more on a library before MPI 4")
         self._name, self._peer, self._timeout = name, peer, timeout
         self.called_at = call_site()  # for a stall report
         self._buffer = source(tensor)
@@ -56,8 +68,9 @@ class MessageWork(Work):
         assert group.mpi
         self._group, self._mpi, self._comm = group, group.mpi, group.mpi.comm
         self._dtype, self._epoch = str(tensor.dtype), group.mpi.requests.epoch
-        self._tag = _FIRST_TAG + (tag + self._epoch * _TAG_SHIFT) % (last_tag + 1)
-        self._header = bytearray(f"{self._dtype} {self._epoch}".encode().ljust(_HEADER_BYTES))
+        self._torch_tag, self._shares_tag = tag, tag >= last_tag
+        self._tag = _FIRST_TAG + (min(tag, last_tag) + self._epoch * _TAG_SHIFT) % (last_tag + 1)
+        self._header = bytearray(f"{self._dtype} {self._epoch} {tag:d}".encode().ljust(_HEADER_BYTES))
         self._requests: list[MPI.Request] = []
         self._status = MPI.Status()
         with _lock:
@@ -68,14 +81,17 @@ class MessageWork(Work):
                     _pending[other] = _pending.pop(other)
             _match_senders()
             _pending[self] = None
-            if peer is None:
+            if peer is None or (self._shares_tag and name == "recv"):
                 _unmatched.append(self)
             else:
                 self._post(peer)
 
     def _refuse_after(self, other: MessageWork) -> None:
         """A second try would send the tensor twice, or receive the message after the one that it means."""
-        same_way = (other._group, other._name, other._tag) == (self._group, self._name, self._tag)
+        same_way = other._group is self._group and (other._name, other._torch_tag) == (
+            self._name,
+            self._torch_tag,
+        )
         if same_way and (other._peer == self._peer or None in (other._peer, self._peer)):
             raise CommunicationError(
                 f"an earlier {other._describe()} with this tag timed out or was interrupted, and still "
@@ -112,6 +128,11 @@ class MessageWork(Work):
         except BaseException:
             self._group.abort()  # half of it may be on its way
             raise
+
+    def _accept(self, arrival: _Arrival) -> None:
+        memory = MPI.buffer.fromaddress(self._buffer.address, self._buffer.nbytes)
+        self._peer, self._header = arrival.peer, arrival.header
+        self._requests = [MPI.Request(), arrival.data.Irecv(memory)]
 
     def _has_ended(self) -> bool:
         if not self._requests or not self._requests[0].Test():
@@ -160,13 +181,11 @@ class MessageWork(Work):
     def get_future(self) -> torch.futures.Future:
         raise CommunicationError("as in gloo, a send or a receive has no future; call wait()")
 
-    def _source_rank(self) -> int | None:
+    def source_rank(self) -> int | None:
         return self._peer
 
-    source_rank = _source_rank
-
     def _mismatch(self) -> str:
-        sent, _, epoch = self._header.decode(errors="replace").rstrip().partition(" ")
+        sent, epoch, *_ = self._header.decode(errors="replace").split(" ")
         if epoch != str(self._epoch):
             return "the message that came was sent in a group that has been destroyed"
         return "" if sent == self._dtype else f"it sent {sent}, and the tensor here is {self._dtype}"
@@ -203,6 +222,7 @@ def cancel_receives(group: Group) -> None:
             elif not message._requests[0].Test():
                 for request in message._requests:
                     request.Cancel()
+        _arrived.pop(group, None)
 
 
 def _match_senders() -> None:
@@ -210,8 +230,24 @@ def _match_senders() -> None:
     empty = []  # a message that arrives during the loop belongs to the older receive
     for message in list(_unmatched):
         status, route = MPI.Status(), (message._comm, message._tag)
-        if route not in empty and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status):
+        if message._shares_tag:
+            arrived = _arrived.setdefault(message._group, [])
+            if route not in empty:
+                _collect(*route, arrived)
+                empty.append(route)
+            if found := [index for index, arrival in enumerate(arrived) if arrival.is_for(message)]:
+                _unmatched.remove(message)
+                message._accept(arrived.pop(found[0]))
+        elif route not in empty and message._comm.Iprobe(MPI.ANY_SOURCE, message._tag, status):
             _unmatched.remove(message)
             message._post(status.Get_source())
         else:
             empty.append(route)
+
+
+def _collect(comm: MPI.Intracomm, tag: int, arrived: list[_Arrival]) -> None:
+    status = MPI.Status()
+    while first := comm.Improbe(MPI.ANY_SOURCE, tag, status):
+        peer, header = status.Get_source(), bytearray(status.Get_count(MPI.BYTE))
+        first.Recv(header)
+        arrived.append(_Arrival(peer, header, comm.Mprobe(peer, tag)))  # the sender posts both at once

@@ -12,11 +12,17 @@ from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, Buffer, DType
 from dlaunch.collectives.arrays.torch_tensors import LIBRARY
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
+from dlaunch.torch import bitwise
 
 _DTYPES = {getattr(torch, name, None): dtype for name, dtype in DTYPES.items()}
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_OPS |= {op.upper(): op for op in bitwise.OPS}
 _OPS_BY_VALUE = {int(getattr(dist.ReduceOp, name)): op for name, op in _OPS.items()}
 _WITHOUT_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class NeedsDispatcher(UsageError):
+    """The tensor has no memory of its own, and torch's dispatcher knows what to do instead."""
 
 
 def unsupported(what: str) -> UsageError:
@@ -27,12 +33,20 @@ def unsupported(what: str) -> UsageError:
 
 def checked(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not _WITHOUT_DISPATCH or tensor.is_meta:
+            raise NeedsDispatcher(
+                f"a {type(tensor).__name__} has no memory of its own; pass the tensor inside it"
+            )
         if not tensor.is_cpu:
-            raise unsupported(f"tensors on {tensor.device}, only on the CPU")
+            raise UsageError(
+                f"this group has no back end for tensors on {tensor.device}; "
+                "name one beside ours, as in 'cpu:dlaunch,cuda:nccl'"
+            )
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise unsupported("sparse, nested or quantized tensors")
-        if type(tensor).__torch_dispatch__ is not _WITHOUT_DISPATCH:
-            raise UsageError(f"a {type(tensor).__name__} has no memory of its own; pass the tensor inside it")
+            raise UsageError(
+                "nested and quantized tensors cannot be sent, and sparse ones only by all_reduce, "
+                "in the COO layout; make the tensor dense first"
+            )
     return tensors
 
 
@@ -65,10 +79,13 @@ def reduction(tensor: torch.Tensor, options: Any) -> tuple[DType, str]:
     op = _OPS_BY_VALUE.get(int(kind))
     dtype = _DTYPES.get(tensor.dtype)
     if op is None:
-        raise unsupported(f"ReduceOp.{kind.name}")
+        raise UsageError(f"ReduceOp.{kind.name} is NCCL's alone; scale the tensor, and use SUM")
     if dtype is None:
         raise unsupported(f"reductions of {tensor.dtype}")
-    check_op(op, dtype)
+    if op not in bitwise.OPS:
+        check_op(op, dtype)
+    elif dtype.kind not in ("integer", "bool"):
+        raise UsageError(f"ReduceOp.{kind.name} needs integers or booleans, not {tensor.dtype}")
     return dtype, op
 
 

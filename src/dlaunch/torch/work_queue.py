@@ -10,21 +10,24 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 from dlaunch.collectives import shutdown
-from dlaunch.collectives.errors import UsageError
+from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.group import Group, mark_in_step
+from dlaunch.collectives.progress import call_site
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
 from dlaunch.launcher import formatting
 from dlaunch.torch.calls import Call
-from dlaunch.torch.work import QueuedWork, Work
+from dlaunch.torch.work import QueuedWork, Work, seconds
 
 _FORKED = "a process group works only in the rank's own process, not in a forked child"
-_NOT_SITES = ("dlaunch.", "torch.", "typing_extensions", "threading")
+_NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
+_WAITING_SECONDS = 0.3  # a rank that comes after a timeout hears of it sooner than this
 
 _open: dict[WorkQueue, None] = {}
 
@@ -32,7 +35,7 @@ _open: dict[WorkQueue, None] = {}
 class _Running(NamedTuple):
     name: str
     began: float
-    caller: QueuedWork | int  # its handle, or the thread that blocks in it
+    work: QueuedWork | None  # None if its caller blocks in it
 
 
 class WorkQueue:
@@ -42,17 +45,22 @@ class WorkQueue:
         self._unfinished: dict[QueuedWork, None] = {}
         self._worker: threading.Thread | None = None
         self._running: _Running | None = None
+        self._turn = threading.RLock()  # for calls from several threads; a signal handler's is refused
+        self._timed_out = ""  # the error, from then on
+        self.peers = group.ranks  # for the verdict on a timeout
+        self._watchdog: threading.Thread | None = None
         self._changed = threading.Event()  # for the watchdog
         _open[self] = None
         at_exit(ExitStage.WORK, _close_all)
         if group.size > 1:
-            threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True).start()
+            self._watchdog = threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True)
+            self._watchdog.start()
 
     def call(self, name: str, call: Call, block: bool, timeout: float | None) -> Work:
         """After `timeout` a wait raises, and the call stays under way."""
         if self._is_next(block and timeout is None):
-            self._watched(name, threading.get_ident(), self._perform, name, call)
-            return Work(call.results)
+            self._watched(name, None, self._perform, name, call)
+            return Work(name, call.results)
         work = QueuedWork(name, call.results, self._group.ranks, timeout)
         self._enqueue(work, partial(self._perform, name, call))
         if block:
@@ -63,23 +71,27 @@ class WorkQueue:
         """Raise `fault`, and in the call's turn make the peers raise. Else they would take the next call."""
         mark_in_step(fault)
         if self._is_next(block):
-            self._watched(name, threading.get_ident(), self._group.refuse, name, fault)
+            self._watched(name, None, self._group.refuse, name, fault)
         else:
             self._enqueue(QueuedWork(name, [], ()), partial(self._group.refuse, name, UsageError(fault)))
         raise fault
 
-    def set_timeout(self, timeout: float) -> None:
-        self.timeout = timeout
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = limit_of(timeout)
         self._changed.set()
+
+    def check_usable(self) -> None:
+        self._group.check_open()
+        if self._timed_out:
+            raise CommunicationError(self._timed_out)
+        self._group.check_usable()
 
     def close(self, limit: float | None = None) -> None:
         """Calls under way get `limit` seconds, or their timeout, unless the script has given them up."""
         if self._group.unusable:
             return
         self._queue.put(None)
-        if self._worker and not self._unfinished:
-            self._worker.join()
-        elif self._worker and limit != 0 and not self._is_abandoned():
+        if self._worker and self._unfinished and limit != 0 and not self._is_abandoned():
             self._worker.join(limit)
             if limit and self._worker.is_alive():
                 sys.stdout.flush()
@@ -87,12 +99,18 @@ class WorkQueue:
                     f"rank {self._group.job_rank} is exiting with an asynchronous collective under way, "
                     f"and a peer has not made the call in {limit:g} s; call wait() first"
                 )
+        if self._running or not all(work.is_completed() for work in list(self._unfinished)):
+            self._group.abort()  # or its thread would still be inside MPI when MPI ends
+        if self._worker:
+            self._worker.join(shutdown.GRACE_SECONDS)  # a callback may be stuck
         self._group.disable("this process group has been destroyed")
         del _open[self]
         self._changed.set()
+        if self._watchdog:
+            self._watchdog.join()
         if messages := sys.modules.get("dlaunch.torch.messages"):  # loaded by the first send or receive
             messages.cancel_receives(self._group)
-        if not self._unfinished:
+        if not self._unfinished and not self._running:
             self._group.host.close()
 
     def _is_abandoned(self) -> bool:
@@ -103,7 +121,7 @@ class WorkQueue:
         return (block and not self._unfinished) or threading.current_thread() is self._worker
 
     def _enqueue(self, work: QueuedWork, action: Callable[[], None]) -> QueuedWork:
-        self._group.check_usable()
+        self.check_usable()
         if self._worker is None:
             self._worker = threading.Thread(target=self._serve, name="dlaunch-torch", daemon=True)
             self._worker.start()
@@ -111,12 +129,19 @@ class WorkQueue:
         self._queue.put((work, action))
         return work
 
-    def _watched(self, name: str, caller: QueuedWork | int, action: Callable[..., None], *args: Any) -> None:
-        self._running = _Running(name, monotonic(), caller)
-        try:
-            action(*args)
-        finally:
-            self._running = None
+    def _watched(self, name: str, work: QueuedWork | None, action: Callable[..., None], *args: Any) -> None:
+        with self._turn:
+            outer, running = self._running, _Running(name, monotonic(), work)
+            try:
+                self._running = running
+                action(*args)
+            except CommunicationError:
+                self._note_timeout(running)
+                if self._timed_out:
+                    raise CommunicationError(self._timed_out) from None
+                raise
+            finally:
+                self._running = outer
 
     def _perform(self, name: str, call: Call) -> None:
         group = self._group
@@ -137,24 +162,29 @@ class WorkQueue:
             del job, work, action, error  # or their tensors would live until the next call
 
     def _watch(self) -> None:
-        """MPI cannot cancel a collective, so the process ends, as under torch's NCCL watchdog."""
-        while not self._group.unusable:
-            self._changed.wait(self._end_if_overdue())
+        """MPI cannot cancel a collective. So the group is aborted, as gloo closes its connections."""
+        while not self._group.unusable and not self._group.aborted:
+            running, left = self._running, self.timeout
+            if running:
+                limit = max(self.timeout, getattr(running.work, "timeout", None) or 0)
+                if (left := running.began + limit - monotonic()) <= 0:
+                    self._group.abort(timed_out=True)
+                    return
+            self._changed.wait(min(left, self.timeout))
             self._changed.clear()
 
-    def _end_if_overdue(self) -> float:
-        """Returns the seconds until the next look."""
-        if (running := self._running) is None:
-            return self.timeout
-        name, began, caller = running
-        limit = max(self.timeout, getattr(caller, "timeout", None) or 0)
-        if (left := began + limit - monotonic()) <= 0:
-            file, line = caller.called_at if isinstance(caller, QueuedWork) else _call_site_of(caller)
-            end_process(
-                f"rank {self._group.job_rank} has waited in torch's {name} for the group's timeout of "
-                f"{limit:g} s{self._members()}: a peer has not made the call at {file}:{line}"
+    def _note_timeout(self, running: _Running) -> None:
+        """After a call has failed. It has timed out if this rank was waiting when any rank's limit came."""
+        aborted, waited = self._group.aborted, monotonic() - running.began
+        if self._timed_out or not aborted or not aborted.timed_out:
+            return
+        if aborted.rank == self._group.rank or waited > _WAITING_SECONDS:
+            file, line = running.work.called_at if running.work else call_site()
+            self._timed_out = (
+                f"{running.name} timed out after {min(waited, self.timeout):.3g} s, the group's timeout"
+                f"{self._members()}: a peer has not made the call at {file}:{line}. "
+                "The group is of no further use"
             )
-        return min(left, self.timeout)
 
     def _members(self) -> str:
         """The agent reads this, so as not to name a rank outside the group as the one awaited."""
@@ -162,11 +192,8 @@ class WorkQueue:
         return "" if is_world else f" (the group has ranks {formatting.ranges(self._group.ranks)})"
 
 
-def _call_site_of(thread: int) -> tuple[str, int]:
-    frame = sys._current_frames()[thread]
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_SITES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+def limit_of(timeout: timedelta) -> float:
+    return min(seconds(timeout) or _NO_LIMIT, _NO_LIMIT)
 
 
 def _close_all() -> None:
@@ -178,6 +205,7 @@ def _close_all() -> None:
 def _disable_all() -> None:
     for queue in _open:
         queue._group.disable(_FORKED)
+        queue._turn = threading.RLock()  # a thread that is gone may hold it
         for work in queue._unfinished:
             work.disown(UsageError(_FORKED))
     _open.clear()

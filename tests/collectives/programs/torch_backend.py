@@ -168,17 +168,19 @@ def check_messages():
 
 
 def check_refusals_leave_the_group_usable():
-    with refused("ReduceOp.BXOR", "gloo"):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), OP.BXOR)
-    with refused("sparse", "gloo"):
-        dist.all_reduce(torch.ones(2).to_sparse())
-    with refused("tensors on meta", "gloo"):
-        dist.broadcast(torch.ones(2, device="meta"), 0)
+    with refused("ReduceOp.BXOR needs integers"):
+        dist.all_reduce(torch.ones(1), OP.BXOR)
+    with refused("sparse ones only by all_reduce"):
+        dist.broadcast(torch.ones(2).to_sparse(), 0)
+    with refused("disagree", "'band'", "'bor'"):
+        dist.all_reduce(torch.tensor([1]), OP.BAND if rank else OP.BOR)
+    with refused("disagree", "sparse (2,)", "sparse (3,)"):
+        dist.all_reduce(torch.ones(2 if rank else 3).to_sparse())
     with refused("average does not fit int64"):
         dist.all_reduce(torch.tensor([1]), OP.AVG)
     with refused(f"output must have {2 * size} elements, not 1"):
         dist.all_gather_into_tensor(torch.ones(1), torch.ones(2))
-    with refused("tag -1", "gloo"):
+    with refused("a tag must be", "not -1"):
         dist.isend(torch.ones(1), after, tag=-1)
     with refused("disagree", "expects"):
         dist.gather(torch.ones(1 + (rank == 0)), [torch.ones(2)] * size if rank == 0 else None)
@@ -196,6 +198,30 @@ def check_refusals_leave_the_group_usable():
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     dist.barrier()
+
+
+def check_a_timeout_ends_only_its_group():
+    for length in (1, 300_000):
+        group = dist.new_group()
+        group.set_timeout(timedelta(seconds=0.2 if rank == 0 else 60))
+        for _ in range(2 * (rank == 0)):
+            with refused("all_reduce timed out after 0.2 s", "torch_backend.py"):
+                dist.all_reduce(torch.ones(length), group=group)
+        dist.barrier()
+        with refused():
+            dist.all_reduce(torch.ones(length), group=group)
+        dist.destroy_process_group(group)
+    dist.all_reduce(x := torch.ones(1))
+    assert x.item() == size
+
+
+def check_a_monitored_barrier_tells_every_rank_and_leaves_the_group_usable():
+    for is_late in (False, True):
+        if is_late == (rank == last):
+            with refused(f"[Rank {rank}]: Rank", "failed to pass monitoredBarrier"):
+                dist.monitored_barrier(timeout=timedelta(seconds=0.1))
+        dist.barrier()
+    dist.monitored_barrier()
 
 
 def check_subgroups_and_the_users_own_communicator():

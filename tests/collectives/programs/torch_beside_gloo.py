@@ -1,5 +1,6 @@
 """Prints the errors of dlaunch's groups in a world of gloo's."""
 
+import contextlib
 import datetime
 
 import torch
@@ -21,6 +22,13 @@ refusal(dist.new_group, [0, 1], backend="dlaunch")
 group = dist.new_group(backend="dlaunch")
 refusal(dist.all_reduce, torch.ones(2), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, group)
 refusal(dist.all_reduce, torch.ones(2, 3) if rank else torch.ones(3, 2), group=group)
+# Through the dispatcher, gloo's calls are still compared, and ours only once.
+with torch.profiler.profile() if rank else contextlib.nullcontext():
+    dist.all_reduce(torch.ones(1), group=group)
+try:
+    dist.broadcast(torch.ones(4 + bool(rank)), 0)
+except RuntimeError as error:
+    print("gloo:", error)
 # Either form of a call will do.
 if rank:
     dist.reduce_scatter(torch.ones(1), list(torch.ones(3, 1)), group=group)

@@ -103,13 +103,12 @@ def refusals_on_one_rank():
         for ahead in (False, True):
             earlier = dist.barrier(async_op=ahead)
             with refused("sparse"):
-                dist.all_reduce(
-                    torch.ones(1).to_sparse() if is_last() else torch.ones(1), async_op=async_op
-                ).wait()
+                x = torch.ones(1).to_sparse() if is_last() else torch.ones(1)
+                dist.all_reduce(x, dist.ReduceOp.MAX, async_op=async_op).wait()
             assert not ahead or earlier.wait()
             assert_in_step()
     with refused("sparse"):
-        pair = [torch.ones(1), torch.ones(1).to_sparse() if is_last() else torch.ones(1)]
+        pair = [torch.ones(1), torch.ones(1, 1).to_sparse_csr() if is_last() else torch.ones(1)]
         dist.group.WORLD.allreduce_coalesced(pair).wait()
     assert_in_step()
 

@@ -43,13 +43,17 @@ elif rank == last:
         open("no-checkpoint-yet").close()
     except FileNotFoundError:
         prepare()
-elif way in ("subgroup", "subgroup-handle", "handle") and rank == 0:
+elif way in ("subgroup", "subgroup-handle", "subgroup-future", "handle") and rank == 0:
     unrelated_work()
 elif way == "async":
     dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
 elif way == "subgroup-handle":
     group.set_timeout(600 * SHORT)
     dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(SHORT)
+elif way == "subgroup-future":
+    dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+elif way == "monitored":
+    dist.monitored_barrier(timeout=SHORT)
 elif way == "handle":
     dist.irecv(torch.ones(1), last).wait(SHORT)
 elif way == "store":
