@@ -40,6 +40,16 @@ def _is_ours(address: str) -> bool:
     return True
 
 
+def source_for(address: str) -> str | None:
+    """The address of this machine from which it would reach that one. Nothing is sent."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return None
+
+
 def listen(host: str, port: int) -> socket.socket:
     """An empty `host` means every address, of both families where the system has both."""
     if not host and socket.has_dualstack_ipv6():

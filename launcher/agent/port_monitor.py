@@ -14,7 +14,7 @@ import functools
 from dlaunch.launcher.agent import connections, rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.interface import AttemptFault
-from dlaunch.launcher.agent.port_probe import PortProbe
+from dlaunch.launcher.agent.port_probe import Finding, PortProbe
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import StoreError, net
 
@@ -67,7 +67,7 @@ class PortMonitor:
         pids = {rank.number: rank.pid for rank in attempt.ranks.values() if rank.is_running}
         findings = await in_thread(lambda: self._probe.look(pids)) if pids else []
         for finding in findings:
-            is_needed = finding.is_master_port or await self._any_waits(finding.cut_off)
+            is_needed = await self._is_needed(finding)
             if attempt.is_stopping:
                 return False
             if is_needed:
@@ -77,7 +77,10 @@ class PortMonitor:
             await in_thread(functools.partial(self._probe.warn, finding.blocked))
         return any(finding.cut_off for finding in findings)
 
-    async def _any_waits(self, ranks: list[int]) -> bool:
-        """For other ranks. One that does not may only be sending metrics."""
+    async def _is_needed(self, finding: Finding) -> bool:
+        """A port of the script's own choice may only be for metrics, unless the rank is held up."""
+        ranks = finding.cut_off
+        if finding.is_master_port or (ranks and finding.blocked.free_ports):
+            return True
         views = await rank_status.fresh_views(self._attempt, stacks=True, usage=False) if ranks else []
         return any(view.rank in ranks and view.state == "waiting" for view in views)

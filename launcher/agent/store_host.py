@@ -17,7 +17,7 @@ from dlaunch.launcher.rendezvous.messages import ADVICE_DELAY, Node
 from dlaunch.store import Store, StoreDenied, StoreUnavailable
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.housekeeping import addresses, connect_with_reserve
-from dlaunch.store.net import LOOPBACK, is_loopback, listen, own_address
+from dlaunch.store.net import LOOPBACK, is_loopback, listen, own_address, source_for
 from dlaunch.store.retry import Deadline
 from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import StoreServer
@@ -74,11 +74,13 @@ class StoreHost:
         except BaseException:
             store.close()
             raise
-        is_elsewhere = ours != theirs and not is_loopback(theirs)
+        is_elsewhere = not self._server and ours != theirs and not is_loopback(theirs)
+        if is_elsewhere and server.address not in ("", theirs):  # NAT, which may forward this port alone
+            ours, theirs = source_for(server.address) or ours, server.address
         node = dataclasses.replace(
             node,
             address=ours,
-            store_address=(is_elsewhere and not self._server and server.address) or theirs,
+            store_address=theirs,
             serves_store=self._server is not None,
             store_host=server.host,
             if_alone=self._if_alone,

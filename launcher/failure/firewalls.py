@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure
+
+_NO_CONNECTION = re.compile("unreachable|connection refused|no route to host|timed out", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class BlockedPort:
         """For the verdict, should ranks fail to reach each other."""
         hint = f"The likely cause: {self.fact}.\n{self.advice}"
         return Failure("startup", self.fact, EXIT_LAUNCHER, self.source, hint=hint, blame="blocked")
+
+
+def may_explain(cause: Failure) -> bool:
+    """A library that cannot connect may abort, which looks like a failure of the rank's own."""
+    words = f"{cause.message}\n{cause.detail}"
+    return cause.blame != "cause" or cause.kind == "stall" or bool(_NO_CONNECTION.search(words))
 
 
 def use_of(port: int, master_port: int, coordinator_port: int, *, is_free: bool) -> str:

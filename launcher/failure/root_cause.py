@@ -12,7 +12,7 @@ import signal
 from collections.abc import Collection, Mapping, Sequence
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.failure import timeouts
+from dlaunch.launcher.failure import firewalls, timeouts
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 
 _CRASHES = (128 + signal.SIGSEGV, 128 + signal.SIGABRT)
@@ -57,7 +57,7 @@ class FailureLog:
         """`living_ranks` counts those of the nodes that were not lost."""
         failures = self.in_order()
         cause = find_cause(failures)
-        lacks_peer = cause.blame != "cause" or cause.kind == "stall"
+        lacks_peer = firewalls.may_explain(cause)
         if cause.blame == "timed-out":
             cause = timeouts.explain(cause, failures)
         if lacks_peer and self._firewall:
