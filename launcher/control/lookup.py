@@ -135,10 +135,16 @@ def _unreadable_record(job_id: str) -> str:
 
 
 def _running(runs: Sequence[Run], now: float) -> list[Run]:
+    runs = [run for run in runs if not _never_started(run)]
     # Two runs cannot hold one id at one store, so the earlier is over however fresh its record.
     latest = {(run.job_id, run.last.entry.store_identity or run.last.stem): run for run in reversed(runs)}
     possible = [run for run in reversed(latest.values()) if any(node.seems_alive(now) for node in run.nodes)]
     return [run for run in possible if run.seems_alive(now)] or possible
+
+
+def _never_started(run: Run) -> bool:
+    """As when the store turned its node away. It says nothing of an earlier run under that id."""
+    return all(node.entry.exit_code is not None and node.entry.view.attempt < 0 for node in run.nodes)
 
 
 def _is_at(run: Run, url: str) -> bool:

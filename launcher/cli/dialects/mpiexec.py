@@ -207,7 +207,9 @@ def _export(request: LaunchRequest, flags: ForeignArgs, translation: Translation
         else:
             env.append(f"{name}={value}")
     if listed := flags.get("genvlist"):
-        translation.notes.append(f"{listed.source} passes its variables, but the ranks inherit the others too")
+        translation.notes.append(
+            f"{listed.source} passes its variables, but the ranks inherit the others too"
+        )
     return replace(request, env=(*env, *request.env))
 
 

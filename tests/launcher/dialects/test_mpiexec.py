@@ -88,8 +88,14 @@ def test_variables_are_given_in_every_form(monkeypatch, capsys):
         "-x UNSET -x MASTER_ADDR=a -x MASTER_PORT=7 -x WORLD_SIZE=2 --env E=e -genvlist HERE_1 x.py -genv F f"
     )
     assert dict(pair.split("=", 1) for pair in request.env) == {
-        "A": "mine", "B": "b=c", "C": " -1 ", "D": "", "E": "e",
-        "HERE_1": "1", "HERE_2": "2", "NCCL_SOCKET_IFNAME": "ib0",
+        "A": "mine",
+        "B": "b=c",
+        "C": " -1 ",
+        "D": "",
+        "E": "e",
+        "HERE_1": "1",
+        "HERE_2": "2",
+        "NCCL_SOCKET_IFNAME": "ib0",
     }
     assert (request.master_address, request.master_port) == ("a", 7)
     assert request.command == ("x.py", "-genv", "F", "f")
