@@ -26,7 +26,7 @@ _LONGEST_NAME = limits.KEY_BYTES - 64  # leaves room for a kind in front, and a 
 _PLAIN = re.compile(rb"[\w/.~-]*")
 # For a push that has taken its place in a queue, and has yet to store its value.
 _PUSH_PATIENCE = 60.0
-_ROUND = 5.0
+_ROUND = 1.0
 
 
 class TorchKeys:

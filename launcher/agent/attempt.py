@@ -21,6 +21,7 @@ from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import ExitHandlersRan, RankExited, SupervisorInput
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
+from dlaunch.launcher.agent.torch_gateway import JOIN, TorchGateway
 from dlaunch.launcher.child.channel import STATE_FD
 from dlaunch.launcher.commits.service import CommitService
 from dlaunch.launcher.config import rank_env
@@ -54,11 +55,13 @@ class AgentServices:
     console: Console
     commits: CommitService
     post: Callable[[Input], None]  # to the agent
+    publish: Callable[[Notice], None]
 
 
 class Attempt:
     _facts: rank_env.AttemptFacts  # once prepared
     _manager: ProcessManager | None = None
+    _torch: TorchGateway | None = None
 
     def __init__(self, services: AgentServices, assignment: Assignment, tasks: Tasks) -> None:
         self._services, self._config = services, services.config
@@ -99,6 +102,14 @@ class Attempt:
             on_abort=lambda rank, code: self.ranks[rank].aborted(code),
             on_finalize=self._on_finalize,
             on_error=self._fail,
+        )
+        self._torch = TorchGateway(
+            self._config,
+            assignment,
+            facts.store_url,
+            facts.key_prefix,
+            services.publish,
+            on_error=lambda error: self._fail(f"cannot serve torch's store: {error}"),
         )
         services.spawner.own_shared_memory([facts.shm_prefix, *self._manager.shm_prefixes])
         self.began = self.held_up = asyncio.get_running_loop().time()
@@ -145,7 +156,7 @@ class Attempt:
         return Failure("startup", message, EXIT_LAUNCHER, self.host, retry=False)
 
     def spawn(self, number: int) -> None:
-        assert self._manager, "the attempt is prepared"
+        assert self._manager and self._torch, "the attempt is prepared"
         config, services, assignment = self._config, self._services, self.assignment
         local_rank = number - assignment.first_rank
         rank = self.ranks[number] = Rank(
@@ -153,6 +164,7 @@ class Attempt:
         )
         env, fds = self._manager.attach(number)
         env |= rank_env.rank_environment(config, assignment, self._facts, local_rank)
+        env |= self._torch.variables(number, services.env)
         fds[STATE_FD] = services.commits.attach(number)
         if config.error_files:
             with contextlib.suppress(OSError):  # torch then logs the exception, and the verdict has it anyway
@@ -220,6 +232,11 @@ class Attempt:
         assert self._manager, "the attempt is prepared"
         return self._manager.waiting_since(rank)
 
+    def torch_join(self, rank: int) -> tuple[str, float] | None:
+        """The call in which it waits at the gateway, and since when."""
+        since = self._torch.joining_since(rank) if self._torch else None
+        return None if since is None else (JOIN, since)
+
     def release_stdin(self) -> None:
         if self._stdin:
             self._stdin.close()
@@ -233,3 +250,5 @@ class Attempt:
                 os.rmdir(self._error_folder)
         if self._manager:
             self._manager.close()
+        if self._torch:
+            self._torch.close()

@@ -81,7 +81,11 @@ def _call_of(attempt: Attempt, rank: Rank) -> tuple[str, float]:
     monitor, mpi_call = rank.monitor, attempt.mpi_call(rank.number)
     if mpi_call and (monitor is None or monitor.collective == mpi_call):
         return mpi_call, attempt.in_mpi_call_since(rank.number)
-    return (monitor.collective, monitor.waiting_since) if monitor else ("", 0.0)
+    return (
+        (monitor.collective, monitor.waiting_since)
+        if monitor
+        else attempt.torch_join(rank.number) or ("", 0.0)
+    )
 
 
 def _with_call(view: RankView, monitor: RankMonitor) -> RankView:
@@ -108,7 +112,8 @@ async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
         has_answered = monitor is not None and await monitor.sample(_BRIEF_PATIENCE, channel.WITH_PEERS)
         now, (name, since) = asyncio.get_running_loop().time(), _call_of(attempt, rank)
         pages = attempt.page_watches.setdefault(rank.number, PageWatch(rank.pid))
-        if name == INIT or (name == FINALIZE and monitor is None):  # a Python rank's waits for no exited one
+        # A Python rank's MPI_Finalize waits for no exited one.
+        if name == INIT or (name and monitor is None):
             wait = Wait(name, now - since, now - since, needs_all=name == INIT)
         elif monitor is None and attempt.uses_mpi():
             if (seconds := await in_thread(lambda: pages.in_one_mpi_call(now))) is not None:

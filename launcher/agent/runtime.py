@@ -105,6 +105,7 @@ class NodeRuntime:
             self._console,
             self._commits,
             self._inbox.post,
+            self.perform,
         )
         self._preflight = Preflight(self._services, self.perform)
         self._examiner: RankExaminer | None = None  # once the attempt halts

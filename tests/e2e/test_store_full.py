@@ -56,3 +56,11 @@ def test_the_agents_memory_stays_level_across_attempts(tmp_path):
             job.process.stdin.flush()
         assert job.wait() == 0
     assert max(sizes) - sizes[0] < 50 << 20, sizes
+
+
+def test_torchs_client_is_kept_to_its_own_keys_and_to_the_ranks_limit(small_store):
+    job = run("--store", small_store, "--job-id", "j", "--nproc", 2, program("torch_store/without_torch.py"))
+    assert 10 < int(re.search(r"stored (\d+)", job.stdout)[1]) < 63
+    refusals = re.findall(r"torch's store refused a request, and closed that connection: (.*)", job.stderr)
+    for refusal, words in zip(refusals, ["not an integer", "99 is not the code", "is full"], strict=True):
+        assert words in refusal

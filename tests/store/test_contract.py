@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from dlaunch.store import StoreError, StoreTimeout, StoreUnavailable
 from dlaunch.store.housekeeping import addresses, purge
 from dlaunch.store.mailbox import Mailboxes
+from dlaunch.store.torch_keys import TorchKeys
 
 KEYS = st.sampled_from(["", "a", "a/b", "é", "\udcff", "*"])
 VALUES = st.sampled_from([b"", b"1", b"-7", b"x", b"\0\xff"])
@@ -267,3 +268,27 @@ def test_a_link_that_falls_silent_is_noticed(backend, relay):
     with pytest.raises(StoreUnavailable, match="has not answered") as caught:
         flaky.get("k", timeout=0.1)
     assert caught.value.reason == "unreachable"
+
+
+def test_appends_are_atomic_and_a_prefix_lists_only_its_own_values(store, threads, monkeypatch):
+    keys = TorchKeys(store.prefixed("mine"))
+    TorchKeys(store.prefixed("mine2")).set(b"other", b"")
+    names = [b"%d" % number for number in range(520)]  # more than one of Redis's batches
+    for name in names:
+        keys.set(name, b"")
+    with pytest.raises(StoreTimeout):
+        keys.await_values([b"awaited"], 0.01)
+    list(threads.map(lambda _: keys.append(b"log", b"x"), range(40)))
+    assert keys.peek(b"log") == b"x" * 40
+    assert sorted(keys.list_keys()) == sorted([*names, b"log"])
+    monkeypatch.setattr("dlaunch.store.limits.VALUE_BYTES", 50)
+    with pytest.raises(StoreError, match="would pass the limit"):
+        keys.append(b"log", bytes(11))
+
+
+def test_each_item_of_a_queue_is_popped_once(store, threads):
+    keys, items = TorchKeys(store.prefixed("mine")), [b"%d" % number for number in range(24)]
+    popped = [threads.submit(keys.await_item, b"queue", 60) for _ in items]
+    list(threads.map(lambda item: keys.queue_push(b"queue", item), items))
+    assert sorted(each.result() for each in popped) == sorted(items)
+    assert (keys.queue_len(b"queue"), keys.queue_pop(b"queue")) == (0, None)
