@@ -84,7 +84,7 @@ class TorchKeys:
         ]
 
     def awaited(self, keys: Sequence[bytes], *, in_turn: bool = False) -> list[str]:
-        """Nothing, if each key has a value or a queue that is not empty. Else ask again once any of these exists.
+        """Nothing, if each key has a value or a queued item. Else ask again once any of these exists.
 
         torch wakes one waiter for each push, so a caller that has had to wait asks `in_turn`.
         """

@@ -89,18 +89,17 @@ class Gateway:
         with sock, contextlib.suppress(ConnectionError):
             while not line.endswith(b"\n") and len(line) < _LINE_BYTES:
                 if not (data := await loop.sock_recv(sock, _LINE_BYTES)):
-                    return
+                    return None
                 line += data
             try:
                 request = json.loads(line)
                 if "version" in request:
-                    return self._explain(
-                        f"{_FALLBACK}the protocol of torch {request['version']} is not known"
-                    )
+                    self._explain(f"{_FALLBACK}the protocol of torch {request['version']} is not known")
+                    return
                 asker, rank, size = (int(request[name]) for name in ("asker", "rank", "size"))
                 timeout = float(request["timeout"])
             except (ValueError, TypeError, LookupError, OverflowError):
-                return  # not one of our ranks
+                return None  # not one of our ranks
             if 0 <= rank < size <= _LARGEST_GROUP and timeout >= 0:
                 self.joining[asker] = time.monotonic()
                 try:

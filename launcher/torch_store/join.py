@@ -1,6 +1,6 @@
 """Brings the ranks of one `init_process_group` to the same keys, or all to the server in rank 0.
 
-- A rank's nth join of a size belongs to the nth initialisation of that size. One that times out is not counted.
+- A rank's nth join of a size belongs to the nth initialisation of that size. A timeout is not counted.
 - The way is decided once, by compare-and-set: our store when all ranks have joined; rank 0's server when that
   shows a rank which did not ask us, and so never will.
 """
