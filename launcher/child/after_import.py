@@ -18,12 +18,24 @@ def after_import(name: str, action: Callable[[], None], before: Callable[[], Non
         sys.meta_path.insert(0, _Hook(name, before, action))
 
 
+def catch_up() -> None:
+    """For modules that have been put in `sys.modules` without an import."""
+    for finder in list(sys.meta_path):
+        if isinstance(finder, _Hook):
+            finder.catch_up()
+
+
 class _Hook:
     """A finder and its loader, which imports the module again, this time through the other finders."""
 
     def __init__(self, name: str, before: Callable[[], None], after: Callable[[], None]) -> None:
         self._name, self._before, self._after = name, before, after
         self._is_spent = False
+
+    def catch_up(self) -> None:
+        if not self._is_spent and self._name in sys.modules:
+            self._is_spent = True
+            self._after()
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != self._name or self._is_spent:

@@ -11,7 +11,7 @@ import json
 import sys
 from importlib.machinery import ModuleSpec
 
-from . import files
+from . import after_import, files
 from .import_context import NATIVE, VARIABLE, ImportContext
 
 TYPE_CHECKING = False
@@ -118,6 +118,7 @@ class ImportWatch:
             for other in shown:
                 self._holders.pop(other, None)
             self._context.pass_over(filter(self._is_learnable, shown))
+        after_import.catch_up()
 
 
 class _Loader:

@@ -13,7 +13,17 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
-from . import channel, children, exceptions, files, jax_cluster, slurm, threads, torch_checks
+from . import (
+    channel,
+    children,
+    exceptions,
+    files,
+    jax_cluster,
+    slurm,
+    threads,
+    torch_checks,
+    torch_rendezvous,
+)
 from .probe import RankProbe
 
 TYPE_CHECKING = False
@@ -84,6 +94,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     jax_cluster.announce_on_import()
     children.keep_from_mpi()
     torch_checks.install_on_import()
+    torch_rendezvous.install_on_import()
     atexit.register(report, {"event": "exit-handlers-ran"})  # the first registered runs last
     RankProbe(report, exceptions.describe)
     try:

@@ -89,8 +89,7 @@ class _Rendezvous:
         self._server = server  # ranks that go torch's own way may be at it already
         if "port" in reply:
             if not self._addresses:
-                for name in filter(self._dist.Store.__dict__.__contains__, _UNANSWERED):
-                    setattr(self._dist.Store, name, self._confirming(getattr(self._dist.Store, name)))
+                self._confirm_writes()
             self._addresses.add((self._loopback, reply["port"]))
             self._current = size, reply["port"]
 
@@ -114,6 +113,12 @@ class _Rendezvous:
 
         if self._server:
             weakref.finalize(owner, id, self._server).atexit = False
+
+    def _confirm_writes(self) -> None:
+        """Not in `Store` itself: torch would take the wrapper for a Python subclass's override, and recurse."""
+        for name in filter(vars(self._dist.Store).__contains__, _UNANSWERED):
+            for kind in (self._dist.TCPStore, self._dist.PrefixStore):
+                setattr(kind, name, self._confirming(getattr(kind, name)))
 
     def _confirming(self, write: Callable[..., None]) -> Callable[..., None]:
         """These writes have no reply. With one server, a read after a barrier would still see them, but

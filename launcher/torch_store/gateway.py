@@ -89,7 +89,7 @@ class Gateway:
         with sock, contextlib.suppress(ConnectionError):
             while not line.endswith(b"\n") and len(line) < _LINE_BYTES:
                 if not (data := await loop.sock_recv(sock, _LINE_BYTES)):
-                    return None
+                    return
                 line += data
             try:
                 request = json.loads(line)
@@ -99,7 +99,7 @@ class Gateway:
                 asker, rank, size = (int(request[name]) for name in ("asker", "rank", "size"))
                 timeout = float(request["timeout"])
             except (ValueError, TypeError, LookupError, OverflowError):
-                return None  # not one of our ranks
+                return  # not one of our ranks
             if 0 <= rank < size <= _LARGEST_GROUP and timeout >= 0:
                 self.joining[asker] = time.monotonic()
                 try:

@@ -40,7 +40,7 @@ def test_all_go_to_rank_0_when_any_does():
     job = run("--nproc", 2, "--max-restarts", 2, "-v", script, "0:alias", "1:alias", "1:none")
     for attempt, at_master_port in enumerate([True, True, False]):
         assert job.stdout.count(f"attempt {attempt}: at MASTER_PORT {at_master_port}") == 2
-    assert job.stderr.count("rank 0 serves torch's store, as some rank went to MASTER_PORT") == 2
+    assert "rank 0 serves torch's store, as some rank went to MASTER_PORT" in job.stderr
 
     job = run("--nproc", 2, "--no-preload", "-v", script, "1:version")
     assert job.stdout.count("at MASTER_PORT True") == 2

@@ -14,6 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 RANK, HOST, PORT = int(os.environ["RANK"]), os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
+class OwnStore(dist.Store):
+    def set(self, key, value):
+        self.last = key, value
+
+
 def default_store():
     return dist.distributed_c10d._get_default_store()._underlying_non_prefix_store
 
@@ -51,6 +56,8 @@ if __name__ == "__main__":
     in_child("fork")
     in_child("fork")
     once("again")
+    (in_python := OwnStore()).multi_set(["key"], ["value"])
+    assert in_python.last == ("key", b"value")
     once("tcp", f"tcp://{HOST}:{PORT}", rank=RANK, world_size=3)
     if RANK < 2:
         once("two of them", rank=RANK, world_size=2)
