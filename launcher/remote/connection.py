@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable
 
 from dlaunch.launcher import codec, formatting
+from dlaunch.launcher.config.hostfile import Host
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Event, JobEnded, Joined
 from dlaunch.launcher.failure import verdict
@@ -17,7 +18,6 @@ from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.output.lines import LineSplitter
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.remote import login
-from dlaunch.launcher.remote.hostfile import Host
 from dlaunch.launcher.remote.protocol import Alive, Command, Decoder, NodeMessage, NodeRequest, Ready
 
 _LOGIN_LINES = 4

@@ -18,6 +18,7 @@ from dlaunch.launcher.agent.signals import handle_signals
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT
 from dlaunch.launcher.config import configure
+from dlaunch.launcher.config.hostfile import Host
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import EXIT_TIMEOUT
 from dlaunch.launcher.failure import root_cause
@@ -27,7 +28,6 @@ from dlaunch.launcher.output.reporter import Reporter
 from dlaunch.launcher.record.recorder import Recorder
 from dlaunch.launcher.remote import login
 from dlaunch.launcher.remote.connection import RemoteNode
-from dlaunch.launcher.remote.hostfile import Host
 from dlaunch.launcher.remote.merge import EventMerger
 from dlaunch.launcher.remote.protocol import (
     VERSION,

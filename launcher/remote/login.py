@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.host_variables import is_host_specific
+from dlaunch.launcher.config.hostfile import LOCALHOST, Host
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.remote.hostfile import LOCALHOST, Host
 from dlaunch.store import net
 
 NODE_COMMAND = [sys.executable, "-m", "dlaunch.launcher.remote.node"]

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config import configure
+from dlaunch.launcher.config.hostfile import Host, listed_hosts
 from dlaunch.launcher.config.job import SHARED_JOB_ID
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.reporter import Reporter, StatusReporter
-from dlaunch.launcher.remote.hostfile import Host, listed_hosts
 from dlaunch.launcher.remote.launcher import SshLauncher
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from dlaunch.launcher import schedulers
 from dlaunch.launcher.cli import run, run_command
+from dlaunch.launcher.config.hostfile import listed_hosts
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.remote.hostfile import listed_hosts
 
 FILES = {
     "nodes": "a\na\nb\nb\nb\n",

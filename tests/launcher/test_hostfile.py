@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
+from dlaunch.launcher.config.hostfile import Host, parse_hosts, read_hostfile
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.remote.hostfile import Host, parse_hosts, read_hostfile
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def _share(total: ForeignArg, machines: ForeignArg | None, nodes: int) -> int:
 
 def _spread(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     from dlaunch.launcher.cli.dialects import deepspeed_slots
-    from dlaunch.launcher.remote.hostfile import listed_hosts
+    from dlaunch.launcher.config.hostfile import listed_hosts
 
     hosts, machines = listed_hosts(request), flags.get("num_machines")
     limits = {theirs: flags[name] for name, theirs in _OF_DEEPSPEED.items() if name in flags}

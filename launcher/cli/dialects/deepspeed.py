@@ -101,7 +101,7 @@ def _find_hostfile(request: LaunchRequest, flags: ForeignArgs, translation: Tran
 def place(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     """The nodes, their ranks and variables, and where they meet."""
     from dlaunch.launcher.cli.dialects import deepspeed_slots
-    from dlaunch.launcher.remote.hostfile import listed_hosts
+    from dlaunch.launcher.config.hostfile import listed_hosts
 
     limits = [flags[name] for name in ("include", "exclude", "num_nodes", "num_gpus") if name in flags]
     is_filtered = "include" in flags or "exclude" in flags
@@ -229,7 +229,7 @@ _WITH_VALUE = (
 )
 _WITHOUT_VALUE = ("no_local_rank", "no_ssh", "no_ssh_check", "force_multi", "save_pid", "bind_cores_to_rank")
 _FLAGS = (
-    Flag("hostfile", ("--hostfile", "-H")),
+    Flag("hostfile", ("-H",)),  # --hostfile is ours
     Flag("include", ("--include", "-i")),
     Flag("exclude", ("--exclude", "-e")),
     Flag("num_gpus", ("--num_gpus", "--num_accelerators")),

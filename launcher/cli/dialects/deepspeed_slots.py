@@ -11,9 +11,9 @@ import click
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.cli.dialects.translation import ForeignArg, ForeignArgs
+from dlaunch.launcher.config.hostfile import LOCALHOST, Host, format_hosts
 from dlaunch.launcher.config.job import MAX_RANKS_PER_NODE
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.remote.hostfile import LOCALHOST, Host, format_hosts
 
 MASK = "CUDA_VISIBLE_DEVICES"
 

@@ -10,9 +10,9 @@ import click
 
 from dlaunch.launcher import formatting, schedulers
 from dlaunch.launcher.cli.dialects.translation import ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.config.hostfile import LOCALHOST, Host, format_hosts, listed_hosts, parse_hosts
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.remote.hostfile import LOCALHOST, Host, format_hosts, listed_hosts, parse_hosts
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dlaunch.launcher.cli import run, run_command
 from dlaunch.launcher.cli.dialects import mpiexec
-from dlaunch.launcher.remote.hostfile import listed_hosts
+from dlaunch.launcher.config.hostfile import listed_hosts
 from support import jobs
 from support.tools import MPIEXEC
 
