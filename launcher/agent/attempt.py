@@ -138,6 +138,7 @@ class Attempt:
         )
         if config.device_notice:
             yield Notice(config.device_notice)
+        yield from map(Notice, config.hints)
         if config.check_collectives and assignment.attempt == 0:
             yield Notice(rank_env.unchecked_calls(config))
         if preloader.problem and (config.verbose or not config.preload.auto):
