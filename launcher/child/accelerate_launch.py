@@ -69,7 +69,10 @@ def _decide(flags: list[str], answer: dict[str, Any]) -> None:
 
     def load(path: str | None) -> Any:
         answer["config_file"] = path or launch.default_config_file
-        configs.append(load_config(path))
+        try:
+            configs.append(load_config(path))
+        except AttributeError:
+            fail("the file is empty, or is no mapping of settings such as distributed_type")
         return configs[0]
 
     configs: list[Any] = []

@@ -68,6 +68,12 @@ def test_the_transformers_trainer_learns_the_same_forked_as_fresh(tmp_path):
     assert forked[0]["after"] == fresh[0]["after"]
 
 
+def test_deepspeed_zero(tmp_path):
+    needs.package("deepspeed")
+    _, results = train(tmp_path, "deepspeed", "--num_gpus", 2)
+    assert [result["shard"] for result in results] == [2, 2]
+
+
 def test_paddle_data_parallel(tmp_path):
     needs.package("paddle")
     job, _ = train(tmp_path, "paddle")

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-_FRAMEWORKS = ("accelerate", "jax", "lightning", "paddle", "torch", "transformers")
+_FRAMEWORKS = ("accelerate", "deepspeed", "jax", "lightning", "paddle", "torch", "transformers")
 _SERVERS = ("redis-server", "slurmctld", "sshd")
 
 quick = False  # whether this run leaves out the slow tier

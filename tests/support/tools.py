@@ -41,5 +41,6 @@ def results(command, *lines, hosts=None, env=None, timeout=110, **options):
 def same_results(tool, *lines, ours=None, **options):
     """Returns them. `ours` are dlaunch's lines, where they differ from the tool's."""
     expected = results(tool, *lines, **options)
-    assert results(DLAUNCH, *(ours or lines), **options) == expected
+    found = results(DLAUNCH, *(ours or lines), **options)
+    assert found == expected, "\n".join(["dlaunch gave", *found, "and the tool", *expected])
     return expected
