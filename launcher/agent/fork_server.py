@@ -32,6 +32,7 @@ class ForkServer:
         self.ready = asyncio.Event()  # or gone
         self.preloaded: list[str] = []
         self.problem = ""
+        self.is_problem_for_good = False  # any other server would have it too
         self.stamps: dict[str, str] = {}  # of the files that it has loaded
         self.learned: dict[str, dict[str, str]] = {}  # each import, with the changes that it was checked for
         self._reply: asyncio.Future[ChildMessage] | None = None
@@ -96,6 +97,7 @@ class ForkServer:
                 message["problem"],
                 message["stamps"],
             )
+            self.is_problem_for_good = message.get("for_good", False)
             self.ready.set()
             if message["exits"]:
                 self.close()

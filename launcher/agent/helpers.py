@@ -15,7 +15,7 @@ from dlaunch.collectives import network
 from dlaunch.collectives.environment import NODE_MARK
 from dlaunch.launcher import child
 from dlaunch.launcher.child import channel, system
-from dlaunch.launcher.config import rank_env
+from dlaunch.launcher.config import rank_aliases, rank_env
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import KNOWN_PACKAGES, Preload
 from dlaunch.launcher.errors import RequestError
@@ -38,6 +38,7 @@ class HelperProcesses:
         self.node_id = node_id
         self.shm_prefixes: list[str] = []
         self._program = config.program
+        self._rank_variables = [*RANK_VARIABLES, *(rank_aliases.NAMES if config.rank_aliases else ())]
         self.env = rank_env.node_environment(config, self.node_id, os.environ)
         self.guardian, theirs = _socket_pair()
         with theirs:
@@ -64,10 +65,14 @@ class HelperProcesses:
             "modules": preload.modules,
             "fallback": preload.fallback,
             "auto": preload.auto,
-            "rank_variables": RANK_VARIABLES,
+            "assumed": preload.assumed,
+            "scanned": preload.scanned,
+            "our_file": sys.modules["dlaunch"].__file__,
+            "rank_variables": self._rank_variables,
             "known": KNOWN_PACKAGES,
         }
-        argv = [self._program.python, BOOT, "forkserver", json.dumps(setup), *self._program.words]
+        role = ["-S", BOOT, "start_up", " ".join(self._rank_variables)]
+        argv = [self._program.python, *role, json.dumps(setup), *self._program.words]
         request = {"do": "spawn", "tag": tag, "argv": argv, "env": {}, "keep": True}
         ours, theirs = _socket_pair()
         with theirs, contextlib.suppress(OSError):  # without a guardian, the server's end closes at once

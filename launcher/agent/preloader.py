@@ -147,7 +147,8 @@ class Preloader:
         if known:
             self._drop_standby()
             choice = preload.choose("auto", program, forks_once=False)
-            if choice.modules != self.choice.modules or (self._current and self._current.learned):
+            is_another = (choice.modules, choice.assumed) != (self.choice.modules, self.choice.assumed)
+            if is_another or (self._current and self._current.learned):
                 self._tell(f"importing anew: {changed or program.target} has changed")
                 self._sound_choice, self.problem = choice, ""
                 self._drop_current()
@@ -227,6 +228,8 @@ class Preloader:
 
     async def _teach(self, server: ForkServer, only: list[str] | None = None) -> None:
         await server.ready.wait()
+        if server.is_problem_for_good and not self.server:
+            self.give_up(server.problem)
         # A standby that was merely killed says nothing about the modules.
         is_telling = server is self._current or (server is self._standby and server.stamps)
         if server.problem and self._sound_choice.modules and is_telling:

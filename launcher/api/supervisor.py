@@ -110,7 +110,7 @@ def _configure(folder: CallFolder) -> JobConfig:
     except click.BadParameter as error:
         raise RequestError(f"{error.param and error.param.envvar}={error.message}") from None
     config = configure.configure(schedulers.in_this_step(LaunchRequest.from_options(values)))
-    if values["preload"] == "auto" and config.nproc > 1:
+    if config.preload.learns and config.nproc > 1:  # it is `auto`, and nothing forbids a fork
         return dataclasses.replace(config, preload=_choose_preload(request))
     # Every function is run by the same script, so what one imports says nothing of the next.
     return dataclasses.replace(config, preload=dataclasses.replace(config.preload, learns=False))

@@ -10,5 +10,8 @@ if __name__ == "__main__":
         del sys.path[0]
     package = sys.modules["_dlaunch_child"] = type(sys)("_dlaunch_child")
     package.__path__ = [folder]
-    package.__dict__["modules_at_start"] = set(sys.modules)
-    __import__(f"_dlaunch_child.{sys.argv[1]}", fromlist=["main"]).main(sys.argv[2:])
+    origins = __import__("_dlaunch_child.origins", fromlist=["*"])
+    origins.note_start()
+    with origins.StandardFirst():
+        role = __import__(f"_dlaunch_child.{sys.argv[1]}", fromlist=["main"])
+    role.main(sys.argv[2:])

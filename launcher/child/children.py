@@ -20,19 +20,19 @@ _MPI_OWNER = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "coll
 
 
 def keep_from_mpi() -> None:
-    after_import("mpi4py.MPI", _claim_at_start, before=lambda: _mpi_owner().renounce_in_worker())
+    after_import("mpi4py.MPI", _claim_at_start, before=lambda: mpi_owner().renounce_in_worker())
 
 
 def _claim_at_start() -> None:
     mpi: Any = sys.modules["mpi4py.MPI"]
     if mpi.Is_initialized():
-        _mpi_owner().claim()
+        mpi_owner().claim()
         return
 
     def claiming(start: Any) -> Any:
         def start_and_claim(*args: Any, **kwargs: Any) -> Any:
             result = start(*args, **kwargs)
-            _mpi_owner().claim()
+            mpi_owner().claim()
             return result
 
         return start_and_claim
@@ -40,7 +40,7 @@ def _claim_at_start() -> None:
     mpi.Init, mpi.Init_thread = claiming(mpi.Init), claiming(mpi.Init_thread)
 
 
-def _mpi_owner() -> Any:
+def mpi_owner() -> Any:
     name = f"{__package__}.mpi_owner"
     if name not in sys.modules:
         module = type(sys)(name)

@@ -18,8 +18,12 @@ def file_of(module: object) -> str:
         return ""
     if not isinstance(path, str) or not os.path.isabs(path):
         return ""
-    # Older versions of torch generate these in a temporary folder, which the first rank to exit removes.
-    return "" if "/_remote_module_" in path else path
+    return "" if is_generated(path) else path
+
+
+def is_generated(path: str) -> bool:
+    """Older versions of torch write these into a temporary folder, which the first rank to exit removes."""
+    return "/_remote_module_" in path
 
 
 def names_in(folder: str) -> set[str]:

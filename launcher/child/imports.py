@@ -10,11 +10,12 @@ import sys
 import threading
 import weakref
 
-from . import files, linux
+from . import files, linux, origins
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
+    from importlib.machinery import ModuleSpec
     from typing import Any
 
 # Importing these binds a process to its rank or to a device.
@@ -43,16 +44,16 @@ def package_of(name: str) -> str:
 class Imports:
     EVERY_VARIABLE = "*"  # among those read, when the environment was listed
 
-    def __init__(self, rank_variables: list[str], script_folder: str) -> None:
-        """No module may come from `script_folder`, unless that is empty."""
-        self._rank_variables, self._script_folder = set(rank_variables), script_folder
-        self._own_names = files.names_in(script_folder)
+    def __init__(self, rank_variables: list[str], judge: origins.Origins | None) -> None:
+        """With a `judge`, no module of the user's own may be imported."""
+        self._rank_variables, self._judge = set(rank_variables), judge
+        self._refused = ""
         self._read: set[str] = set()
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
 
     def load(self, names: list[str]) -> None:
         """Each is a module, or "a:b" for `from a import b`, which is where a lazy package does its work."""
-        with self._watching_environment(), self._watching_generators():
+        with self.noting_reads(self._read):
             for name in names:
                 module, _, attribute = name.partition(":")
                 try:
@@ -61,18 +62,40 @@ class Imports:
                         importlib.import_module(f"{module}.{attribute}")
                     problem = self.problem()
                 except BaseException as error:
-                    problem = f"importing failed: {type(error).__name__}: {error}"
+                    problem = self._refused or f"importing failed: {type(error).__name__}: {error}"
                 if problem:
                     raise Unsafe(package_of(name), problem)
 
     @contextlib.contextmanager
     def noting_reads(self, read: set[str]) -> Iterator[None]:
-        """For a later import: the variables that it reads are added to `read`."""
+        """The variables that an import reads are added to `read`."""
         self._read = read
-        with self._watching_environment(), self._watching_generators():
-            yield
+        sys.meta_path.insert(0, self)
+        try:
+            with self._watching_environment(), self._watching_generators():
+                yield
+        finally:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, _: object = None) -> ModuleSpec | None:
+        """As the first finder, it stops an import before any of the user's code runs."""
+        if not self._judge or files.file_of(sys.modules.get(name.rpartition(".")[0])):
+            return None  # a part of a package that has passed
+        # Not `importlib.util.find_spec`, which only asks whether a module exists.
+        importer = sys._getframe(1).f_back
+        if not importer or importer.f_code.co_name != "_find_and_load_unlocked":
+            return None
+        spec = origins.find(name, path, without=self)
+        if spec and self._judge.is_own(spec):
+            self._refused = f"{spec.origin} is the script's own"
+            raise SystemExit  # an ImportError would be taken for a missing option
+        return spec
 
     def adapt_to_rank(self) -> None:
+        if hasattr(thread := threading.main_thread(), "_set_native_id"):  # older Pythons keep the parent's
+            thread._set_native_id()
+        for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+            del sys.path_importer_cache[entry]  # an earlier attempt may have made the folder
         # A fresh process seeds these from the system; a fork would copy the parent's streams.
         for generator in self._unseeded:
             generator.seed()
@@ -82,9 +105,11 @@ class Imports:
             torch.default_generator.seed()
         for name, variable in _RANK_KEEPERS.items():
             if keeper := sys.modules.get(name):
-                keeper.rank_zero_only.rank = int(os.environ[variable])
+                keeper.rank_zero_only.rank = int(os.environ.get(variable, 0))
 
     def problem(self) -> str:
+        if self._refused:
+            return self._refused
         if per_rank := sorted(self._read & self._rank_variables):
             return f"{per_rank[0]}, which differs between ranks or attempts, is read on import"
         for name in _BINDING_MODULES:
@@ -94,10 +119,6 @@ class Imports:
             return "a thread is started on import, and would not survive a fork"
         if device := linux.open_device():
             return f"{device} is opened on import, and a device's context does not survive a fork"
-        for name in sorted(self._own_names & sys.modules.keys()):
-            path = getattr(sys.modules[name], "__file__", None) or ""
-            if self._script_folder in (os.path.dirname(path), os.path.dirname(os.path.dirname(path))):
-                return f"{path} is the script's own"
         return ""
 
     @contextlib.contextmanager

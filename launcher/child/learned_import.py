@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import os
 import random
 import signal
 import sys
 
-from . import files, import_context, system
+from . import files, import_context
+from .captured_output import CapturedOutput
 from .import_context import NATIVE, STAND_IN, VARIABLE
 from .import_effects import ImportEffects
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
     from types import ModuleType
 
     from .import_context import Changes, ImportContext
@@ -45,16 +43,16 @@ class LearnedImport:
     def load(self, imports: Imports, context: ImportContext) -> str:
         """Returns why forked ranks would be the worse for it, if they would."""
         before, generators, handlers = set(sys.modules), _generator_states(), _signal_handlers()
-        with self.effects.noting(), _captured_output() as output, imports.noting_reads(self.read):
+        with self.effects.noting(), CapturedOutput() as output, imports.noting_reads(self.read):
             sys.meta_path.insert(0, self)
             try:
                 importlib.import_module(self.name)
             except BaseException as error:
-                return f"importing failed: {type(error).__name__}: {error}"
+                return imports.problem() or f"importing failed: {type(error).__name__}: {error}"
             finally:
                 sys.meta_path.remove(self)
                 self._note_modules(before)
-            printed = output()
+            printed = output.has_any()
         self._reads_all |= imports.EVERY_VARIABLE in self.read
         if problem := imports.problem():
             return problem
@@ -138,24 +136,3 @@ def _generator_states() -> dict[str, object]:
     if torch := sys.modules.get("torch"):
         states["torch"] = tuple(torch.get_rng_state().tolist())
     return states
-
-
-@contextlib.contextmanager
-def _captured_output() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether there has been any."""
-    capture, saved = system.anonymous_file("import-output"), {fd: os.dup(fd) for fd in (1, 2)}
-
-    def has_output() -> bool:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        return os.fstat(capture).st_size > 0
-
-    for fd in saved:
-        os.dup2(capture, fd)
-    try:
-        yield has_output
-    finally:
-        for fd, original in saved.items():
-            os.dup2(original, fd)
-            os.close(original)
-        os.close(capture)

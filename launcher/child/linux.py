@@ -79,6 +79,12 @@ def command_line(pid: int) -> str:
         return ""
 
 
+def argument_area() -> tuple[int, int]:
+    """The address and size of the memory that `ps` shows as our command line. Sandboxes may say 0."""
+    start, end = map(int, _read("/proc/self/stat").rpartition(")")[2].split()[45:47] or "00")
+    return start, end - start
+
+
 def start_time(pid: int) -> str:
     """Tells a process from a later one with its pid. Empty if it has ended."""
     fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()

@@ -113,6 +113,11 @@ def command_line(pid: int) -> str:
         return ""
 
 
+def argument_area() -> tuple[int, int]:
+    """It is not known, so `ps` shows the command line as it was."""
+    return 0, 0
+
+
 def start_time(pid: int) -> str:
     import psutil
 

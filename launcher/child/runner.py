@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import builtins
 import os
 import sys
-from importlib.machinery import SourceFileLoader
 
 from . import (
     channel,
     children,
     exceptions,
-    files,
     jax_cluster,
+    main_module,
+    origins,
     slurm,
     threads,
+    title,
     torch_checks,
     torch_rendezvous,
 )
@@ -35,33 +35,29 @@ if TYPE_CHECKING:
     from .learned_import import LearnedImport
 
 
-def prepare(program: list[str]) -> str:
-    """Set `sys.argv` and `sys.path` for [script, *args] or ["-m", module, *args]. Returns the path entry."""
-    if program[0] == "-m":
-        sys.argv[:], folder = ["-m", *program[2:]], os.getcwd()
-    else:
-        sys.argv[:], folder = program, os.path.dirname(os.path.realpath(program[0]))
-    sys.orig_argv[1:] = program
-    if getattr(sys.flags, "safe_path", False):
-        return ""
-    sys.path.insert(0, folder)
-    # The script's own json.py or select.py must win over what we imported for ourselves.
-    ours = sys.modules.keys() - sys.modules[__name__.partition(".")[0]].modules_at_start
-    shadowed = {name for name in files.names_in(folder) & ours if _is_module(os.path.join(folder, name))}
-    for name in ours:
-        if name.partition(".")[0] in shadowed - set(sys.builtin_module_names):
-            del sys.modules[name]
+def prepare_path(program: list[str]) -> str:
+    """Set `sys.path` for [script, *args] or ["-m", module, *args]. Returns the new entry, if there is one."""
+    folder = ""
+    if not getattr(sys.flags, "safe_path", False):
+        folder = os.getcwd() if program[0] == "-m" else os.path.dirname(os.path.realpath(program[0]))
+        sys.path.insert(0, folder)
+    if origins.shadowed():
+        # What we would import later, and by then get from the user.
+        with origins.StandardFirst():
+            import traceback  # noqa: F401
+
+            from . import import_watch, waits  # noqa: F401
+
+            children.mpi_owner()
+        origins.forget_shadowed()
     return folder
-
-
-def _is_module(stem: str) -> bool:
-    return os.path.isfile(stem + ".py") or os.path.isfile(os.path.join(stem, "__init__.py"))
 
 
 def reopen_streams() -> None:
     """After a fork: stdin's buffer remembers what the fork server's was (seekable, not a terminal)."""
     old = sys.stdin
     stdin = open(0, encoding=old.encoding, errors=old.errors, closefd=False, newline="\n")  # noqa: SIM115
+    stdin.reconfigure(write_through=old.write_through)  # type: ignore[union-attr, unused-ignore]
     stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
 
@@ -85,6 +81,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     def report_failure(message: Message) -> None:
         report({**message, "saving": threads.is_saving()})
 
+    title.show_rank(program)
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
     if rules := os.environ.pop(channel.LEARNING_VARIABLE, ""):
@@ -135,29 +132,19 @@ def _is_still_stderr(pipe: os.stat_result) -> bool:
         return False
 
 
-_replaced_main: list[object] = []  # boot.py is still running in it
-
-
 def _execute(program: list[str]) -> None:
-    _replaced_main.append(sys.modules["__main__"])
-    main = sys.modules["__main__"] = type(sys)("__main__")
-    main.__dict__["__builtins__"] = builtins
-    if sys.version_info < (3, 14):
-        main.__annotations__ = {}
     if program[0] == "-m":
         import runpy
 
         runpy._run_module_as_main(program[1])  # type: ignore[attr-defined]
         return
-    path = os.path.join(os.getcwd(), program[0])
-    main.__dict__.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    with open(path, "rb") as file:
+    namespace = vars(sys.modules["__main__"])
+    with open(path := namespace["__file__"], "rb") as file:
         source = file.read()
-    exec(compile(source, path, "exec", dont_inherit=True), main.__dict__)
+    exec(compile(source, path, "exec", dont_inherit=True), namespace)
 
 
 def main(program: list[str]) -> None:
-    if channel.LEARNING_VARIABLE in os.environ:
-        from . import import_watch  # noqa: F401 (now, before the script's folder can shadow what it imports)
-    prepare(program)
+    main_module.install(program)
+    prepare_path(program)
     run(program)

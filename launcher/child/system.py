@@ -26,6 +26,7 @@ anonymous_file = _ours.anonymous_file
 
 # Looking at a process
 command_line = _ours.command_line
+argument_area = _ours.argument_area
 start_time = _ours.start_time
 has_ended = _ours.has_ended
 namespace = _ours.namespace

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 
+from . import origins
 from .after_import import after_import
 
 VARIABLE = "DLAUNCH_ATTEMPT_CHECK"
@@ -16,6 +17,7 @@ VARIABLE = "DLAUNCH_ATTEMPT_CHECK"
 
 def install_on_import() -> None:
     if os.environ.get(VARIABLE):
-        from . import torch_calls
-
+        with origins.StandardFirst():
+            from . import torch_calls
+        origins.forget_shadowed()
         after_import("torch", torch_calls.add_kernels)

@@ -20,7 +20,11 @@ from dlaunch.store.token import find_token, new_token
 def configure(request: LaunchRequest) -> JobConfig:
     env = parse_env(request.env)
     command = program.resolve(
-        request.command, module=request.module, no_python=request.no_python, python=request.python
+        request.command,
+        module=request.module,
+        no_python=request.no_python,
+        python=request.python,
+        python_path=env.get("PYTHONPATH", ""),
     )
     if request.devices:
         env |= devices.mask_for(request.devices, request.device_kind, {**os.environ, **env})
@@ -52,7 +56,7 @@ def configure(request: LaunchRequest) -> JobConfig:
         device_notice=placement.notice,
         rendezvous=rendezvous,
         store=_with_serving(choose_store(request), request),
-        preload=preload.choose(request.preload, command, forks_once=forks_once),
+        preload=preload.choose(request.preload, command, forks_once=forks_once, env={**os.environ, **env}),
         env=env,
         local_rank_flag=former_launcher.local_rank_flag(request, command),
         hints=tuple(former_launcher.hints(request, command, {**os.environ, **env})),

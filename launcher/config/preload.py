@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import os
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 
@@ -50,6 +52,9 @@ _PASSED_OVER: dict[str, list[str]] = {
     **{name: ["jax"] for name in ("flax", "optax")},
 }
 
+# Allocators and run-time libraries, which LD_PRELOAD commonly holds. They do not ask for a rank.
+_SAFE_LIBRARIES = r"lib(tcmalloc|jemalloc|mimalloc|tbbmalloc|[gi]?omp5?\b|stdc\+\+|gcc_s|mkl_|nccl\.|mpi\.)"
+
 # Ranks' imports from these are learned, with whatever they import in turn.
 _LEARNABLE = sorted({*_SAFE, "sympy", "mpmath"} - {"dlaunch"})
 # When these load their native code makes no difference to the learnable ones.
@@ -64,6 +69,9 @@ class Preload:
     reason: str = ""  # why there is no more
     passed_over: dict[str, None] = field(default_factory=dict)  # an ordered set of packages
     learns: bool = False  # what the ranks import beyond `modules`
+    # The fork server checks these, since only the ranks' interpreter can tell what a name resolves to.
+    assumed: dict[str, int] = field(default_factory=dict)  # each package, with how many modules precede it
+    scanned: str = ""  # the first file that was taken for a part of the `-m` module
 
     @property
     def packages(self) -> list[str]:
@@ -82,8 +90,10 @@ def packages_of(modules: list[str]) -> list[str]:
     return list(dict.fromkeys(name.partition(":")[0].partition(".")[0] for name in modules))
 
 
-def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
-    """`forks_once`: one rank and one attempt, so nothing would be imported twice."""
+def choose(
+    setting: str, program: Program, *, forks_once: bool, env: Mapping[str, str] = os.environ
+) -> Preload:
+    """`forks_once`: one rank and one attempt, so nothing would be imported twice. `env` is the ranks'."""
     if setting == "none":
         return Preload(reason="--preload none")
     if not system.IS_LINUX:  # macOS's own libraries do not survive a fork
@@ -91,22 +101,50 @@ def choose(setting: str, program: Program, *, forks_once: bool) -> Preload:
             raise RequestError("--preload needs Linux; leave it out, and the ranks start as fresh processes")
         return Preload(reason="it needs Linux")
     if setting != "auto":
-        return _named(setting, program)
+        named = _named(setting, program)
+        return Preload(auto=False, reason=unseen) if (unseen := _unseen_start(program, env)) else named
     if not program.is_python:
         return Preload(reason="the command is not a Python script")
     if forks_once:
         return Preload(reason="a single rank gains nothing")
+    if unseen := _unseen_start(program, env):
+        return Preload(reason=unseen)
     preload = Preload(reason="the script has nothing but imports", learns=True)
     for path in program.sources():
+        if program.kind == "module":
+            preload.scanned = preload.scanned or path
         if reason := _take_leading_imports(path, program.folder, preload):
             preload.reason = reason
             break
+    preload.assumed = {name: count for name, count in preload.assumed.items() if count < len(preload.modules)}
     if "dlaunch" in preload.modules and any(map(_mentions_state, program.sources())):
         adapters = [_STATE_ADAPTERS[package] for package in preload.packages if package in _STATE_ADAPTERS]
         preload.add("dlaunch.state", *adapters)
     if preload.passed_over:
         preload.reason += f"; left to the ranks: {', '.join(preload.passed_over)}"
     return preload
+
+
+def _unseen_start(program: Program, env: Mapping[str, str]) -> str:
+    """What runs ahead of Python, where the fork server cannot see whether it reads the rank."""
+    for library in re.findall(r"[^\s:]+", env.get("LD_PRELOAD", "")):
+        if not re.match(_SAFE_LIBRARIES, os.path.basename(library)):
+            return f"{library} is in LD_PRELOAD, and may read the rank as it is loaded"
+    if program.python != sys.executable and _is_wrapper(program.python):
+        return f"{program.python} is a wrapper around Python, and may read the rank"
+    return ""
+
+
+def _is_wrapper(python: str) -> bool:
+    import mmap
+
+    if os.path.basename(os.path.dirname(python)) == "shims":  # pyenv's or asdf's, which only pick a version
+        return False
+    try:
+        with open(python, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(b"Py_BytesMain") < 0
+    except (OSError, ValueError):
+        return True
 
 
 def _named(setting: str, program: Program) -> Preload:
@@ -141,6 +179,8 @@ def _take_leading_imports(path: str, folder: str, preload: Preload) -> str:
             parts = (module, *(f"{module}.{name}" for name in names))
             if not known or any(part.startswith(_UNSAFE_PARTS) for part in parts):
                 return f"{where} is not known to be safe"
+            for name in (package, *_PASSED_OVER.get(package, ())):
+                preload.assumed.setdefault(name, len(preload.modules))
             if package in _SAFE:
                 preload.add(*_SAFE[package], module, *(f"{module}:{name}" for name in names))
             elif package in _PASSED_OVER:

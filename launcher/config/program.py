@@ -23,6 +23,7 @@ class Program:
     target: str
     arguments: list[str]
     python: str = sys.executable
+    python_path: str = ""  # PYTHONPATH, if the ranks have their own
 
     @property
     def is_python(self) -> bool:
@@ -38,11 +39,17 @@ class Program:
         """What Python puts first on `sys.path`."""
         return os.path.dirname(os.path.realpath(self.target)) if self.kind == "script" else os.getcwd()
 
+    @property
+    def search_path(self) -> list[str]:
+        """Where the ranks look for modules, as far as this process can tell."""
+        added = self.python_path.split(os.pathsep) if self.python_path else []
+        return [self.folder, *map(os.path.abspath, added), *sys.path]
+
     def sources(self) -> list[str]:
         """The files that run, in order, as far as can be told without importing."""
         if self.kind != "module":
             return [self.target] if self.kind == "script" else []
-        files, path = [], [self.folder, *sys.path]
+        files, path = [], self.search_path
         for name in [*self.target.split("."), "__main__"]:
             if (spec := PathFinder.find_spec(name, path)) is None:
                 break
@@ -63,7 +70,9 @@ class Program:
         return ""
 
 
-def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: str | None) -> Program:
+def resolve(
+    command: Sequence[str], *, module: bool, no_python: bool, python: str | None, python_path: str = ""
+) -> Program:
     if not command:
         raise RequestError("name a script to run, as in: dlaunch --nproc 8 train.py")
     if module and no_python:
@@ -71,7 +80,7 @@ def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: st
     first, *arguments = command
     interpreter = _find_program(python, "--python") if python else sys.executable
     if module:
-        return _module(first, arguments, interpreter)
+        return _module(first, arguments, interpreter, python_path)
     if not no_python and _is_script(first):
         return _script(first, arguments, interpreter)
     if not no_python and os.path.exists(first) and _is_python_bundle(first):
@@ -86,7 +95,7 @@ def resolve(command: Sequence[str], *, module: bool, no_python: bool, python: st
     if not no_python and re.fullmatch(r"python[\d.]*", os.path.basename(first)):
         rest = arguments[1:] if arguments[:1] == ["-u"] else arguments
         if rest[:1] == ["-m"] and rest[1:]:
-            return _module(rest[1], rest[2:], path)
+            return _module(rest[1], rest[2:], path, python_path)
         if rest and rest[0].endswith(".py"):
             return _script(rest[0], rest[1:], path)
     return Program("program", path, arguments)
@@ -124,15 +133,15 @@ def _script(path: str, arguments: list[str], python: str) -> Program:
     return Program("script", path, arguments, python)
 
 
-def _module(name: str, arguments: list[str], python: str) -> Program:
-    program = Program("module", name, arguments, python)
+def _module(name: str, arguments: list[str], python: str, python_path: str) -> Program:
+    program = Program("module", name, arguments, python, python_path)
     top = name.partition(".")[0]
     if not all(name.split(".")) or os.sep in name or name.endswith(".py"):
         raise RequestError(
             f"-m takes a module's name, such as package.train, not {name!r}; run a file without -m"
         )
     ours = python == sys.executable
-    if ours and not PathFinder.find_spec(top, [program.folder]) and not importlib.util.find_spec(top):
+    if ours and not PathFinder.find_spec(top, program.search_path) and not importlib.util.find_spec(top):
         raise RequestError(f"no module named {top} in {program.folder} or in the environment of {python}")
     return program
 

@@ -68,7 +68,7 @@ def test_a_librarys_own_generator_is_seeded_anew_unless_it_was_given_a_seed(tmp_
 
 
 def test_a_package_that_proves_unsafe_leaves_its_safe_dependencies_preloaded(tmp_path):
-    site = tmp_path / "site"
+    site = tmp_path / "site-packages"
     site.mkdir()
     copy_program(site, "preload/unsafe_accelerate.py", "accelerate.py")
     script = program("preload/show_accelerates_traces.py")
