@@ -79,6 +79,14 @@ def test_results_come_in_rank_order_and_the_caller_is_left_as_it_was(capsys, mon
     assert sorted(err.splitlines()) == [f"[{number}] err" for number in range(3)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows it")
+def test_ps_shows_the_callers_script(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tools/sweep.py", "--lr=1"])
+    shown = dlaunch.launch(lambda: " ".join(psutil.Process().cmdline()).strip(), 2)
+    python = os.path.basename(sys.executable)
+    assert shown == [f"sweep.py rank {number}: {python} tools/sweep.py --lr=1" for number in range(2)]
+
+
 def test_torch_is_preloaded_and_the_cause_is_raised_and_not_its_victims():
     needs.package("torch")
     job = run(program("launch/torch_cause_and_victim.py"), command=PYTHON, expect=1)

@@ -81,6 +81,32 @@ def test_harmless_start_up_code_keeps_preload(tmp_path):
     assert "preloaded numpy" in launch(tmp_path, with_hook(tmp_path, source), seen=["job.py"] * 2)
 
 
+def test_the_pth_files_of_common_tools_keep_preload(tmp_path):
+    from setuptools.command.editable_wheel import _finder_template
+
+    venv.create(tmp_path / "other", symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "other"}))
+    write_script(site, _finder_template("project", {"project": str(tmp_path)}, {}), "finder.py")
+    lines = [
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})",  # which has setuptools' own
+        "import finder; finder.install()",
+        "import os; os.getenv('COVERAGE_PROCESS_START') and __import__('coverage').process_startup()",
+        "import logging, subprocess, importlib.metadata, importlib.util, pathlib, uuid",
+    ]
+    (site / "tools.pth").write_text("\n".join(lines))
+    assert "preloaded numpy" in launch(tmp_path, "--python", "other/bin/python", seen=(None, None))
+
+
+def test_our_own_sitecustomize_keeps_preload_and_hides_no_other(tmp_path):
+    """A rank that is a program has it on PYTHONPATH, and so has a launch within that rank."""
+    inner = ["env", sys.executable, "-m", "dlaunch", "--nproc", 2, write_script(tmp_path, SHOW)]
+    assert run("--nproc", 2, *inner, cwd=tmp_path).stderr.count("preloaded numpy") == 2
+    job = run(
+        "--nproc", 2, with_hook(tmp_path, READ.replace("['RANK']", ".get('RANK')")), *inner, cwd=tmp_path
+    )
+    assert sorted(line[-5:] for line in job.stdout.splitlines()) == ["[0] 0", "[0] 0", "[1] 1", "[1] 1"]
+
+
 def test_a_pth_file_sees_the_rank_also_with_named_or_learned_modules(tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "other"}))
