@@ -115,7 +115,7 @@ class _Rendezvous:
             weakref.finalize(owner, id, self._server).atexit = False
 
     def _confirm_writes(self) -> None:
-        """Not in `Store` itself: torch would take the wrapper for a Python subclass's override, and recurse."""
+        """Not in `Store`: torch would take the wrapper for a Python subclass's override, and recurse."""
         for name in filter(vars(self._dist.Store).__contains__, _UNANSWERED):
             for kind in (self._dist.TCPStore, self._dist.PrefixStore):
                 setattr(kind, name, self._confirming(getattr(kind, name)))

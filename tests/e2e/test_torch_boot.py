@@ -42,7 +42,7 @@ def test_all_go_to_rank_0_when_any_does():
         assert job.stdout.count(f"attempt {attempt}: at MASTER_PORT {at_master_port}") == 2
     assert "rank 0 serves torch's store, as some rank went to MASTER_PORT" in job.stderr
 
-    job = run("--nproc", 2, "--no-preload", "-v", script, "1:version")
+    job = run("--nproc", 2, "--preload", "none", "-v", script, "1:version")
     assert job.stdout.count("at MASTER_PORT True") == 2
     assert "the protocol of torch 2.99.0 is not known" in job.stderr
 
