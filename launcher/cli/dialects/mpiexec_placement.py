@@ -34,14 +34,26 @@ def name_hosts(request: LaunchRequest, flags: ForeignArgs, translation: Translat
         request = translation.set(request, "hostfile", file, file.value)
         request = request if "hosts" in translation.typed else replace(request, hosts=None)
     if not named:
+        if file and request.hosts is None and (listed := listed_hosts(request)) != _one_localhost(listed):
+            return replace(request, hosts=format_hosts(_one_localhost(listed)), hostfile=None)
         return request
-    hosts = parse_hosts(",".join(given.value for given in named.every_use), named.source)
+    hosts = _one_localhost(parse_hosts(",".join(given.value for given in named.every_use), named.source))
     if file or "hostfile" in translation.typed:  # Open MPI picks from the file
-        slots = {host.name: host.slots for host in listed_hosts(replace(request, hosts=None))}
+        slots = {host.name: host.slots for host in _one_localhost(listed_hosts(replace(request, hosts=None)))}
         if strangers := [host.name for host in hosts if host.name not in slots]:
             named.reject(f"hosts that {request.hostfile} lists, unlike {formatting.some(strangers)}")
         hosts = [replace(host, slots=host.slots or slots[host.name]) for host in hosts]
     return replace(translation.set(request, "hosts", named, format_hosts(hosts)), hostfile=None)
+
+
+def _one_localhost(hosts: list[Host]) -> list[Host]:
+    """Our own options make a node of each mention, whose ranks would all take the first device."""
+    local = [host for host in hosts if host.name.lower() == LOCALHOST]
+    if len(local) < 2:
+        return hosts
+    others = [host for host in hosts if host not in local]
+    others.insert(hosts.index(local[0]), replace(local[0], slots=sum(host.slots or 1 for host in local)))
+    return others
 
 
 def place(request: LaunchRequest, wanted: Distribution, translation: Translation) -> LaunchRequest:

@@ -34,6 +34,7 @@ def placement(line):
 def _hostfile(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "hosts").write_text("a slots=4\nb slots=2\nc slots=2\n")
+    (tmp_path / "twice").write_text("localhost\nlocalhost\n")
 
 
 PLACEMENTS = {
@@ -57,6 +58,10 @@ PLACEMENTS = {
     "-n 6 -hosts a:2,b": "a:4 b:2",
     "-n 4 --hosts a,b,spare --nnodes 2": "a:2 b:2 spare:2",
     "-np 2 -H localhost:4": "here:2",
+    "-np 2 -H localhost,localhost": "here:2",
+    "-H a:1,localhost,b:1,localhost:2": "a:1 localhost:3 b:1",
+    "-n 2 -f twice": "here:2",
+    "-n 2 --hosts localhost,localhost": "localhost:1 localhost:1",
     "-N 3": "here:3",
     "-n4 --oversubscribe": "here:4",
 }
