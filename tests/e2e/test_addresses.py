@@ -114,7 +114,7 @@ def test_who_listens_beyond_loopback_and_who_is_let_in(make_cluster):
     for job in (alone, own_store):
         job.expect("started")
     unguarded.expect("listens on loopback only")
-    assert {place.rpartition(":")[0] for place in listening(host)} == {"127.0.0.1"}
+    assert {place.rpartition(":")[0] for place in listening(host)} - {"[::1]"} == {"127.0.0.1"}
 
     line = ("--nnodes", 2, "--job-id", "j", "--store")
     first = cluster.launch(host, *line, "localhost:20002", "--node-rank", 0, *sleep)
