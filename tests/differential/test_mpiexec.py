@@ -71,10 +71,16 @@ def test_open_mpis_line(site, flags):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--nproc_per_node 2 --master_port 29511 --rdzv_id j --tee 3 --log_dir logs", "--gpus 0,1 --job_id j"],
-    ids=["torchrun", "paddle"],
+    [
+        "--nproc_per_node 2 --master_port 29511 --rdzv_id j --tee 3 --log_dir logs",
+        "--gpus 0,1 --job_id j",
+        "--multi_gpu --num_processes 4 --num_machines 2 --job-id j",
+    ],
+    ids=["torchrun", "paddle", "accelerate"],
 )
 def test_the_other_launchers_flags_go_with_listed_hosts(site, flags):
+    if "--multi_gpu" in flags:
+        needs.package("accelerate")
     line = ["--hosts", "node1,node0", *flags.split(), SHOW[1], "RANK", "TORCHELASTIC_RUN_ID"]
     found = results(DLAUNCH, line, hosts=[site.infra], env={"DLAUNCH_SSH": f"{site.folder}/ssh"})
     here = site.folder.name

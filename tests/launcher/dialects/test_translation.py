@@ -90,7 +90,8 @@ def effect(translate, base, word, line, **env):
         assert word in error.message and "is not supported: " in error.message
         return "refused"
     before = translate(f"{base} x.py")
-    changed = {key: value for key, value in result.items() if value != before[key] and key != "notes"}
+    wording = ("notes", "address_option")  # they quote the flag as it was spelled
+    changed = {key: value for key, value in result.items() if value != before[key] and key not in wording}
     assert result["command"] == ("x.py",)
     assert changed or f"{word} is not " in result["notes"], f"{word} was silently ignored"
     return changed
