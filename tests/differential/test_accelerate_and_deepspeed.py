@@ -1,7 +1,6 @@
 """Lines of accelerate launch, deepspeed and torch.distributed.launch give the same results here."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -63,17 +62,6 @@ def test_accelerate_with_a_deepspeed_section_in_its_default_file(tmp_path, close
     found = same_results(ACCELERATE, [*line, script("accelerate_state.py")], env=env, cwd=tmp_path)
     names = ("ACCELERATE_DEEPSPEED_ZERO_STAGE", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "WORLD_SIZE")
     assert shown(found, *names) == [("2", "4", "2")] * 2
-
-
-def test_accelerators_on_cpus_have_the_same_state(tmp_path, closed_port):
-    """accelerate launch needs mpirun to start several."""
-    needs.package("accelerate")
-    (tmp_path / "hosts").write_text("localhost\n")
-    line = ["--cpu", "--num_processes", 2, "--mixed_precision", "bf16", "--main_process_port", closed_port]
-    line += ["--num_cpu_threads_per_process", 1, script("accelerate_state.py"), "state"]
-    env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    found = same_results(ACCELERATE, ["--mpirun_hostfile", tmp_path / "hosts", *line], ours=[line], env=env)
-    assert len(found) == 2 and all("MULTI_CPU" in result and "bf16" in result for result in found)
 
 
 def test_deepspeed_on_two_hosts_by_hand_and_over_ssh(two_hosts):

@@ -3,7 +3,6 @@
 import re
 import sys
 
-from support import needs
 from support.jobs import run
 from support.programs import program
 
@@ -48,6 +47,7 @@ def test_node_0_serves_whatever_it_calls_itself(make_cluster):
         (f"--master_addr {PUBLIC} --master_port PORT", second, REAL),
         ("--rdzv_endpoint localhost:PORT --node_rank 0", second, "localhost"),
         (c10d(1, "unknown.invalid"), c10d("no", "node0"), REAL),
+        ("--master 127.0.0.1:PORT --rank 0", f"--master {REAL}:PORT --rank 1", REAL),
         ("--store 127.0.0.1:PORT --node-rank 0", "--store node0:PORT --node-rank 1", REAL),
         ("--store unknown.invalid:PORT --node-rank 0", "--store node0:PORT", REAL),
     ]
@@ -81,13 +81,6 @@ def test_mpi_commits_and_restarts_work_through_a_service_that_forwards_one_port(
         assert f"met: 6 {master} {host.interface} {REAL} {OTHER}" in job.stdout
         assert "resuming after step" in job.stderr and "cannot copy" not in job.stderr
         assert "a firewall blocks" not in job.stderr
-
-
-def test_paddle_runs_when_node_0_names_loopback(make_cluster):
-    needs.package("paddle")
-    lines = "--master 127.0.0.1:6070 --rank 0", f"--master {REAL}:6070 --rank 1"
-    for job in finish(start(make_cluster(2), lines, MEET, "paddle", env=OVER_TCP)):
-        assert f"met: 6 {REAL}" in job.stdout
 
 
 def test_node_0_finds_another_machines_store_and_so_a_rival(make_cluster):

@@ -55,7 +55,7 @@ def test_lightning(tmp_path):
 
 def test_accelerate(tmp_path):
     needs.package("accelerate")
-    job, _ = train(tmp_path, "accelerate")
+    job, _ = train(tmp_path, "accelerate", "--cpu", "--num_processes", 2)
     assert "preloaded torch, accelerate\n" in job.stderr
     assert "left to the ranks: tqdm" in job.stderr
 

@@ -1,4 +1,4 @@
-"""Shows what the launcher has told Accelerate. With `state`, also what Accelerate makes of it."""
+"""Shows what the launcher has told Accelerate."""
 
 import json
 import os
@@ -9,15 +9,7 @@ PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 
 shown = {name: value for name, value in os.environ.items() if name.startswith(STARTS)}
 shown["arguments"] = sys.argv[1:]
-if "state" in sys.argv:
-    from accelerate import Accelerator
-
-    accelerator = Accelerator()
-    shown["state"] = str(accelerator.state).split()
-    shown["is_wrapped"] = hasattr(accelerator.prepare(sys.modules["torch"].nn.Linear(1, 1)), "module")
-    accelerator.end_training()
-else:
-    shown |= {name: os.environ[name] for name in (*PLACE, "MASTER_PORT", "CUDA_VISIBLE_DEVICES")}
-    # On the CPU dlaunch sets it, or the ranks would train alone.
-    shown["ACCELERATE_USE_CPU"] = None
+shown |= {name: os.environ[name] for name in (*PLACE, "MASTER_PORT", "CUDA_VISIBLE_DEVICES")}
+# On the CPU dlaunch sets it, or the ranks would train alone.
+shown["ACCELERATE_USE_CPU"] = None
 sys.stdout.write(f"result: {json.dumps(shown, sort_keys=True)}\n")

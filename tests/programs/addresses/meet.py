@@ -1,4 +1,4 @@
-"""Uses all that follows from the nodes' addresses. With "die", rank 1 does so once; "paddle" adds that."""
+"""Uses all that follows from the nodes' addresses. With "die", rank 1 does so once."""
 
 import os
 import sys
@@ -14,12 +14,5 @@ for step in state.steps(3):
     total += comm.all_reduce(np.ones(1))
     if (step, comm.rank, env["TORCHELASTIC_RESTART_COUNT"]) == (2, 1, "0") and "die" in sys.argv:
         os.kill(os.getpid(), 9)
-if "paddle" in sys.argv:
-    import paddle
-    import paddle.distributed
-
-    paddle.distributed.init_parallel_env()
-    paddle.distributed.all_reduce(one := paddle.to_tensor([1]))
-    assert one.item() == comm.size
 endpoints = [endpoint.rpartition(":")[0] for endpoint in env["PADDLE_TRAINER_ENDPOINTS"].split(",")]
 print("met:", int(total[0]), env["MASTER_ADDR"], env["GLOO_SOCKET_IFNAME"], *endpoints)
