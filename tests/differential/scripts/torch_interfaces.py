@@ -175,7 +175,9 @@ def show_the_dispatcher():
     )
     _, work = torch.ops.c10d.broadcast_([x := new(2)], world.boxed(), 1, 0)
     yield dist.Work.unbox(work).wait(), x
-    yield make_fx(lambda x: dist.all_reduce(x) or x + 1)(new(2))(new(2, seed=1))
+    make_fx(lambda x: dist.all_reduce(x))(new(2))(x := new(2, seed=1))
+    dist.barrier()  # the graph does not wait for gloo
+    yield x
 
 
 def show_the_profiler():
