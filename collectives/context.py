@@ -20,6 +20,7 @@ from dlaunch.store import Store, connect
 if TYPE_CHECKING:
     from dlaunch.collectives.bootstrap.legacy import LegacyBootstrap
     from dlaunch.collectives.engines.mpi import MPIEngine
+    from dlaunch.collectives.external.departures import Departures
     from dlaunch.collectives.external.join import ExternalJob
 
 DEFAULT_TIMEOUT = 1800.0
@@ -49,6 +50,11 @@ class RankContext:
     @property
     def local_place(self) -> tuple[int, int]:
         return (self._job.local_rank, self._job.local_size) if self._job else (0, 1)
+
+    @property
+    def departures(self) -> Departures | None:
+        """None where the launcher ends a job whose ranks wait in vain, as dlaunch and mpiexec do."""
+        return self._external.mpi.departures if self._external and self._external.mpi else None
 
     @property
     def shm_prefix(self) -> str:

@@ -41,6 +41,7 @@ class Requests:
         self.epoch = 0  # tells this group from earlier ones that had its context
         self.aborted: Abort | None = None
         self._aborted_at = 0.0
+        self.has_lost_member = False  # then each of the others finds that out, and aborts for itself
         self._under_way: dict[int, tuple[Batch, object, object]] = {}
 
     def start(
@@ -109,9 +110,11 @@ class Requests:
         if self.aborted:
             return
         notice = _NOTICE.pack(self.epoch, *abort)
-        with suppress(MPI.Exception):  # a peer may have died
-            everyone = [(notice, rank, ABORT_TAG) for rank in range(self._comm.Get_size())]
-            self.start(self._comm.Isend, everyone)
+        if not self.has_lost_member:  # UCX can crash on a send to it
+            with suppress(MPI.Exception):  # a peer may have died unnoticed
+                # This rank last: its notice ends another thread's wait, whose next call must not overtake.
+                ranks = sorted(range(self._comm.Get_size()), key=self._comm.Get_rank().__eq__)
+                self.start(self._comm.Isend, [(notice, rank, ABORT_TAG) for rank in ranks])
         self._hear(notice)
         self._settle()
 

@@ -16,6 +16,7 @@ from dlaunch.collectives import shutdown
 from dlaunch.collectives.engines.mpi_loading import is_bundled, load_mpi, load_unstarted
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.external.connect_info import ConnectInfo
+from dlaunch.collectives.external.departures import Departures
 from dlaunch.collectives.launcher_env import SRUN, LauncherEnv
 from dlaunch.collectives.pmi.protocol import FINALIZE_ACK, segment_prefixes
 from dlaunch.collectives.shutdown import ExitStage, at_exit
@@ -66,6 +67,7 @@ class ExternalMPI:
         self._node, self._on_machine = node, on_machine
         self._world: MPIEngine | None = None
         self._failed = False
+        self.departures: Departures | None = None  # once the store daemon is MPI's process manager
 
     def start(self, timeout: float) -> MPIEngine:
         if self._world is None:
@@ -89,6 +91,7 @@ class ExternalMPI:
             _start_if_loaded()
             world = load_mpi(env.rank, env.size)
         _on_uncaught_exception(lambda: setattr(self, "_failed", True))
+        self.departures = Departures(self._store)
         at_exit(ExitStage.MPI, partial(self._finalize, os.getpid()))
         return world
 
@@ -128,6 +131,8 @@ class ExternalMPI:
             if self._all_are_leaving(MPI.COMM_WORLD.Iprobe):
                 MPI.Finalize()
                 return
+            if self.departures:
+                self.departures.leave(self._env.rank)
         for prefix in segment_prefixes(self._info.shm_prefix):
             for path in glob.glob(f"/dev/shm/{prefix}*"):
                 with contextlib.suppress(OSError):

@@ -13,18 +13,23 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from dlaunch.collectives.external import departures
 from dlaunch.collectives.pmi.protocol import blocks
 from dlaunch.collectives.pmi.server import PmiHooks, PmiServer
-from dlaunch.store import limits, net
+from dlaunch.store import StoreError, connect, limits, net
+from dlaunch.store.address import join_host_port
 from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import HANDSHAKE_SECONDS
 
 _LONGEST_GREETING = 256
 
 
-async def _serve_pmi(listener: socket.socket, kvsname: str, size: int, password: bytes) -> None:
+async def _serve_pmi(
+    listener: socket.socket, kvsname: str, size: int, password: bytes, on_end: Callable[[int], None]
+) -> None:
     """Each rank begins with one line: the password, its rank and its node's number."""
     loop = asyncio.get_running_loop()
     joined: dict[int, tuple[int, socket.socket]] = {}
@@ -36,7 +41,7 @@ async def _serve_pmi(listener: socket.socket, kvsname: str, size: int, password:
             if hmac.compare_digest(given, password):
                 joined[int(rank)] = int(node), sock
                 if len(joined) == size:
-                    _answer(kvsname, joined)
+                    _answer(kvsname, joined, on_end)
                 return
         sock.close()
 
@@ -60,7 +65,9 @@ async def _read_line(sock: socket.socket) -> bytes:
     return connection
 
 
-def _answer(kvsname: str, joined: dict[int, tuple[int, socket.socket]]) -> None:
+def _answer(
+    kvsname: str, joined: dict[int, tuple[int, socket.socket]], on_end: Callable[[int], None]
+) -> None:
     """Hanging up makes MPI fail instead of wait. The rank then exits, and its launcher ends the others."""
 
     def fail_barrier() -> None:
@@ -70,7 +77,7 @@ def _answer(kvsname: str, joined: dict[int, tuple[int, socket.socket]]) -> None:
     def abort(rank: int, _code: int) -> None:
         server.hang_up(rank)
 
-    size, hooks = len(joined), PmiHooks(lambda _: server.release({}), abort, fail_barrier)
+    size, hooks = len(joined), PmiHooks(lambda _: server.release({}), abort, fail_barrier, on_hang_up=on_end)
     server: PmiServer = PmiServer(kvsname, size, size, blocks(joined[rank][0] for rank in range(size)), hooks)
     for rank, (_, sock) in joined.items():
         server.attach(rank, sock)
@@ -84,8 +91,15 @@ async def _serve(setup: dict[str, Any]) -> None:
         await asyncio.to_thread(store.close, limits.WAIT_SECONDS)
         os._exit(0)
 
+    def announce_end(rank: int) -> None:
+        # On a connection of its own, since an open one would keep this process alive.
+        url = f"tcp://{join_host_port(net.LOOPBACK, store.port)}"
+        with contextlib.suppress(StoreError), connect(url, token=setup["token"], timeout=0) as client:
+            if client.compare_set("finalize", b"yes", b"yes") != b"yes":  # else all are ending
+                departures.announce(client, rank)
+
     listener = socket.socket(fileno=setup["pmi"])
-    pmi = _serve_pmi(listener, setup["kvsname"], setup["size"], setup["password"].encode())
+    pmi = _serve_pmi(listener, setup["kvsname"], setup["size"], setup["password"].encode(), announce_end)
     await asyncio.gather(pmi, outlive_the_ranks())
 
 

@@ -24,6 +24,7 @@ class PmiHooks:
     on_abort: Callable[[int, int], None]  # the rank, and its code
     on_broken_barrier: Callable[[], None] = lambda: None  # some wait in it, and another has hung up
     on_finalize: Callable[[], None] = lambda: None  # a rank has begun to wait in MPI_Finalize
+    on_hang_up: Callable[[int], None] = lambda _: None
 
 
 class PmiServer:
@@ -85,6 +86,7 @@ class PmiServer:
             self._loop.remove_reader(sock)
             sock.close()
             self._one_has_left = True
+            self._hooks.on_hang_up(rank)
 
     def close(self) -> None:
         for rank in list(self._sockets):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import needs
-from support.jobs import ROOT, Job, run
+from support.jobs import ROOT, Job, eventually, run
 
 PROGRAMS = ROOT / "tests/collectives/programs"
 PROGRAM = PROGRAMS / "torch_backend.py"
@@ -23,20 +23,32 @@ def test_it_agrees_with_gloo_in_forked_ranks():
     assert job.stdout.count(PASSED) == 3 and "preloaded dlaunch" in job.stderr
 
 
-def test_it_agrees_with_gloo_across_hosts_under_torchrun(make_cluster):
-    cluster = make_cluster(2)
+def under_torchrun(cluster, *program):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=node0"]
-    jobs = [
+    return [
         cluster.launch(
             host,
             f"--node-rank={index}",
-            PROGRAM,
+            *program,
             command=torchrun,
             env={"UCX_TLS": "tcp,self", "GLOO_SOCKET_IFNAME": host.interface},
         )
         for index, host in enumerate(cluster.hosts)
     ]
-    assert [(job.wait(), PASSED in job.stdout) for job in jobs] == [(0, True)] * 2, [j.output for j in jobs]
+
+
+def test_it_agrees_with_gloo_across_hosts_under_torchrun(make_cluster):
+    jobs = under_torchrun(make_cluster(2), PROGRAM)
+    # After one node's failure the other may wait in silence, for its peer or in torchrun's exit barrier.
+    eventually(lambda: any(job.process.poll() is not None for job in jobs), 180, "either node's end")
+    for job in sorted(jobs, key=lambda job: job.returncode is None):
+        assert job.wait() == 0 and PASSED in job.stdout, job.output
+
+
+@pytest.mark.parametrize("way", ["exits", "killed"])
+def test_under_torchrun_no_rank_waits_for_one_that_has_ended_on_another_host(make_cluster, way):
+    left, _ = under_torchrun(make_cluster(2), PROGRAMS / "torch_departures.py", way)
+    assert left.wait() == 1 and PASSED in left.stdout and "exitcode: 3" in left.stderr, left.output
 
 
 def test_a_late_rank_is_named_by_the_stall_watch_and_then_the_timeout_ends_the_job(tmp_path):

@@ -111,7 +111,8 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, context: RankContext, ranks: tuple[int, ...], timeout: float, plain: Any) -> None:
         group: Group = form_group(context, ranks, "torch", timeout)
         super().__init__(group.rank, group.size)
-        self._context, self._group, self._queue = context, group, WorkQueue(group, timeout)
+        self._context, self._group = context, group
+        self._queue = WorkQueue(group, timeout, context.departures)
         self._size, self._calls, self._monitored_barriers = group.size, 0, 0
         self._name = self._description = ""
         self._plain, self._others, self.bound_device_id = plain, plain._device_types, plain.bound_device_id
@@ -316,4 +317,4 @@ class DlaunchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise UsageError(f"a group of one has no peer for {name}")
         from dlaunch.torch.messages import MessageWork
 
-        return MessageWork(self._group, name, tensor, peer, tag, self._queue.timeout)
+        return MessageWork(self._group, name, tensor, peer, tag, self._queue.timeout, self._queue.departures)

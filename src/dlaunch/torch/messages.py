@@ -13,7 +13,7 @@ import threading
 import time
 from datetime import timedelta
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -23,7 +23,10 @@ from dlaunch.collectives.group import Group
 from dlaunch.collectives.progress import call_site, inside
 from dlaunch.torch.compiler import never_compiled
 from dlaunch.torch.tensors import deliver, source, unsupported
-from dlaunch.torch.work import Work, seconds
+from dlaunch.torch.work import Work, ended, seconds
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.external.departures import Departures
 
 _FIRST_TAG = 2  # the engine has those below
 # A new group may get the MPI context of a destroyed one, with its late messages. So each epoch shifts tags.
@@ -54,7 +57,14 @@ class _Arrival(NamedTuple):
 @never_compiled
 class MessageWork(Work):
     def __init__(
-        self, group: Group, name: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
+        self,
+        group: Group,
+        name: str,
+        tensor: torch.Tensor,
+        peer: int | None,
+        tag: int,
+        timeout: float,
+        departures: Departures | None,
     ) -> None:
         """`name` is send or recv. Without a `peer`, any rank's message is taken."""
         super().__init__(name, [tensor])
@@ -62,6 +72,7 @@ class MessageWork(Work):
         if tensor.nbytes > _MOST_BYTES:
             raise unsupported("messages of 2 GiB or more on a library before MPI 4")
         self._name, self._peer, self._timeout = name, peer, timeout
+        self._departures = departures
         self.called_at = call_site()  # for a stall report
         self._buffer = source(tensor)
         self._error: CommunicationError | None = None
@@ -73,6 +84,8 @@ class MessageWork(Work):
         self._header = bytearray(f"{self._dtype} {self._epoch} {tag:d}".encode().ljust(_HEADER_BYTES))
         self._requests: list[MPI.Request] = []
         self._status = MPI.Status()
+        if name == "send":  # UCX can crash on one to a rank that has ended
+            self._check_peers(None)
         with _lock:
             for other in _given_up:
                 self._refuse_after(other)
@@ -107,9 +120,9 @@ class MessageWork(Work):
         if os.getpid() != _PID:
             self._group.check_usable()
         with _lock:
-            if ended := self._advance():
+            if is_over := self._advance():
                 _given_up.discard(self)
-            return ended
+            return is_over
 
     def _advance(self) -> bool:
         _match_senders()
@@ -173,7 +186,14 @@ class MessageWork(Work):
             elif aborted := self._mpi.aborted():
                 raise aborted.error()
             else:
+                self._check_peers(began)
                 time.sleep(_SLEEP_SECONDS)
+
+    def _check_peers(self, began: float | None) -> None:
+        """Raise if every rank that could match this call has ended."""
+        gone = self._departures.among(self.peers, began) if self._departures else []
+        if gone and len(gone) == len(self.peers) - (self._peer is None):
+            raise CommunicationError(f"{self._describe()} failed: {ended(gone)}")
 
     def exception(self) -> BaseException | None:
         return self._error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
 
@@ -37,9 +38,15 @@ def monitored_barrier(group: Group, post: Post, timeout: float, name_all: bool) 
             except CommunicationError:
                 group.check_usable()
                 absent[peer] = True
-        for peer, answer in [(peer, post("send", absent, peer)) for peer in peers]:
-            if not absent[peer]:
-                answer.wait()
+        answers = []
+        for peer in peers:
+            if absent[peer]:
+                with suppress(CommunicationError):  # it may have ended
+                    post("send", absent, peer)
+            else:
+                answers.append(post("send", absent, peer))
+        for answer in answers:
+            answer.wait()
     if ranks := absent.nonzero().view(-1).tolist():
         named = f"Ranks {', '.join(map(str, ranks))}" if name_all else f"Rank {ranks[0]}"
         raise RanksAbsent(  # in gloo's words, which scripts look for

@@ -160,3 +160,8 @@ def seconds(timeout: timedelta | None) -> float | None:
     if timeout is None or timeout <= _ZERO:
         return None
     return min(timeout.total_seconds(), threading.TIMEOUT_MAX)
+
+
+def ended(ranks: Sequence[int]) -> str:
+    """With the words that scripts look for in gloo's error."""
+    return f"rank {ranks[0]} has ended without making the call (Connection closed by peer)"

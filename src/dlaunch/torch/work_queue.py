@@ -14,7 +14,7 @@ from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from dlaunch.collectives import shutdown
 from dlaunch.collectives.errors import CommunicationError, UsageError
@@ -23,10 +23,14 @@ from dlaunch.collectives.progress import call_site
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
 from dlaunch.launcher import formatting
 from dlaunch.torch.calls import Call
-from dlaunch.torch.work import QueuedWork, Work, seconds
+from dlaunch.torch.work import QueuedWork, Work, ended, seconds
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.external.departures import Departures
 
 _FORKED = "a process group works only in the rank's own process, not in a forked child"
 _NO_LIMIT = min(1e8, threading.TIMEOUT_MAX)
+_DEPARTURES_PERIOD = 1.0
 _WAITING_SECONDS = 0.3  # a rank that comes after a timeout hears of it sooner than this
 
 _open: dict[WorkQueue, None] = {}
@@ -35,18 +39,20 @@ _open: dict[WorkQueue, None] = {}
 class _Running(NamedTuple):
     name: str
     began: float
+    number: int  # from 1, the same on all ranks
     work: QueuedWork | None  # None if its caller blocks in it
 
 
 class WorkQueue:
-    def __init__(self, group: Group, timeout: float) -> None:
-        self._group, self.timeout = group, timeout
+    def __init__(self, group: Group, timeout: float, departures: Departures | None) -> None:
+        self._group, self.timeout, self.departures = group, timeout, departures
+        self._begun = 0
         self._queue: SimpleQueue[tuple[QueuedWork, Callable[[], None]] | None] = SimpleQueue()
         self._unfinished: dict[QueuedWork, None] = {}
         self._worker: threading.Thread | None = None
         self._running: _Running | None = None
         self._turn = threading.RLock()  # for calls from several threads; a signal handler's is refused
-        self._timed_out = ""  # the error, from then on
+        self._failure = ""  # after a timeout or a peer's end: the error of every call
         self.peers = group.ranks  # for the verdict on a timeout
         self._watchdog: threading.Thread | None = None
         self._changed = threading.Event()  # for the watchdog
@@ -55,6 +61,8 @@ class WorkQueue:
         if group.size > 1:
             self._watchdog = threading.Thread(target=self._watch, name="dlaunch-torch-timeout", daemon=True)
             self._watchdog.start()
+            if departures:
+                departures.watch()
 
     def call(self, name: str, call: Call, block: bool, timeout: float | None) -> Work:
         """After `timeout` a wait raises, and the call stays under way."""
@@ -82,8 +90,8 @@ class WorkQueue:
 
     def check_usable(self) -> None:
         self._group.check_open()
-        if self._timed_out:
-            raise CommunicationError(self._timed_out)
+        if self._failure:
+            raise CommunicationError(self._failure)
         self._group.check_usable()
 
     def close(self, limit: float | None = None) -> None:
@@ -105,6 +113,8 @@ class WorkQueue:
             self._worker.join(shutdown.GRACE_SECONDS)  # a callback may be stuck
         self._group.disable("this process group has been destroyed")
         del _open[self]
+        if self.departures and not self._group.aborted:
+            self.departures.finished[self._group.name] = self._begun
         self._changed.set()
         if self._watchdog:
             self._watchdog.join()
@@ -131,20 +141,26 @@ class WorkQueue:
 
     def _watched(self, name: str, work: QueuedWork | None, action: Callable[..., None], *args: Any) -> None:
         with self._turn:
-            outer, running = self._running, _Running(name, monotonic(), work)
+            self._begun += 1
+            outer, running = self._running, _Running(name, monotonic(), self._begun, work)
             try:
                 self._running = running
+                self._abort_if_in_vain(running, None)
                 action(*args)
             except CommunicationError:
+                self._abort_if_in_vain(running, None)  # a peer on this host may have known first
                 self._note_timeout(running)
-                if self._timed_out:
-                    raise CommunicationError(self._timed_out) from None
+                if self._failure:
+                    raise CommunicationError(self._failure) from None
                 raise
             finally:
                 self._running = outer
 
     def _perform(self, name: str, call: Call) -> None:
         group = self._group
+        # A peer that has timed out has sent its part, so a small call would succeed on this rank alone.
+        if not group.host.shares_memory and group.host.aborted():
+            group.abort()
         if call.terms or group.checked:
             group.compare(name, call.describe(name))
         group.run(name, call.step, group.host, *call.args)
@@ -170,17 +186,27 @@ class WorkQueue:
                 if (left := running.began + limit - monotonic()) <= 0:
                     self._group.abort(timed_out=True)
                     return
-            self._changed.wait(min(left, self.timeout))
+                self._abort_if_in_vain(running, running.began)
+            self._changed.wait(min(left, _DEPARTURES_PERIOD if self.departures else self.timeout))
             self._changed.clear()
+
+    def _abort_if_in_vain(self, running: _Running, began: float | None) -> None:
+        group = self._group
+        if not self.departures or not group.mpi or self._failure:
+            return
+        if gone := self.departures.among(group.ranks, began, group.name, running.number):
+            self._failure = f"{running.name} failed: {ended(gone)}"
+            group.mpi.requests.has_lost_member = True
+            group.abort()
 
     def _note_timeout(self, running: _Running) -> None:
         """After a call has failed. It has timed out if this rank was waiting when any rank's limit came."""
         aborted, waited = self._group.aborted, monotonic() - running.began
-        if self._timed_out or not aborted or not aborted.timed_out:
+        if self._failure or not aborted or not aborted.timed_out:
             return
         if aborted.rank == self._group.rank or waited > _WAITING_SECONDS:
             file, line = running.work.called_at if running.work else call_site()
-            self._timed_out = (
+            self._failure = (
                 f"{running.name} timed out after {min(waited, self.timeout):.3g} s, the group's timeout"
                 f"{self._members()}: a peer has not made the call at {file}:{line}. "
                 "The group is of no further use"
