@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dlaunch.launcher.steps.figures import History, JobProgress, RankPace
+
 State = Literal[
     "starting", "running", "waiting", "debugger", "unresponsive", "stopped", "finishing", "exited"
 ]
@@ -49,6 +51,7 @@ class RankView:
     called_at: Frame | None = None
     has_left: bool = False  # it will make no more calls: it has exited, or only waits to
     wait: Wait | None = None  # only on request
+    pace: RankPace | None = None  # once it has finished a step
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,5 @@ class NodeView:
     ranks: list[RankView] = field(default_factory=list)
     refusal: str = ""  # why it did not do as asked
     listens: bool = False  # on the port that it was asked about
+    progress: JobProgress = field(default_factory=JobProgress)
+    history: History | None = None  # only for the record, and on request
