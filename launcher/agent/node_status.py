@@ -21,11 +21,12 @@ from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.launcher.rendezvous.queries import Query
-from dlaunch.launcher.tasks import in_thread
+from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError
 from dlaunch.store.mailbox import Mailboxes
 
 _FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
+_MOST_PROFILES = 4
 
 
 class NodeStatus:
@@ -40,6 +41,7 @@ class NodeStatus:
         self._program = config.program
         self._verifier = queries.RequestVerifier(config.store.control_key)
         self._waits_for = ""
+        self._profiles = 0  # that are being taken
         self._next_sample: asyncio.TimerHandle | None = None
         self.attempt: Attempt | None = None  # the latest
 
@@ -61,13 +63,19 @@ class NodeStatus:
     async def answer_queries(self, store: Store) -> None:
         """Until the store is closed or lost."""
         messages = wire.listen(store, queries.box(self._node.id), threading.Event())
-        with contextlib.suppress(StoreError):
+        slow_replies = Tasks(lambda _: None)  # a short outage of the store
+        with contextlib.suppress(StoreError), contextlib.ExitStack() as stack:
+            stack.callback(slow_replies.cancel)
             while True:
                 data = await in_thread(messages.__next__)
                 with contextlib.suppress(
                     ValueError, RecursionError, StoreError
                 ):  # no query, or a short outage
-                    await self._reply(store, codec.loads(Query, data))
+                    query = codec.loads(Query, data)
+                    if query.kind == "profile":
+                        slow_replies.start(self._reply(store, query))
+                    else:
+                        await self._reply(store, query)
 
     async def _reply(self, store: Store, query: Query) -> None:
         try:
@@ -100,12 +108,27 @@ class NodeStatus:
                     dataclasses.replace(stopped_by(signal.SIGTERM, self._node.host), message=message)
                 )
             )
+        elif self.attempt and query.kind == "profile":
+            return await self._with_profiles(self.attempt, query)
         elif self.attempt and query.kind == "waits":
             return self._view(await rank_status.wait_views(self.attempt))
         elif self.attempt:
             stacks, usage = query.kind == "stacks", query.kind == "status"
             return self._view(await rank_status.fresh_views(self.attempt, stacks=stacks, usage=usage))
         return self._view()
+
+    async def _with_profiles(self, attempt: Attempt, query: Query) -> NodeView:
+        from dlaunch.launcher.agent import sampler
+
+        if self._profiles >= _MOST_PROFILES:
+            refusal = f"{_MOST_PROFILES} other profiles of it are being taken; try again after them"
+            return dataclasses.replace(self._view([]), refusal=refusal)
+        self._profiles += 1
+        try:
+            profiles = await sampler.sample_stacks(attempt, set(query.ranks), query.seconds)
+        finally:
+            self._profiles -= 1
+        return dataclasses.replace(self._view(), profiles=profiles)
 
     async def _with_port(self, text: str) -> NodeView:
         from dlaunch.launcher.agent import connections  # one node is never asked

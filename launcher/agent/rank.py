@@ -21,6 +21,7 @@ from dlaunch.launcher.output import repeats
 from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
+from dlaunch.launcher.sampling.offers import Offers
 
 
 class Rank:
@@ -38,6 +39,7 @@ class Rank:
         self.number, self._host, self.log, self._oom, self._post = number, host, log, oom, post
         self.streams: list[RankStream] = []  # stdout, stderr
         self.monitor: RankMonitor | None = None  # of a Python rank
+        self.offers: Offers | None = None  # likewise
         self.pid = 0
         self.status: int | None = None  # an exit code, or minus a signal's number
         self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
@@ -59,7 +61,12 @@ class Rank:
         control, their_control = socket.socketpair()
         dumps, their_dumps = os.pipe()
         self.monitor = RankMonitor(control, dumps, self._reported, on_import)
-        return {channel.CONTROL_FD: their_control.detach(), channel.STACK_FD: their_dumps}
+        self.offers = Offers()
+        return {
+            channel.CONTROL_FD: their_control.detach(),
+            channel.STACK_FD: their_dumps,
+            channel.MEMORY_FD: self.offers.their_end,
+        }
 
     def close(self) -> None:
         self._post = lambda _: None  # its number may belong to a rank of the next attempt
@@ -67,6 +74,8 @@ class Rank:
             stream.close()
         if self.monitor:
             self.monitor.close()
+        if self.offers:
+            self.offers.close()
 
     # What becomes of it
 

@@ -19,6 +19,7 @@ PMI_FD = 200
 CONTROL_FD = 201
 STACK_FD = 202
 STATE_FD = 203
+MEMORY_FD = 209
 
 # What the agent asks of a rank's probe: a sample, also with torch's unfinished call, or with MPI's peers.
 SAMPLE, WITH_CALL, WITH_PEERS = b"?", b"!", b"@"
@@ -30,7 +31,7 @@ LEARNING_VARIABLE = "_DLAUNCH_LEARNING"
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 _HEADER = 4
-_MAX_FDS = 8
+_MAX_FDS = 16
 
 
 def frame(message: Message) -> bytes:

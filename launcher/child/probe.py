@@ -10,6 +10,8 @@ import signal
 import sys
 
 from . import channel, system, threads, torch_progress
+from .after_import import after_import
+from .memory_access import MemoryAccess
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class RankProbe:
         self._pulse = system.MainThreadPulse()
         self._answering = _thread.allocate_lock()
         _catch_signals()
+        after_import("multiprocessing.spawn", MemoryAccess(channel.MEMORY_FD).follow_spawns)
         atexit.register(self._retire)
         # Not `threading`: the script should not find a thread that it did not start.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - system.DUMP_SIGNALS)

@@ -71,6 +71,12 @@ def from_py_spy(pid: int) -> list[Frame]:
         return []
 
 
+def is_our_thread(stack: Sequence[Frame]) -> bool:
+    """Did dlaunch start it, and not the script or a library?"""
+    target = next((frame for frame in stack if not frame.file.endswith("/threading.py")), None)
+    return target is not None and re.match(_OURS, target.file) is not None
+
+
 def at_debugger(stack: Sequence[Frame]) -> bool:
     return any(
         frame.function in _DEBUGGER_PROMPTS and re.search(r"pdb|pydevd|debugger", frame.file)

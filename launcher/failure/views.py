@@ -22,6 +22,31 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class WorkerStack:
+    process: str  # as in a Profile
+    stack: list[Frame]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How often one process of a rank was found at each stack, whether it computed or waited there."""
+
+    rank: int
+    # "main" and "threads" (all others that are not idle) of the rank itself; "worker 0" of a DataLoader;
+    # "child 0" for any other Python process that it has started
+    process: str
+    seconds: float
+    rounds: int  # of sampling. A count over this is a share of the time.
+    frames: list[Frame] = field(default_factory=list)
+    stacks: list[tuple[list[int], int]] = field(default_factory=list)  # indices of frames, and a count
+    caveat: str = ""  # why the rank's samples are missing, or less exact
+
+    def folded(self) -> list[tuple[list[Frame], int]]:
+        """Each stack, outermost first, with its count. The commonest comes first."""
+        return [([self.frames[index] for index in stack], count) for stack, count in self.stacks]
+
+
+@dataclass(frozen=True)
 class Wait:
     """A call that is known to wait for other ranks, and that has not returned between samples."""
 
@@ -45,13 +70,16 @@ class RankView:
     collectives: int = 0  # entered so far, as far as they can be counted
     idle: float = 0.0  # since it last entered or left one, or started
     cpu_percent: float | None = None
-    memory: int | None = None  # resident bytes
+    memory: int | None = None  # resident bytes, with its children's; a page that they share counts once
     stack: list[Frame] = field(default_factory=list)  # the main thread's, outermost first; only on request
     call: str = ""  # with the stack: the unfinished call, as torch's flight recorder or its handle has it
     called_at: Frame | None = None
     has_left: bool = False  # it will make no more calls: it has exited, or only waits to
     wait: Wait | None = None  # only on request
     pace: RankPace | None = None  # once it has finished a step
+    gpu_percent: float | None = None  # how busy its GPU is
+    gpu_memory: int | None = None  # bytes
+    workers: list[WorkerStack] = field(default_factory=list)  # with the stack
 
 
 @dataclass(frozen=True)
@@ -65,3 +93,4 @@ class NodeView:
     listens: bool = False  # on the port that it was asked about
     progress: JobProgress = field(default_factory=JobProgress)
     history: History | None = None  # only for the record, and on request
+    profiles: list[Profile] = field(default_factory=list)  # only on request

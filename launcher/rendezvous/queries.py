@@ -26,17 +26,29 @@ REFUSAL = (
     "it runs without a token, so anyone could be asking, and a node obeys only those who can read its "
     "record. Run this on the node, as the job's user; or start jobs with the same DLAUNCH_TOKEN on every node"
 )
-_GUARDED = ("stop", "restart", "stacks")
+_GUARDED = ("stop", "restart", "stacks", "profile")
 
 
 @dataclass(frozen=True)
 class Query:
     kind: Literal[
-        "progress", "waits", "status", "stacks", "stop", "restart", "stall", "message", "notice", "port"
+        "progress",
+        "waits",
+        "status",
+        "stacks",
+        "stop",
+        "restart",
+        "stall",
+        "message",
+        "notice",
+        "port",
+        "profile",
     ]
     text: str = ""  # of the stall, message or notice; who asks for the stop; or the port
     reply_to: str = ""
     proof: str = ""
+    ranks: tuple[int, ...] = ()  # to profile
+    seconds: float = 0.0  # for how long; the asker adds them to its patience
 
 
 def box(node_id: str) -> str:
