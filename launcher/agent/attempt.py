@@ -18,6 +18,7 @@ from dlaunch.launcher.agent.interface import AttemptFault, Input
 from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.spawner import Spawner
+from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import ExitHandlersRan, RankExited, SupervisorInput
 from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
@@ -56,6 +57,7 @@ class AgentServices:
     commits: CommitService
     post: Callable[[Input], None]  # to the agent
     publish: Callable[[Notice], None]
+    steps: StepMonitor
 
 
 class Attempt:
@@ -179,6 +181,7 @@ class Attempt:
             fds |= rank.open_monitor(services.spawner.preloader.hear)
         if rank.monitor:
             rank.monitor.mpi_call = lambda: self.mpi_call(number)
+            rank.monitor.on_steps = lambda batch: services.steps.hear_batch(assignment.attempt, number, batch)
         services.spawner.spawn_rank(rank, env, fds)
         for fd in fds.values():
             os.close(fd)

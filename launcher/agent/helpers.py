@@ -131,7 +131,7 @@ class HelperProcesses:
 def _raise_file_limit(config: JobConfig) -> None:
     needed = _FDS_PER_RANK * config.nproc + _FDS_SPARE
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft <= channel.STATE_FD:
+    if soft != resource.RLIM_INFINITY and soft <= channel.MEMORY_FD:
         raise RequestError(f"the open-file limit of {soft} is too low for ranks; raise it: ulimit -n 1024")
     if hard != resource.RLIM_INFINITY and hard < needed:
         raise RequestError(

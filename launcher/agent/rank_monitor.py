@@ -45,6 +45,7 @@ class RankMonitor:
         self._sample: ChildMessage = {}
         self.pid = 0
         self.mpi_call: Callable[[], str] = str  # where the process manager sees it wait
+        self.on_steps: Callable[[ChildMessage], None] = lambda _: None
         self.finished = False  # with the script
         self.has_retired = False  # its threads and exit handlers have ended too, and the probe with them
         self.stack: list[Frame] = []
@@ -135,6 +136,8 @@ class RankMonitor:
             self._thread = message["thread"]
         elif message["event"] in ("import", "mislearned"):
             self._on_import(message)
+        elif message["event"] == "steps":
+            self.on_steps(message)
         elif message["event"] == "sample":
             self._answered.set()
             counted, self._sample = self.count, message

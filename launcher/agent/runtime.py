@@ -26,6 +26,7 @@ from dlaunch.launcher.agent.preflight import Preflight
 from dlaunch.launcher.agent.signals import STOP_SIGNALS, Signals
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.stall_monitor import StallMonitor
+from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
 from dlaunch.launcher.child import system
@@ -87,6 +88,7 @@ class NodeRuntime:
             lambda _, context: self._inbox.post(context.get("exception") or RuntimeError(context["message"]))
         )
         self._recorder = Recorder.of_node(config, node, handover.launch_id) if config.record else None
+        self._steps = StepMonitor()
         self._status = NodeStatus(config, node, self._inbox.post, self.perform)
         self._events = events.EventStream(
             (reporter or StatusReporter)(self._console), self._recorder, self._status.on_event
@@ -106,6 +108,7 @@ class NodeRuntime:
             self._commits,
             self._inbox.post,
             self.perform,
+            self._steps,
         )
         self._preflight = Preflight(self._services, self.perform)
         self._examiner: RankExaminer | None = None  # once the attempt halts

@@ -19,6 +19,7 @@ PMI_FD = 200
 CONTROL_FD = 201
 STACK_FD = 202
 STATE_FD = 203
+STEPS_FD = 204
 MEMORY_FD = 209
 
 # What the agent asks of a rank's probe: a sample, also with torch's unfinished call, or with MPI's peers.

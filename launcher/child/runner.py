@@ -25,6 +25,7 @@ from . import (
     torch_rendezvous,
 )
 from .probe import RankProbe
+from .step_counter import counter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
         from .import_watch import ImportWatch
 
         ImportWatch(rules, learned, report)
+    counter.connect(report)
     jax_cluster.announce_on_import()
     children.keep_from_mpi()
     torch_checks.install_on_import()

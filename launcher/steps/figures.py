@@ -55,7 +55,7 @@ class JobProgress:
     steps: int = 0
     rate: float = 0.0  # steps a second: lately, or overall once the job has ended
     restarts: int = 0
-    steps_redone: int = 0
+    steps_redone: int | None = 0  # None if it is not known from which step an attempt went on
     goodput: float | None = None  # the share of the time since the first step that went into kept steps
     is_host_time: bool = False  # the ranks use devices, which the host runs ahead of
     slow: list[SlowRank] = field(default_factory=list)
