@@ -45,6 +45,21 @@ def management(env: Mapping[str, str] = os.environ) -> Iterator[Any]:
         raise DeviceError(f"NVIDIA's driver answers: {error}; see what nvidia-smi says") from None
 
 
+def ask(nvml: Any, question: str, *arguments: object) -> Any:
+    """None if this GPU, driver or binding cannot tell."""
+    try:
+        return getattr(nvml, f"nvml{question}")(*arguments)
+    except (
+        AttributeError,
+        getattr(nvml, "NVMLLibraryMismatchError", AttributeError),  # the binding is newer than the driver
+        nvml.NVMLError_NotSupported,
+        nvml.NVMLError_FunctionNotFound,
+        nvml.NVMLError_NoPermission,
+        nvml.NVMLError_InvalidArgument,  # what a MIG instance says to a question for a whole GPU
+    ):
+        return None
+
+
 class Nvidia(Vendor):
     name, kind, library, masks = "NVIDIA", "gpu", "nccl", ("CUDA_VISIBLE_DEVICES",)
 

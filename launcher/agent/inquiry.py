@@ -13,7 +13,7 @@ _PATIENCE = 2.0
 
 async def inquire(attempt: Attempt) -> None:
     try:
-        views = await asyncio.wait_for(rank_status.fresh_views(attempt, stacks=True, usage=False), _PATIENCE)
+        views = await asyncio.wait_for(rank_status.fresh_views(attempt, stacks=True), _PATIENCE)
     except asyncio.TimeoutError:
         views = rank_status.known_views(attempt)
     for view in views:

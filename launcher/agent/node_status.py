@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import re
 import signal
 import threading
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from dlaunch.launcher import codec, events
 from dlaunch.launcher.agent import rank_status
@@ -25,6 +27,9 @@ from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError
 from dlaunch.store.mailbox import Mailboxes
 
+if TYPE_CHECKING:
+    from dlaunch.launcher.agent.usage import UsageMeter
+
 _FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
 _MOST_PROFILES = 4
 
@@ -38,7 +43,7 @@ class NodeStatus:
         publish: events.Subscriber,
     ) -> None:
         self._node, self._post, self._publish = node, post, publish
-        self._program = config.program
+        self._config = config
         self._verifier = queries.RequestVerifier(config.store.control_key)
         self._waits_for = ""
         self._profiles = 0  # that are being taken
@@ -98,7 +103,7 @@ class NodeStatus:
         elif query.kind == "port":
             return await self._with_port(query.text)
         elif query.kind == "restart":
-            if problem := await in_thread(self._program.syntax_error):
+            if problem := await in_thread(self._config.program.syntax_error):
                 return dataclasses.replace(self._view(), refusal=f"{problem}; it goes on with the old code")
             self._post(RestartRequested())
         elif query.kind == "stop":
@@ -112,10 +117,26 @@ class NodeStatus:
             return await self._with_profiles(self.attempt, query)
         elif self.attempt and query.kind == "waits":
             return self._view(await rank_status.wait_views(self.attempt))
-        elif self.attempt:
-            stacks, usage = query.kind == "stacks", query.kind == "status"
-            return self._view(await rank_status.fresh_views(self.attempt, stacks=stacks, usage=usage))
+        elif self.attempt and query.kind == "stacks":
+            return await self._with_stacks(self.attempt)
+        elif attempt := self.attempt:
+            views = await rank_status.fresh_views(attempt, stacks=False)
+            return self._view(await self._meter.added_to(views, attempt) if query.kind == "status" else views)
         return self._view()
+
+    @functools.cached_property
+    def _meter(self) -> UsageMeter:
+        from dlaunch.launcher.agent.usage import UsageMeter
+
+        return UsageMeter(self._config)
+
+    async def _with_stacks(self, attempt: Attempt) -> NodeView:
+        from dlaunch.launcher.agent import sampler
+
+        views, workers = await asyncio.gather(
+            rank_status.fresh_views(attempt, stacks=True), sampler.worker_stacks(attempt)
+        )
+        return self._view([dataclasses.replace(view, workers=workers.get(view.rank, [])) for view in views])
 
     async def _with_profiles(self, attempt: Attempt, query: Query) -> NodeView:
         from dlaunch.launcher.agent import sampler

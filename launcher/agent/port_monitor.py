@@ -82,5 +82,5 @@ class PortMonitor:
         ranks = finding.cut_off
         if finding.is_master_port or (ranks and finding.blocked.free_ports):
             return True
-        views = await rank_status.fresh_views(self._attempt, stacks=True, usage=False) if ranks else []
+        views = await rank_status.fresh_views(self._attempt, stacks=True) if ranks else []
         return any(view.rank in ranks and view.state == "waiting" for view in views)

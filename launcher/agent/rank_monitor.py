@@ -57,6 +57,10 @@ class RankMonitor:
         self._loop.add_reader(dumps, self._read_dump)
 
     @property
+    def has_started(self) -> bool:
+        return self._thread != 0
+
+    @property
     def count(self) -> int:
         return int(self._sample.get("count", 0))
 

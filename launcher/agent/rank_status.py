@@ -15,7 +15,6 @@ from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, RankView, State, Wait
 from dlaunch.launcher.tasks import in_thread
 
-_CPU_SAMPLE = 0.2
 _BRIEF_PATIENCE = 0.3
 _FAMILY_SEARCHED = 4
 
@@ -25,9 +24,9 @@ def known_views(attempt: Attempt) -> list[RankView]:
     return [_view(attempt, rank) for rank in attempt.ranks.values()]
 
 
-async def fresh_views(attempt: Attempt, *, stacks: bool, usage: bool) -> list[RankView]:
+async def fresh_views(attempt: Attempt, *, stacks: bool) -> list[RankView]:
     return list(
-        await asyncio.gather(*(_fresh_view(attempt, rank, stacks, usage) for rank in attempt.ranks.values()))
+        await asyncio.gather(*(_fresh_view(attempt, rank, stacks) for rank in attempt.ranks.values()))
     )
 
 
@@ -36,9 +35,8 @@ async def wait_views(attempt: Attempt) -> list[RankView]:
     return list(await asyncio.gather(*(_wait_view(attempt, rank) for rank in attempt.ranks.values())))
 
 
-async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -> RankView:
+async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool) -> RankView:
     stack: list[Frame] = []
-    cpu = memory = None
     if rank.is_running:
         if rank.monitor:
             request = channel.WITH_CALL if stacks else channel.SAMPLE
@@ -47,14 +45,12 @@ async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool, usage: bool) -
             stack = rank.monitor.stack if stacks and not rank.monitor.finished else []
         elif stacks:
             stack = await in_thread(lambda: _stack_from_outside(rank.pid))
-        if usage:
-            cpu, memory = await _usage(rank.pid)
     view = _view(attempt, rank)
     if rank.is_running and system.is_stopped(rank.pid):
         view = dataclasses.replace(view, state="stopped", collective="")
     elif stacks and rank.monitor and view.state == "waiting":
         view = _with_call(view, rank.monitor)
-    return dataclasses.replace(view, stack=stack, cpu_percent=cpu, memory=memory)
+    return dataclasses.replace(view, stack=stack)
 
 
 def _view(attempt: Attempt, rank: Rank) -> RankView:
@@ -141,15 +137,3 @@ def _stack_from_outside(pid: int) -> list[Frame]:
             if stack := frames.from_py_spy(member.pid):
                 return stack
     return []
-
-
-async def _usage(pid: int) -> tuple[float | None, int | None]:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        process.cpu_percent()
-        await asyncio.sleep(_CPU_SAMPLE)
-        return process.cpu_percent(), process.memory_info().rss
-    except psutil.Error:
-        return None, None

@@ -23,10 +23,12 @@ _COMMANDS = {
     "health-check": ("health_check", "command"),
     "status": ("job_commands", "status_command"),
     "stacks": ("job_commands", "stacks_command"),
+    "profile": ("profile", "command"),
     "restart": ("job_commands", "restart_command"),
     "stop": ("job_commands", "stop_command"),
     "store": ("serve", "command"),
 }
+_ADDED_LATER = ("profile", "restart")
 _COMPLETE = "_DLAUNCH_COMPLETE"
 
 _ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
@@ -126,7 +128,7 @@ def _refusing(message: str) -> click.Command:
 def _choose(arguments: list[str]) -> tuple[click.Command, str, list[str]]:
     """The command, its name and its arguments. A script called `store` is given as `./store`."""
     first = arguments[0] if arguments else ""
-    if first in _COMMANDS and not (first == "restart" and _is_runnable(first)):
+    if first in _COMMANDS and not (first in _ADDED_LATER and _is_runnable(first)):
         module, function = _COMMANDS[first]
         command = getattr(importlib.import_module(f"{__name__}.{module}"), function)()
         return command, f"dlaunch {first}", arguments[1:]

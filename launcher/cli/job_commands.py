@@ -38,7 +38,7 @@ _NODES_PER_SECOND = 100  # a large job is asked less often
 
 
 def status_command() -> click.Command:
-    return _command(
+    return job_command(
         "status",
         _status,
         "Show a job's ranks. If it has ended or cannot be reached, show its record.",
@@ -50,18 +50,18 @@ def status_command() -> click.Command:
 
 
 def stacks_command() -> click.Command:
-    return _command("stacks", _stacks, "Print every rank's Python stack, the equal ones once.")
+    return job_command("stacks", _stacks, "Print every rank's Python stack, the equal ones once.")
 
 
 def stop_command() -> click.Command:
     about = "End a job as TERM would, giving its ranks their --grace, and wait until it has ended."
-    return _command("stop", _stop, about)
+    return job_command("stop", _stop, about)
 
 
 def restart_command() -> click.Command:
     about = "Begin a new attempt after the next commit, with the code as it is now. It spends no restart."
-    return _command(
-        "restart", lambda selector: click.echo(display.block(restart(find(selector), _say))), about
+    return job_command(
+        "restart", lambda selector: click.echo(display.block(restart(find(selector), say))), about
     )
 
 
@@ -130,14 +130,14 @@ def _stacks(selector: JobSelector) -> None:
 
 
 def _stop(selector: JobSelector) -> None:
-    click.echo(display.block(stop(find(selector), _say)))
+    click.echo(display.block(stop(find(selector), say)))
 
 
-def _command(name: str, act: Callable[..., None], about: str, *flags: click.Option) -> click.Command:
+def job_command(name: str, act: Callable[..., None], about: str, *flags: click.Option) -> click.Command:
     """`act` takes the job's selector, and `flags` by their names."""
 
     def callback(
-        job_id: str | None, store: str | None, token_file: str | None, no_auth: bool, **given: bool
+        job_id: str | None, store: str | None, token_file: str | None, no_auth: bool, **given: object
     ) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # ranks may print what this locale cannot
             sys.stdout.reconfigure(errors="replace")
@@ -148,7 +148,7 @@ def _command(name: str, act: Callable[..., None], about: str, *flags: click.Opti
         except NoSingleJob as error:
             return _ask_for_job_id(error, name)
         except DlaunchError as error:
-            _say(str(error))
+            say(str(error))
             if isinstance(error, ControlError):
                 return error.exit_code
             return EXIT_USAGE if isinstance(error, RequestError) else EXIT_LAUNCHER
@@ -158,7 +158,7 @@ def _command(name: str, act: Callable[..., None], about: str, *flags: click.Opti
     return click.Command(name, None, callback, parameters, f"{about}\n\n{_WHICH_JOB}")
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     click.echo(f"dlaunch: {display.block(redact.masked(text))}", err=True)
 
 
@@ -174,10 +174,10 @@ def _check(selector: JobSelector) -> None:
 
 def _ask_for_job_id(error: NoSingleJob, name: str) -> int:
     if not error.running:
-        _say(str(error))
+        say(str(error))
         return EXIT_NO_JOB
     same_id = len({run.job_id for run in error.runs}) < len(error.runs)
-    _say(f"{error}; name one: dlaunch {name} JOB_ID{' --store URL' if same_id else ''}")
+    say(f"{error}; name one: dlaunch {name} JOB_ID{' --store URL' if same_id else ''}")
     jobs = [snapshot.of_record(run, error.now) for run in error.runs]
     display.console(stderr=True).print(display.listing(jobs))
     return EXIT_USAGE

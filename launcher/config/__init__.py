@@ -6,6 +6,7 @@ SUBCOMMANDS = {
     "health-check": "Name the bad node, link or setting, with the fix.",
     "status": "Show a job's ranks, or how it ended.",
     "stacks": "Print where a running job's ranks are now.",
+    "profile": "Sample a running job's ranks, and write a flame graph.",
     "restart": "Start a running job's ranks again, with the code as it is now.",
     "stop": "End a running job gracefully.",
     "store": "`dlaunch store serve` runs the TCP store by itself.",

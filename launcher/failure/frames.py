@@ -53,12 +53,15 @@ def from_dump(dump: str, *, crashed: bool = False) -> list[Frame]:
     return build((file, line if line.isdigit() else 0, function) for file, line, function in found)
 
 
+def py_spy_program() -> str | None:
+    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+
+
 def from_py_spy(pid: int) -> list[Frame]:
     """Reads the process from outside. Empty where ptrace is denied, or the process is no Python."""
     import subprocess
 
-    program = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
-    if program is None:
+    if (program := py_spy_program()) is None:
         return []
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import EXIT_TIMEOUT
-from dlaunch.launcher.failure import frames
+from dlaunch.launcher.failure import frames, workers
 from dlaunch.launcher.failure.outcome import Failure, signal_name
 from dlaunch.launcher.failure.views import RankView
 
@@ -43,7 +43,7 @@ def grouped_stacks(ranks: Sequence[RankView], limit: int | None = None) -> list[
         lines.append(f"{_names(group)}: {_doing(group[0])}")
         lines += [f"  {line}" for line in frames.render(group[0].stack, limit)]
         lines += _unfinished(group[0])
-    return lines
+    return lines + workers.grouped_stacks(ranks, limit)
 
 
 def explain(ranks: Sequence[RankView]) -> Failure:

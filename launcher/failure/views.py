@@ -23,7 +23,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class WorkerStack:
-    process: str  # as in a Profile
+    processes: list[str]  # that are all at this place, named as in a Profile
     stack: list[Frame]
 
 

@@ -72,6 +72,12 @@ class StackReader:
         self._offer, self._layout = offer, layout
         self._codes: dict[tuple[int, ...], _Code] = {}
 
+    def is_there(self) -> bool:
+        try:
+            return bool(self._read(self._offer.code_type, 1))
+        except _Changed:
+            return False
+
     def main_thread(self) -> RawStack:
         """Empty once the process has ended, or runs another program."""
         return self._stack(self._offer.thread_state)

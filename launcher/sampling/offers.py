@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
+import resource
 import socket
 import weakref
 
 from dlaunch.launcher.child.memory_access import OFFER
 
-MOST_PROCESSES = 33  # a rank and its children. Each takes one of the agent's descriptors.
+MOST_PROCESSES = 65  # a rank and its children. Each takes one of the agent's descriptors.
 
 
 class Offer:
@@ -52,7 +53,9 @@ class Offers:
 
     def _add(self, offer: Offer) -> None:
         kept = {place: old for place, old in self.by_place.items() if place == 0 or old.is_there()}
-        if len(kept) < MOST_PROCESSES:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        has_room = limit == resource.RLIM_INFINITY or offer.memory < limit // 2  # the rest are the job's
+        if not kept or (has_room and len(kept) < MOST_PROCESSES):
             kept[next(place for place in itertools.count() if place not in kept)] = offer
         self.by_place = kept
 

@@ -1,20 +1,24 @@
-"""Counts one rank's stacks by process, and makes profiles of a bounded size from them. No I/O but sources."""
+"""Counts one rank's stacks by process, and makes profiles of a bounded size from them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dlaunch.launcher.child import threads
 from dlaunch.launcher.failure import frames
-from dlaunch.launcher.failure.views import Frame, Profile
+from dlaunch.launcher.failure.views import Frame, Profile, WorkerStack
 from dlaunch.launcher.sampling.cpython import RawStack
 
 THREADS = -1  # the place of the rank's other threads. Its main thread has 0, and its children what follows.
 _OUTERMOST, _INNERMOST = 40, 120  # what is kept of a deeper stack
 _LONGEST_NAME = 300
 _SKIPPED = Frame("", 0, "...", is_library=True)
+
+
+def as_raw(stack: Sequence[Frame]) -> RawStack:
+    return tuple((frame.file, frame.line, frame.function.rpartition(".")[2]) for frame in reversed(stack))
 
 
 def own_part(stack: RawStack) -> RawStack:
@@ -54,6 +58,15 @@ def child_names(loaders: Mapping[int, bool]) -> dict[int, str]:
         names[place] = f"{kind} {counts[kind]}"
         counts[kind] += 1
     return names
+
+
+def of_children(stacks: Mapping[int, RawStack]) -> list[WorkerStack]:
+    """From each place's stack. Equal ones come once."""
+    own = {place: own_part(stack) for place, stack in stacks.items() if stack}
+    alike: dict[RawStack, list[str]] = {}
+    for place, name in child_names({place: is_loader(stack) for place, stack in own.items()}).items():
+        alike.setdefault(own[place], []).append(name)
+    return [WorkerStack(names, readable(stack)) for stack, names in alike.items()]
 
 
 class Tally:

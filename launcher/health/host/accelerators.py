@@ -51,7 +51,7 @@ def accelerators(setting: Setting) -> CheckResult:
 
 
 def _inspect(nvml: Any, gpus: Sequence[Accelerator], listing: str, versions: dict[str, str]) -> CheckResult:
-    if driver := _ask(nvml, "SystemGetDriverVersion"):
+    if driver := nvidia.ask(nvml, "SystemGetDriverVersion"):
         versions, listing = {**versions, "NVIDIA driver": driver}, f"{listing}, driver {driver}"
     results = [
         CheckResult(one.status, one.detail if one.status == "skip" else f"gpu:{index} {one.detail}", one.fix)
@@ -70,12 +70,12 @@ def _inspect(nvml: Any, gpus: Sequence[Accelerator], listing: str, versions: dic
 
 def _errors(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
     reset = f"sudo nvidia-smi --gpu-reset -i {gpu.uuid}, and replace it if this comes back"
-    errors = _ask(nvml, "DeviceGetTotalEccErrors", gpu.handle, _UNCORRECTED, _SINCE_RESET)
+    errors = nvidia.ask(nvml, "DeviceGetTotalEccErrors", gpu.handle, _UNCORRECTED, _SINCE_RESET)
     if errors is None:
         yield CheckResult("skip", "ECC errors")
     elif errors:
         yield CheckResult("fail", f"has {formatting.count(errors, 'uncorrected ECC error')}", reset)
-    *_, pending, failed = _ask(nvml, "DeviceGetRemappedRows", gpu.handle) or (False, False)
+    *_, pending, failed = nvidia.ask(nvml, "DeviceGetRemappedRows", gpu.handle) or (False, False)
     if failed:
         yield CheckResult("fail", "has faulty memory that it cannot remap", f"replace {gpu.uuid}")
     elif pending:
@@ -83,9 +83,9 @@ def _errors(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
 
 
 def _throttling(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
-    reasons = _ask(nvml, "DeviceGetCurrentClocksEventReasons", gpu.handle)
+    reasons = nvidia.ask(nvml, "DeviceGetCurrentClocksEventReasons", gpu.handle)
     if reasons is None:  # its name before driver 535
-        reasons = _ask(nvml, "DeviceGetCurrentClocksThrottleReasons", gpu.handle)
+        reasons = nvidia.ask(nvml, "DeviceGetCurrentClocksThrottleReasons", gpu.handle)
     if reasons is None:
         yield CheckResult("skip", "throttling")
     elif causes := [cause for bit, cause in _THROTTLES.items() if reasons & bit]:
@@ -94,29 +94,16 @@ def _throttling(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
 
 
 def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
-    memory = _ask(nvml, "DeviceGetMemoryInfo", gpu.handle)
+    memory = nvidia.ask(nvml, "DeviceGetMemoryInfo", gpu.handle)
     if memory is None:
         yield CheckResult("skip", "memory in use")
     elif memory.used > max(_HELD_SHARE * memory.total, _HELD_BYTES):
         # In a container the list may be empty, or hold the host's numbers.
-        pids = [str(one.pid) for one in _ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()]
+        pids = [
+            str(one.pid) for one in nvidia.ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()
+        ]
         detail = (
             f"has {formatting.size(memory.used)} of {formatting.size(memory.total)} held by other processes"
         )
         fix = "end them (nvidia-smi lists them), or choose other GPUs with CUDA_VISIBLE_DEVICES"
         yield CheckResult("warn", detail + (f" (pid {formatting.some(pids)})" if pids else ""), fix)
-
-
-def _ask(nvml: Any, question: str, *arguments: object) -> Any:
-    """None if this GPU, driver or binding cannot tell."""
-    try:
-        return getattr(nvml, f"nvml{question}")(*arguments)
-    except (
-        AttributeError,
-        getattr(nvml, "NVMLLibraryMismatchError", AttributeError),  # the binding is newer than the driver
-        nvml.NVMLError_NotSupported,
-        nvml.NVMLError_FunctionNotFound,
-        nvml.NVMLError_NoPermission,
-        nvml.NVMLError_InvalidArgument,  # what a MIG instance says to a question for a whole GPU
-    ):
-        return None
