@@ -49,6 +49,7 @@ def command() -> click.Command:
 
 def _health_check(**given: Any) -> NoReturn:
     from dlaunch.launcher import launch
+    from dlaunch.launcher.control.page import document
     from dlaunch.launcher.health import job
     from dlaunch.launcher.health.display import page
 
@@ -56,13 +57,13 @@ def _health_check(**given: Any) -> NoReturn:
     launch.fill_standard_descriptors()
     try:
         if given["html"]:
-            page.require_writable(given["html"])
+            document.require_writable(given["html"])
         findings, speaks = _find(given)
         findings = dataclasses.replace(findings, seconds=time.monotonic() - began)
         if speaks:
             _show(findings, given["json"])
         if speaks and given["html"]:
-            page.write_page(findings, given["html"])
+            document.write(page.as_html(findings), given["html"])
     except DlaunchError as error:
         click.echo("\n".join(formatting.own_lines(str(error))), err=True)
         sys.exit(EXIT_USAGE)

@@ -25,6 +25,7 @@ from dlaunch.launcher.control.lookup import (
     NoSuchJob,
     find,
 )
+from dlaunch.launcher.control.page import document
 from dlaunch.launcher.control.snapshot import Snapshot
 from dlaunch.launcher.control.stop import restart, stop
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
@@ -46,6 +47,7 @@ def status_command() -> click.Command:
         click.Option(
             ["--json", "as_json"], is_flag=True, help="Print JSON; with --watch, one document a line."
         ),
+        options.option("--html", metavar="FILE", help="Also write it as one web page, with its history."),
     )
 
 
@@ -65,14 +67,14 @@ def restart_command() -> click.Command:
     )
 
 
-def _status(selector: JobSelector, *, watch: bool, as_json: bool) -> None:
+def _status(selector: JobSelector, *, watch: bool, as_json: bool, html: str | None) -> None:
     try:
-        found = find(selector)
+        found = find(selector) if html is None else _find_for_page(selector, html)
     except NoSingleJob as error:
         jobs = [snapshot.of_record(run, error.now) for run in error.runs]
         if as_json:
             click.echo(json.dumps(snapshot.as_json(None, jobs), indent=None if watch else 2))
-        if error.running:
+        if error.running or html is not None:
             raise
         if not as_json:
             click.echo(display.block(f"{error}{'; the most recent:' if jobs else ''}"))
@@ -80,12 +82,33 @@ def _status(selector: JobSelector, *, watch: bool, as_json: bool) -> None:
                 display.console().print(display.listing(jobs))
         return
     others = [snapshot.of_record(run, found.now) for run in found.others]
-    snapshots = _follow(found) if watch else [snapshot.take(found)]
+    snapshots: Iterable[Snapshot] = _follow(found) if watch else [snapshot.take(found)]
+    if html is not None:
+        snapshots = _writing_pages(snapshots, html)
     if as_json:
         for job in snapshots:
             click.echo(json.dumps(snapshot.as_json(job, others), indent=None if watch else 2))
     else:
         _show(snapshots, others, in_place=watch)
+
+
+def _find_for_page(selector: JobSelector, path: str) -> FoundJob:
+    """A page shows one job: with none running, the latest."""
+    document.require_writable(path)
+    try:
+        return find(selector)
+    except NoSingleJob as error:
+        if error.running or not error.runs:
+            raise
+        return FoundJob(error.runs[0].job_id, error.now, error.runs[0])
+
+
+def _writing_pages(snapshots: Iterable[Snapshot], path: str) -> Iterator[Snapshot]:
+    from dlaunch.launcher.control.page import job_page
+
+    for job in snapshots:
+        document.write(job_page.as_html(job), path)
+        yield job
 
 
 def _follow(found: FoundJob) -> Iterator[Snapshot]:
@@ -102,11 +125,11 @@ def _show(snapshots: Iterable[Snapshot], others: Sequence[Snapshot], *, in_place
     if in_place and console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False) as live:
             for job in snapshots:
-                live.update(display.status(job, others), refresh=True)
+                live.update(display.status(job, others, console.width), refresh=True)
         return
     for number, job in enumerate(snapshots):
         console.line(1 if number else 0)
-        console.print(display.status(job, others))
+        console.print(display.status(job, others, console.width))
 
 
 def _stacks(selector: JobSelector) -> None:

@@ -6,18 +6,20 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from dlaunch.launcher import formatting
+from dlaunch.launcher.control import summary
 from dlaunch.launcher.control.snapshot import Snapshot
-from dlaunch.launcher.failure.outcome import signal_name
 from dlaunch.launcher.failure.views import RankView
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
-_RANKS_WITH_OUTPUT, _LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 8, 5, 5, 5
-_UNLIMITED_WIDTH = 10_000
+_LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 5, 5, 5
+_UNLIMITED_WIDTH, _PIPE_WIDTH, _GAP = 10_000, 80, 2
+_SLOW, _SLOW_SHOWN = "bold yellow", 3
 _STYLES = {"running": "green", "stopped": "red", "unresponsive": "red", "debugger": "yellow"}
 
 
@@ -53,8 +55,8 @@ def headline(job: Snapshot) -> str:
     return "is running" if job.attempt >= 0 else "is waiting to start"
 
 
-def status(job: Snapshot, others: Sequence[Snapshot]) -> RenderableType:
-    return Group(*_status(job, others))
+def status(job: Snapshot, others: Sequence[Snapshot], width: int = _UNLIMITED_WIDTH) -> RenderableType:
+    return Group(*_status(job, others, _PIPE_WIDTH if width == _UNLIMITED_WIDTH else width))
 
 
 def listing(jobs: Iterable[Snapshot]) -> Table:
@@ -74,17 +76,16 @@ def silent_nodes(job: Snapshot) -> list[str]:
     return [f"no answer from {hosts}" + (f" ({formatting.ranks(ranks)})" if ranks else "")]
 
 
-def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableType]:
-    facts = [job.program, f"attempt {job.attempt + 1}" if job.attempt > 0 else ""]
-    facts += [f"up {formatting.duration(job.elapsed)}" if job.elapsed is not None else "", job.store]
-    yield _text(f"job {job.job_id} {headline(job)}", "bold") + _text(f"  ({', '.join(filter(None, facts))})")
+def _status(job: Snapshot, others: Sequence[Snapshot], width: int) -> Iterator[RenderableType]:
+    yield _text(f"job {job.job_id} {headline(job)}", "bold") + _text(f"  ({', '.join(summary.facts(job))})")
     if job.problem:
         yield _text(f"This is its record, since it cannot be asked: {job.problem}", "yellow")
+    yield from _steps(job)
     if job.ranks or any(node.ranks for node in job.silent):
-        yield _ranks(job)
+        yield _ranks(job, width)
     yield from (_text(line, "red") for line in silent_nodes(job))
     if job.state != "ended":
-        yield from map(_text, _activities(job))
+        yield from map(_text, activities(job))
     if not job.is_live:
         yield from _output(job)
     for age, text in job.notes[-(1 if job.is_live else _NOTES_SHOWN) :]:
@@ -98,36 +99,42 @@ def _status(job: Snapshot, others: Sequence[Snapshot]) -> Iterator[RenderableTyp
             yield _text(f"  job {other.job_id} {headline(other)}" + (f": {cause}" if cause else ""))
 
 
-def _ranks(job: Snapshot) -> Table:
-    rows = {rank: (node.host, "", "no answer", "", "", "") for node in job.silent for rank in node.ranks}
-    styles = dict.fromkeys(rows, "red")
-    for rank in job.ranks:
-        cpu = "" if rank.cpu_percent is None else f"{rank.cpu_percent:.0f}%"
-        memory = "" if rank.memory is None else formatting.size(rank.memory)
-        rows[rank.rank] = (rank.host, str(rank.pid or ""), _state(rank), cpu, memory, _progress(rank))
-        styles[rank.rank] = "red" if rank.status else _STYLES.get(rank.state, "") if job.is_live else ""
-    table = _table(
-        "RANK", "HOST", "PID", "STATE" if job.is_live else "LAST STATE", "CPU", "MEMORY", "PROGRESS"
-    )
-    for number, (host, pid, state, *rest) in sorted(rows.items()):
-        table.add_row(*map(_text, (str(number), host, pid)), _text(state, styles[number]), *map(_text, rest))
+def _ranks(job: Snapshot, width: int) -> Table:
+    columns = summary.rank_columns(job)
+    sizes = {
+        name: max(map(cell_len, map(one_line, [name, *cells.values()]))) for name, cells in columns.items()
+    }
+    for name in summary.expendable(columns):
+        if sum(sizes[each] + _GAP for each in columns) - _GAP > width:
+            del columns[name]
+    styles = {rank.rank: _style(rank, job.is_live) for rank in job.ranks}
+    slow, table = {each.rank for each in job.progress.slow}, _table(*columns)
+    for number in columns["RANK"]:
+        colours = dict.fromkeys(("STATE", "LAST STATE"), styles.get(number, "red"))
+        colours |= dict.fromkeys(("RANK", "WAIT") if number in slow else (), _SLOW)
+        table.add_row(
+            *(_text(cells.get(number, ""), colours.get(name, "")) for name, cells in columns.items())
+        )
     return table
 
 
-def _state(rank: RankView) -> str:
-    if rank.state == "exited" and rank.status is not None:
-        return f"exited {rank.status}" if rank.status >= 0 else f"killed by {signal_name(-rank.status)}"
-    return f"in {rank.collective}" if rank.state == "waiting" and rank.collective else rank.state
+def _style(rank: RankView, is_live: bool) -> str:
+    return "red" if rank.status else _STYLES.get(rank.state, "") if is_live else ""
 
 
-def _progress(rank: RankView) -> str:
-    if not rank.collectives:
-        return "-"
-    count = f"#{rank.collectives}"
-    return count if rank.state == "exited" else f"{count}, {formatting.duration(rank.idle)} ago"
+def _steps(job: Snapshot) -> Iterator[Text]:
+    """Above the ranks, of which a terminal may show only the first."""
+    if figures := summary.step_figures(job):
+        yield _text(", ".join(figure.phrase for figure in figures))
+    slow = job.progress.slow
+    yield from (_text(f"slow: {summary.slow_rank(each)}", _SLOW) for each in slow[:_SLOW_SHOWN])
+    if rest := slow[_SLOW_SHOWN:]:
+        yield _text(f"slow: also {formatting.ranks(each.rank for each in rest)}", _SLOW)
+    if job.progress.is_host_time and job.progress.source:
+        yield _text(summary.HOST_TIME, "dim")
 
 
-def _activities(job: Snapshot) -> list[str]:
+def activities(job: Snapshot) -> list[str]:
     hosts: dict[str, list[str]] = {}
     for node in job.nodes:
         if node.activity != "running":
@@ -136,9 +143,7 @@ def _activities(job: Snapshot) -> list[str]:
 
 
 def _output(job: Snapshot) -> Iterator[Text]:
-    failed = {rank.rank for rank in job.ranks if (rank.status or 0) > 0}
-    shown = sorted(sorted(job.output, key=lambda rank: (rank not in failed, rank))[:_RANKS_WITH_OUTPUT])
-    if shown:
+    if shown := summary.ranks_with_output(job):
         rest = len(job.output) - len(shown)
         yield Text(f"\nlast output{f' (--json has {rest} more)' if rest else ''}:", "bold")
     for rank in shown:
@@ -148,7 +153,7 @@ def _output(job: Snapshot) -> Iterator[Text]:
 def _table(*names: str) -> Table:
     table = Table(box=None, pad_edge=False)
     for name in names:
-        is_number = name in ("RANK", "PID", "CPU", "MEMORY", "TIME")
+        is_number = name in (*summary.NUMBERS, "TIME")
         table.add_column(name, justify="right" if is_number else "left", overflow="fold")
     return table
 

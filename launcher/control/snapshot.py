@@ -15,6 +15,7 @@ from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.record.archive import Run
 from dlaunch.launcher.record.entry import Entry
 from dlaunch.launcher.rendezvous import queries, wire
+from dlaunch.launcher.steps.figures import History, JobProgress
 
 # "dead": it left no verdict and has stopped writing its record. "unknown": it may have died just now.
 State = Literal["running", "ended", "dead", "unknown"]
@@ -22,8 +23,9 @@ State = Literal["running", "ended", "dead", "unknown"]
 _JSON_VERSION = 1
 _RANK_FIELDS = (
     *("rank", "host", "pid", "state", "status", "cpu_percent", "memory"),
-    *("collective", "waited", "collectives", "idle"),
+    *("collective", "waited", "collectives", "idle", "gpu_percent", "gpu_memory"),
 )
+_PACE_FIELDS = ("step", "step_seconds", "waiting", "loading")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Snapshot:
     notes: list[tuple[float, str]] = field(default_factory=list)  # with their ages, oldest first
     exit_code: int | None = None
     verdict: str = ""
+    histories: list[History] = field(default_factory=list)  # from the record, also of nodes that have left
 
     @property
     def ranks(self) -> list[RankView]:
@@ -51,6 +54,17 @@ class Snapshot:
     @property
     def attempt(self) -> int:
         return max((node.attempt for node in self.nodes), default=-1)
+
+    @property
+    def progress(self) -> JobProgress:
+        """By the node that has seen most of the job."""
+        attempt = self.attempt
+        known = [node.progress for node in self.nodes if node.attempt == attempt]
+        best = max(known, key=lambda p: (p.steps_redone or 0, p.steps), default=JobProgress())
+        slow = {each.rank: each for progress in (*known, best) for each in progress.slow}
+        return dataclasses.replace(
+            best, slow=sorted(slow.values(), key=lambda each: (-each.excess, each.rank))
+        )
 
     @property
     def is_over(self) -> bool:
@@ -98,6 +112,7 @@ def of_record(run: Run, now: float) -> Snapshot:
         notes=sorted(((max(0.0, age), text) for text, age in notes.items()), reverse=True),
         exit_code=ended[-1].exit_code if ended else None,
         verdict=ended[-1].verdict if ended else "",
+        histories=[entry.view.history for entry in entries if entry.view.history],
     )
 
 
@@ -141,6 +156,7 @@ def _ask(found: FoundJob, client: JobClient, kind: Literal["status", "stacks"]) 
         silent=[node for node_id, node in client.nodes.items() if node_id not in answers],
         output=recorded.output,
         notes=recorded.notes,
+        histories=[view.history for view in answers.values() if view.history] + recorded.histories,
     )
 
 
@@ -176,7 +192,23 @@ def _job_as_json(job: Snapshot) -> dict[str, Any]:
         "exit_code": job.exit_code,
         "verdict": job.verdict,
         "nodes": [dict(zip(("host", "answered", "activity", "ranks"), node, strict=True)) for node in nodes],
-        "ranks": [{name: getattr(rank, name) for name in _RANK_FIELDS} for rank in job.ranks],
+        "ranks": list(map(_rank_as_json, job.ranks)),
         "output": {str(rank): lines for rank, lines in sorted(job.output.items())},
         "notes": [{"age": age, "text": text} for age, text in job.notes],
+        **_progress_as_json(job.progress),
+    }
+
+
+def _rank_as_json(rank: RankView) -> dict[str, Any]:
+    pace = {name: rank.pace and getattr(rank.pace, name) for name in _PACE_FIELDS}
+    return {name: getattr(rank, name) for name in _RANK_FIELDS} | pace
+
+
+def _progress_as_json(progress: JobProgress) -> dict[str, Any]:
+    counted = {name: getattr(progress, name) for name in ("steps", "rate", "steps_redone", "goodput")}
+    return {
+        **(counted if progress.source else dict.fromkeys(counted)),
+        "step_source": progress.source,
+        "host_time": progress.is_host_time,
+        "slow": list(map(dataclasses.asdict, progress.slow)),
     }

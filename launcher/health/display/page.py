@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import html
-import os
-import re
-import time
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
-from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.control.page import document
+from dlaunch.launcher.control.page.document import escaped, prose
 from dlaunch.launcher.health.display import summary
 from dlaunch.launcher.health.display.summary import one_line
 from dlaunch.launcher.health.findings import Findings, Link
@@ -20,53 +17,17 @@ _SIDE, _SMALLEST_CELL, _LARGEST_CELL, _CELL_WITH_FIGURES = 800, 12, 96, 72
 _LONGEST_LABEL, _LETTER_WIDTH, _LINE_HEIGHT = 28, 7.4, 16
 
 
-def require_writable(path: str) -> None:
-    """Refuse a path before the check starts. A file that is there is left as it is."""
-    try:
-        if not os.path.exists(path):
-            open(path, "a").close()
-            os.unlink(os.path.realpath(path))
-        elif os.path.isfile(path) or os.path.isdir(path):  # opening a pipe would end its reader
-            open(path, "a").close()
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def write_page(findings: Findings, path: str) -> None:
-    page = as_html(findings)
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(page)
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: str, error: OSError) -> RequestError:
-    return RequestError(f"--html: cannot write {path!r}: {error.strerror}; name a file in a writable folder")
-
-
 def as_html(findings: Findings) -> str:
-    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; """
-            """style-src 'unsafe-inline'">""",
-            f"<title>{summary.verdict(findings)}: dlaunch health-check</title>",
-            f"<style>{style}</style></head><body><main>",
-            *_body(findings),
-            "</main></body></html>\n",
-        ]
-    )
+    style = document.stylesheet(__package__, "page.css")
+    return document.as_html(f"{summary.verdict(findings)}: dlaunch health-check", style, _body(findings))
 
 
 def _body(findings: Findings) -> Iterator[str]:
     yield f'<header class="{findings.status}">'
-    yield f'<p class="quiet">dlaunch health-check &middot; {time.strftime("%Y-%m-%d %H:%M %Z")}</p>'
+    yield document.dateline("dlaunch health-check")
     yield f"<h1>{summary.verdict(findings)}</h1><p>{summary.headline(findings)}</p>"
     for status, kind, names in summary.culprits(findings):
-        yield f'<p class="culprit {status}"><b>{kind}</b> {_escaped(names.replace(" <-> ", " ↔ "))}</p>'
+        yield f'<p class="culprit {status}"><b>{kind}</b> {escaped(names.replace(" <-> ", " ↔ "))}</p>'
     yield "</header>"
     rows = summary.rows(findings)
     problems = [row for status in ("fail", "warn") for row in rows if row.status == status]
@@ -87,25 +48,19 @@ def _table(title: str, rows: Sequence[summary.Row], findings: Findings) -> Itera
     for row in rows:
         yield f'<tr class="{row.status}"><td><span class="badge">{row.status}</span></td>'
         hosts = summary.host_list(row.hosts, findings.hosts)
-        yield f"<td>{_escaped(row.name)}</td><td>{_escaped(hosts)}</td><td>"
+        yield f"<td>{escaped(row.name)}</td><td>{escaped(hosts)}</td><td>"
         if any(check.detail != row.detail for check in row.checks) or 4 < len(row.hosts) < len(
             findings.hosts
         ):
-            yield f"<details><summary>{_prose(row.detail)}</summary>"
-            yield from (
-                f"<p><b>{_escaped(check.host)}</b> {_prose(check.detail)}</p>" for check in row.checks
-            )
+            yield f"<details><summary>{prose(row.detail)}</summary>"
+            yield from (f"<p><b>{escaped(check.host)}</b> {prose(check.detail)}</p>" for check in row.checks)
             yield "</details>"
         else:
-            yield _prose(row.detail)
+            yield prose(row.detail)
         if row.fix:
-            yield f'<p class="fix"><b>Fix:</b> {_prose(row.fix)}</p>'
+            yield f'<p class="fix"><b>Fix:</b> {prose(row.fix)}</p>'
         yield "</td></tr>"
     yield "</table></section>"
-
-
-def _prose(text: str) -> str:
-    return re.sub("`([^`]+)`", r"<code>\1</code>", _escaped(text))
 
 
 def _legend(findings: Findings) -> str:
@@ -117,11 +72,7 @@ def _legend(findings: Findings) -> str:
         scale = f'<i class="shade{_SHADES // 2}"></i> ok'
     kinds = {"slow": "slow", "broken": "broken", "untried": "not tried"}
     keys = [scale, *(f'<i class="{kind}"></i> {word}' for kind, word in kinds.items())]
-    return f'<p class="legend quiet">{"".join(f"<span>{key}</span>" for key in keys)}</p>'
-
-
-def _escaped(text: str) -> str:
-    return html.escape(one_line(text))
+    return document.legend(keys)
 
 
 def _heat_map(findings: Findings) -> str:
@@ -162,7 +113,7 @@ def _cell(link: Link, x: int, y: int, side: int, best: float) -> Iterator[str]:
     figures = [rate(link.bandwidth)] if link.bandwidth else []
     figures += [delay(link.latency)] if link.latency else []
     tip = f"{link.source} to {link.target}: {', '.join(filter(None, [link.state, *figures, link.detail]))}"
-    yield f'<g class="{f"shade{shade}" if link.state == "ok" else link.state}"><title>{_escaped(tip)}</title>'
+    yield f'<g class="{f"shade{shade}" if link.state == "ok" else link.state}"><title>{escaped(tip)}</title>'
     yield f'<rect x="{x + 1}" y="{y + 1}" width="{side - 2}" height="{side - 2}" rx="{side // 16 + 1}"/>'
     if side >= _CELL_WITH_FIGURES:
         words = figures if link.state == "ok" else [link.state, *figures]

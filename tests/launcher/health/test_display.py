@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
+from dlaunch.launcher.control.page import document
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.health.display import page, summary
 from dlaunch.launcher.health.display.progress import ProgressDisplay
@@ -144,7 +145,7 @@ def test_names_and_messages_stay_text_in_a_page_that_loads_nothing(tmp_path):
     parsed = Page(odd_findings())
     assert '<script>"&[red]:smile:' in parsed.text and "url(" not in parsed.text
     assert not any(tag in ("script", "link") or {"src", "href"} & set(fields) for tag, fields in parsed.tags)
-    page.write_page(odd_findings(), str(tmp_path / "page.html"))
+    document.write(page.as_html(odd_findings()), str(tmp_path / "page.html"))
     assert "é" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
@@ -158,10 +159,10 @@ def test_the_heat_map_has_a_cell_for_each_link(size):
 def test_an_unwritable_page_is_refused_and_asking_changes_nothing(tmp_path):
     for path in (tmp_path, tmp_path / "absent" / "page.html", ""):
         with pytest.raises(RequestError, match="--html: cannot write"):
-            page.require_writable(str(path))
+            document.require_writable(str(path))
     (tmp_path / "old.html").write_text("old")
-    page.require_writable(str(tmp_path / "old.html"))
-    page.require_writable(str(tmp_path / "new.html"))
+    document.require_writable(str(tmp_path / "old.html"))
+    document.require_writable(str(tmp_path / "new.html"))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
