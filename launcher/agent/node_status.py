@@ -151,6 +151,10 @@ class NodeStatus:
             self._profiles -= 1
         return dataclasses.replace(self._view(), profiles=profiles)
 
+    def view(self) -> NodeView:
+        """It costs the ranks nothing."""
+        return self._view()
+
     async def _with_port(self, text: str) -> NodeView:
         from dlaunch.launcher.agent import connections  # one node is never asked
 

@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 import socket
+import time
 import traceback
 from dataclasses import dataclass, field
 
@@ -87,11 +89,12 @@ class NodeRuntime:
         asyncio.get_running_loop().set_exception_handler(
             lambda _, context: self._inbox.post(context.get("exception") or RuntimeError(context["message"]))
         )
+        metrics = self._serve_metrics(*config.metrics) if config.metrics else None
         self._recorder = Recorder.of_node(config, node, handover.launch_id) if config.record else None
         self._steps = StepMonitor()
         self._status = NodeStatus(config, node, self._inbox.post, self.perform)
         self._events = events.EventStream(
-            (reporter or StatusReporter)(self._console), self._recorder, self._status.on_event
+            (reporter or StatusReporter)(self._console), self._recorder, metrics, self._status.on_event
         )
         self._store = StoreHost(config.store, config.job_id, handover.listener)
         self._spawner = Spawner(
@@ -115,6 +118,27 @@ class NodeRuntime:
         self._ports = Ports(0)
         self._driver = MemberDriver(config.rendezvous, node, self._store.open, self._inbox.post)
         self._signals = Signals(self._services, self._status.ranks, self._node_tasks)
+
+    def _serve_metrics(self, host: str, port: int) -> events.Subscriber:
+        from dlaunch.launcher.metrics.collector import NodeMetrics, NodeReading
+        from dlaunch.launcher.metrics.server import MetricsServer
+
+        def read() -> NodeReading:
+            view = dataclasses.replace(self._status.view(), history=self._steps.history())
+            stable, traffic = self._commits.stable, self._driver.traffic
+            return NodeReading(time.monotonic(), view, stable, traffic, self._store.usage)
+
+        async def serve() -> None:
+            where = (
+                "" if port else f" of {self._node.host}"
+            )  # else all nodes say the same, and it is shown once
+            self.perform(events.Notice(f"the metrics{where} are at {server.url}"))
+            await server.run()
+
+        metrics = NodeMetrics(self._config.job_id, os.path.basename(self._config.program.target))
+        server = MetricsServer(host, port, lambda: metrics.collect(read()))
+        self._node_tasks.start(serve())
+        return metrics
 
     async def run(self) -> Outcome:
         config = self._config

@@ -20,7 +20,7 @@ from dlaunch.store.housekeeping import addresses, connect_with_reserve
 from dlaunch.store.net import LOOPBACK, is_loopback, listen, own_address, source_for
 from dlaunch.store.retry import Deadline
 from dlaunch.store.serve import serve
-from dlaunch.store.tcp.server import StoreServer
+from dlaunch.store.tcp.server import ServerUsage, StoreServer
 
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
 _CONNECT_TRY = 1.0
@@ -55,6 +55,10 @@ class StoreHost:
         if self._job_store is None:
             raise StoreUnavailable("the store has not been reached yet")
         return self._job_store
+
+    @property
+    def usage(self) -> ServerUsage | None:
+        return self._server.usage() if self._server else None
 
     def open(self, node: Node) -> tuple[Store, Node]:
         """One try. It blocks."""

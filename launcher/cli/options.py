@@ -61,6 +61,19 @@ def _parse_job_id(text: str) -> str:
     return text
 
 
+def _parse_metrics(text: str) -> tuple[str, int]:
+    from dlaunch.store.address import split_host_port
+    from dlaunch.store.errors import StoreError
+    from dlaunch.store.net import LOOPBACK
+
+    try:
+        if ":" not in text:
+            return split_host_port(f"{LOOPBACK}:{text}")
+        return split_host_port(f"[::]{text}" if text.startswith(":") else text)
+    except StoreError:
+        raise ValueError("a port up to 65535, or HOST:PORT as in 0.0.0.0:9400 and [::1]:9400") from None
+
+
 def _parse_verbosity(text: str) -> int:
     return int(text if text.isdecimal() else click.BOOL.convert(text or "0", None, None))
 
@@ -168,6 +181,12 @@ def run_options() -> list[click.Parameter]:
         ),
         option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
         option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),
+        option(
+            "--metrics",
+            type=Parsed("address", _parse_metrics),
+            metavar="[HOST:]PORT",
+            help="Serve Prometheus metrics on each node; without HOST, on loopback.",
+        ),
         option("--report", metavar="FILE", help="Write how the job ended, as JSON."),
         option(
             "--dry-run", is_flag=True, help="Print each rank's command, device and variables; start nothing."

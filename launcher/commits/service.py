@@ -6,7 +6,9 @@ import asyncio
 import functools
 import os
 import socket
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
@@ -27,6 +29,16 @@ if TYPE_CHECKING:
 SAVE_TIMEOUT = 600.0
 
 
+@dataclass(frozen=True)
+class StableCommits:
+    """How many this node has taken part in, and the latest."""
+
+    count: int = 0
+    serial: int = 0
+    step: int = 0
+    at: float = 0.0  # by time.monotonic()
+
+
 class CommitService:
     def __init__(
         self,
@@ -42,6 +54,7 @@ class CommitService:
         self._channels: dict[int, ChildChannel] = {}
         self._session: CommitSession | None = None
         self._holder: CommitHolder | None = None
+        self.stable = StableCommits()
         if config.rendezvous.state_dir:
             self._get_holder()  # the coordinator must know what is on disk before it begins an attempt
 
@@ -93,6 +106,10 @@ class CommitService:
     def obey(self, order: CommitOrder) -> None:
         self._order = order
         if self._holder:
+            secured = self._holder.status.secured
+            if secured and secured.commit.serial == order.stable != self.stable.serial:
+                count, step = self.stable.count + 1, secured.commit.step
+                self.stable = StableCommits(count, order.stable, step, time.monotonic())
             self._holder.obey(order)
         if self._session:
             self._session.obey()

@@ -21,6 +21,7 @@ class NodeSettings:
     stall_timeout: float | None = None
     check_collectives: bool = False
     log_dir: str | None = None
+    metrics: tuple[str, int] | None = None  # the host and port to serve them on
     verbose: int = 0
 
     # These have no option.

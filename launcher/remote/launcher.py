@@ -123,6 +123,10 @@ class SshLauncher:
         own = dataclasses.replace(
             own, env=(*own.env_by_host.get(node.host.name, ()), *own.env), env_by_host={}
         )
+        if own.metrics and own.metrics[1]:
+            own = dataclasses.replace(
+                own, metrics=(own.metrics[0], own.metrics[1] + self._place_on_host(node))
+            )
         return NodeRequest(
             version=VERSION,
             mark=self._mark,
@@ -135,6 +139,13 @@ class SshLauncher:
             loopback_only=node.is_local and all(other.is_local for other in self._living),
             stdin=stdin,
             terminals=self._console.reaches_terminal,
+        )
+
+    def _place_on_host(self, node: RemoteNode) -> int:
+        """How many nodes are listed before it on the same machine."""
+        earlier = self._living[: self._living.index(node)]
+        return sum(
+            other.is_local if node.is_local else other.host.name == node.host.name for other in earlier
         )
 
     def _share_of_cores(self) -> dict[str, str]:

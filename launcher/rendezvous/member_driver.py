@@ -7,6 +7,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -38,6 +39,16 @@ Opener = Callable[[Node], tuple[Store, Node]]
 
 
 @dataclass
+class StoreTraffic:
+    """Of the node's statuses. Only the thread that sends them writes here."""
+
+    stored: int = 0
+    seconds: float = 0.0  # that those took
+    stored_at: float = 0.0  # by time.monotonic()
+    errors: int = 0
+
+
+@dataclass
 class _Link:
     """To one instance of the job's keys."""
 
@@ -63,6 +74,7 @@ class MemberDriver:
         self._closed = threading.Event()
         self._in_touch = False
         self._link: _Link | None = None
+        self.traffic = StoreTraffic()
         self._sender = self._spawn(self._send)
 
     def perform(self, request: Send | Elect | Reconnect) -> None:
@@ -131,6 +143,7 @@ class MemberDriver:
                 undo.pop_all()
                 return link
         except StoreUnavailable as error:
+            self.traffic.errors += 1
             self._post(StoreTrouble(str(error)))
             raise StoreUnavailable(str(error)) from None  # never "gone": the next try is a new connection
 
@@ -150,14 +163,18 @@ class MemberDriver:
         if isinstance(request, Elect):
             self._elect(link, request)
             return
+        traffic, began = self.traffic, time.monotonic()
         try:
             wire.send_status(link.store, request.leader, request.status)
         except StoreUnavailable as error:
+            traffic.errors += 1
             if error.reason == "gone":
                 raise
             self._in_touch = False
             self._tell(link, StoreTrouble(str(error)))
         else:
+            traffic.stored_at = time.monotonic()
+            traffic.stored, traffic.seconds = traffic.stored + 1, traffic.seconds + traffic.stored_at - began
             self._in_touch = True
             self._tell(link, StatusStored())
 

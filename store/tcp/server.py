@@ -12,6 +12,7 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from dlaunch.store import limits
 from dlaunch.store.connection import LONGEST_POLL, READ_BYTES, SEND_FLAGS, configure_socket
@@ -30,6 +31,13 @@ _ACCEPT_PAUSE = 0.1
 # When descriptors run out, a client that has had this long to prove the token makes room.
 _EVICTION_SECONDS = 1.0
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class ServerUsage(NamedTuple):
+    clients: int
+    keys: int
+    memory: int
+    memory_limit: int
 
 
 class _Client:
@@ -64,7 +72,7 @@ class StoreServer:
             keyspace.set(encode_key(key), value)
         self._machine = StateMachine(keyspace)
         self._keyspace, self._address_key = keyspace, address_key
-        self._token = token
+        self._token, self._memory_limit = token, memory_limit
         self._instance = os.urandom(protocol.NONCE_BYTES)
         self._clients: dict[int, _Client] = {}  # by descriptor
         self._unauthenticated: OrderedDict[_Client, float] = OrderedDict()  # with their times of arrival
@@ -91,6 +99,11 @@ class StoreServer:
         """Serve in a daemon thread."""
         self._thread = threading.Thread(target=self._serve, name="dlaunch-store", daemon=True)
         self._thread.start()
+
+    def usage(self) -> ServerUsage:
+        """From any thread."""
+        keyspace = self._keyspace
+        return ServerUsage(len(self._clients), len(keyspace.values), keyspace.memory_used, self._memory_limit)
 
     def wait(self) -> None:
         """Until it has stopped serving."""
