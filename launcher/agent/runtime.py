@@ -129,9 +129,7 @@ class NodeRuntime:
             return NodeReading(time.monotonic(), view, stable, traffic, self._store.usage)
 
         async def serve() -> None:
-            where = (
-                "" if port else f" of {self._node.host}"
-            )  # else all nodes say the same, and it is shown once
+            where = "" if port else f" of {self._node.host}"  # what all nodes say alike is shown once
             self.perform(events.Notice(f"the metrics{where} are at {server.url}"))
             await server.run()
 

@@ -18,7 +18,7 @@ from dlaunch.launcher.failure.views import RankView
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 5, 5, 5
-_UNLIMITED_WIDTH, _PIPE_WIDTH, _GAP = 10_000, 80, 2
+_UNLIMITED_WIDTH, _GAP = 10_000, 2
 _SLOW, _SLOW_SHOWN = "bold yellow", 3
 _STYLES = {"running": "green", "stopped": "red", "unresponsive": "red", "debugger": "yellow"}
 
@@ -56,7 +56,7 @@ def headline(job: Snapshot) -> str:
 
 
 def status(job: Snapshot, others: Sequence[Snapshot], width: int = _UNLIMITED_WIDTH) -> RenderableType:
-    return Group(*_status(job, others, _PIPE_WIDTH if width == _UNLIMITED_WIDTH else width))
+    return Group(*_status(job, others, width))
 
 
 def listing(jobs: Iterable[Snapshot]) -> Table:
@@ -104,7 +104,7 @@ def _ranks(job: Snapshot, width: int) -> Table:
     sizes = {
         name: max(map(cell_len, map(one_line, [name, *cells.values()]))) for name, cells in columns.items()
     }
-    for name in summary.expendable(columns):
+    for name in _expendable(columns):
         if sum(sizes[each] + _GAP for each in columns) - _GAP > width:
             del columns[name]
     styles = {rank.rank: _style(rank, job.is_live) for rank in job.ranks}
@@ -116,6 +116,14 @@ def _ranks(job: Snapshot, width: int) -> Table:
             *(_text(cells.get(number, ""), colours.get(name, "")) for name, cells in columns.items())
         )
     return table
+
+
+def _expendable(columns: summary.Columns) -> list[str]:
+    """The columns that make room in a narrow terminal for those of steps and GPUs, in this order."""
+    if not {"STEP", "GPU", "GPU MEM"} & set(columns):
+        return []
+    is_one_host = len(set(columns.get("HOST", {}).values())) == 1
+    return [name for name in ("PROGRESS", "PID", *["HOST"] * is_one_host, "CPU", "STEP") if name in columns]
 
 
 def _style(rank: RankView, is_live: bool) -> str:

@@ -189,6 +189,7 @@ def _job_as_json(job: Snapshot) -> dict[str, Any]:
         "store": job.store,
         "program": job.program,
         "attempts": job.attempt + 1 if job.nodes else None,
+        "restarts": max(job.attempt, 0) if job.nodes else None,
         "exit_code": job.exit_code,
         "verdict": job.verdict,
         "nodes": [dict(zip(("host", "answered", "activity", "ranks"), node, strict=True)) for node in nodes],

@@ -58,9 +58,8 @@ def _significant(number: float) -> str:
 
 
 def slow_rank(slow: SlowRank) -> str:
-    return f"rank {slow.rank} on {slow.host}, {slow.excess:.0%} more work" + (
-        slow.where and f": {slow.where}"
-    )
+    where = slow.where and f": {slow.where}"
+    return f"rank {slow.rank} on {slow.host}, {slow.excess:.0%} more work{where}"
 
 
 def rank_columns(job: Snapshot) -> Columns:
@@ -88,21 +87,6 @@ def rank_columns(job: Snapshot) -> Columns:
         "PROGRESS": column(_progress) if any(rank.collectives for rank in ranks) else {},
     }
     return {name: cells for name, cells in columns.items() if cells}
-
-
-def expendable(columns: Columns) -> list[str]:
-    """The columns that make room for those of steps and GPUs, in the order in which they go."""
-    if not {"STEP", "GPU", "GPU MEM"} & set(columns):
-        return []
-    steps = set(columns.get("STEP", {}).values())
-    order = {
-        "PROGRESS": bool(steps),
-        "PID": True,
-        "STEP": len(steps) == 1,
-        "HOST": len(set(columns.get("HOST", {}).values())) == 1,
-    }
-    wanted = [*(name for name, may_go in order.items() if may_go), "CPU", "STEP", "PROGRESS", "MEMORY"]
-    return [name for name in dict.fromkeys(wanted) if name in columns]
 
 
 def state_of(rank: RankView) -> str:

@@ -94,6 +94,14 @@ def test_the_slow_rank_stands_out_at_any_size(browser, show, world_size, slow, w
     assert background == {"light": "rgb(246, 247, 249)", "dark": "rgb(17, 21, 27)"}[scheme]
 
 
+def test_a_long_pause_and_much_waiting_leave_the_rest_readable(browser, show):
+    intervals = [Interval(0, at, 1, 100, {"0": 0.85, "1": 0.45}) for at in range(30)]
+    intervals.append(Interval(0, 30, 20, 1, {"0": 1.0, "1": 0.0}))
+    show(replace(training(2, 1), histories=[History(intervals, [AttemptSummary(0, 0, 50)])]))
+    assert browser.each(".labels text")[:6] == ["0", "10 ms", "20 ms", "30 ms", "40 ms", "50 ms"]
+    assert len(set(browser.each('.cell[x="0.00%"]', "getComputedStyle(e).fill"))) == 2
+
+
 def test_users_text_stays_text_and_nothing_is_loaded(browser, show):
     job = training(2, 1, host=MARKUP, where=MARKUP, cause=MARKUP + "\x1b[2J\udcff", collective=MARKUP)
     show(replace(job, job_id=MARKUP, program=MARKUP, verdict=MARKUP, problem=MARKUP), width=360)

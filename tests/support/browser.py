@@ -2,14 +2,19 @@
 
 import contextlib
 import os
+from unittest import mock
 
 from support import needs
 
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ^NOTFOUND",
+    "--remote-debugging-pipe",  # so it opens no port
+    "--disable-dev-shm-usage",  # other tests look there for what a job has left
 )
+# The usual first page goes on loading and logging while a test runs.
+_BLANK_START = {"session": {"restore_on_startup": 4, "startup_urls": ["about:blank"]}}
 
 
 class Browser:
@@ -47,7 +52,9 @@ def chromium(profile):
     options.binary_location = needs.program("chromium")
     for flag in (*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)
+    options.add_experimental_option("prefs", _BLANK_START)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     # Given the driver's path, Selenium downloads nothing.
-    with webdriver.Chrome(options, webdriver.ChromeService(needs.program("chromedriver"))) as driver:
+    service = webdriver.ChromeService(needs.program("chromedriver"))
+    with mock.patch.dict(os.environ, no_proxy="*"), webdriver.Chrome(options, service) as driver:
         yield Browser(driver)

@@ -3,7 +3,6 @@ its size."""
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +14,8 @@ from dlaunch.launcher.control.summary import step_time
 
 _PLOT_HEIGHT, _AXIS_HEIGHT, _LABEL_HEIGHT = 180, 24, 14
 _MOST_ROWS, _COLUMNS, _MAP_HEIGHT, _TALLEST_ROW = 64, 60, 448, 28
-_SHADE_LIMITS = (0.05, 0.1, 0.2, 0.4)
+_SHADES, _SHADE_WIDTHS = 5, (0.05, 0.1, 0.2)
+_OFF_THE_SCALE = 4  # times a usual step, so that one long pause does not flatten the rest
 _MOST_TICKS = 4
 _TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
@@ -26,7 +26,8 @@ def step_times(timeline: Timeline) -> str:
     stepping = [interval for interval in timeline.pace if interval.steps > 0]
     if not stepping or timeline.seconds <= 0:
         return ""
-    longest = max(interval.seconds / interval.steps for interval in stepping)
+    times = [interval.seconds / interval.steps for interval in stepping]
+    longest = min(max(times), _OFF_THE_SCALE * _upper(times))
     tick = _round_up(max(longest, 1e-6) / _MOST_TICKS)
     ticks = int(longest / tick) + 1
     across, up = 100 / timeline.seconds, _PLOT_HEIGHT / (ticks * tick)
@@ -40,7 +41,7 @@ def step_times(timeline: Timeline) -> str:
         points = []
         for each in (interval for interval in run if interval.steps > 0):
             x, width, seconds = each.began * across, each.seconds * across, each.seconds / each.steps
-            y = _PLOT_HEIGHT - seconds * up
+            y = max(_PLOT_HEIGHT - seconds * up, -_PLOT_HEIGHT)
             points += [f"{x:.2f},{y:.1f}", f"{x + width:.2f},{y:.1f}"]
             tip = f"at {formatting.duration(each.began)}: {formatting.count(each.steps, 'step')}"
             tips.append(_box("tip", x, width, 0, _PLOT_HEIGHT, f"{tip} of {step_time(seconds)}"))
@@ -63,17 +64,19 @@ def heat_map(timeline: Timeline, slow: Collection[int]) -> str:
     rows = [ranks[first : first + share] for first in range(0, len(ranks), share)]
     height = min(_TALLEST_ROW, _MAP_HEIGHT // len(rows))
     gap = int(height >= _LABEL_HEIGHT)
+    upper = _upper([part for row in waiting.values() for part in row.values()])
+    band = next((width for width in _SHADE_WIDTHS if upper < _SHADES * width), _SHADE_WIDTHS[-1])
     parts = [f'<rect class="unknown" width="100%" height="{height * len(rows)}"/>']
     for place, row in enumerate(rows):
         for column in range(_COLUMNS):
             if known := [(waiting[rank][column], rank) for rank in row if column in waiting[rank]]:
                 least, rank = min(known)
                 at = formatting.duration(column * timeline.seconds / _COLUMNS)
-                shade = f"cell shade{bisect.bisect_right(_SHADE_LIMITS, least)}"
+                shade = f"cell shade{min(int(least / band), _SHADES - 1)}"
                 x, tip = 100 * column / _COLUMNS, f"rank {rank} at {at}: waits {least:.0%}"
                 parts.append(_box(shade, x, 100 / _COLUMNS, place * height, height - gap, tip))
     chart = _chart("Heat map of ranks", timeline, height * len(rows), _row_labels(rows, height, slow), parts)
-    bounds = [f"{limit:.0%}" for limit in _SHADE_LIMITS]
+    bounds = [f"{shade * band:.0%}" for shade in range(1, _SHADES)]
     words = [f"under {bounds[0]}", *(f"to {bound}" for bound in bounds[1:]), "more"]
     keys = [f'<i class="shade{shade}"></i> {word}' for shade, word in enumerate(words)]
     keys += [f"A row shows the least of {share} ranks."] if share > 1 else []
@@ -104,10 +107,8 @@ def _chart(name: str, timeline: Timeline, height: int, labels: Iterable[str], pa
 def _restarts(timeline: Timeline, height: int) -> Iterator[str]:
     for each in timeline.attempts[:-1]:
         if each.ended is not None:
-            x, tone = (
-                f"{100 * each.ended / timeline.seconds:.2f}%",
-                "skip" if is_planned(each.kind) else "fail",
-            )
+            x = f"{100 * each.ended / timeline.seconds:.2f}%"
+            tone = "skip" if is_planned(each.kind) else "fail"
             tip = f"<title>attempt {each.attempt + 1} ends</title>"
             yield f'<line class="restart {tone}" x1="{x}" x2="{x}" y1="-4" y2="{height}">{tip}</line>'
 
@@ -124,6 +125,11 @@ def _time_axis(seconds: float, top: int) -> Iterator[str]:
         x, text = 100 * number * tick / seconds, f"{number * tick / unit:g}{letter}"
         anchor = "start" if x == 0 else "end" if x > 97 else "middle"
         yield f'<text x="{x:.2f}%" y="{top + _LABEL_HEIGHT}" text-anchor="{anchor}">{text}</text>'
+
+
+def _upper(values: list[float]) -> float:
+    """The 90th percentile."""
+    return sorted(values)[len(values) * 9 // 10]
 
 
 def _round_up(number: float) -> float:

@@ -45,7 +45,7 @@ def _body(job: Snapshot) -> Iterator[str]:
         yield _section("Attempts", "", _attempts(job, timeline))
     if job.notes:
         notes = (_details(f"{formatting.duration(age)} ago: {text}") for age, text in reversed(job.notes))
-        yield _section("Failures and stalls", "", *notes)
+        yield _section("Reports", "", *notes)
     if columns := summary.rank_columns(job):
         if "STEP" in columns:
             columns.pop("PROGRESS", None)
