@@ -39,7 +39,7 @@ class Rank:
         self.number, self._host, self.log, self._oom, self._post = number, host, log, oom, post
         self.streams: list[RankStream] = []  # stdout, stderr
         self.monitor: RankMonitor | None = None  # of a Python rank
-        self.offers: Offers | None = None  # likewise
+        self.offers = Offers()
         self.pid = 0
         self.status: int | None = None  # an exit code, or minus a signal's number
         self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
@@ -61,11 +61,10 @@ class Rank:
         control, their_control = socket.socketpair()
         dumps, their_dumps = os.pipe()
         self.monitor = RankMonitor(control, dumps, self._reported, on_import)
-        self.offers = Offers()
         return {
             channel.CONTROL_FD: their_control.detach(),
             channel.STACK_FD: their_dumps,
-            channel.MEMORY_FD: self.offers.their_end,
+            channel.MEMORY_FD: self.offers.listen(),
         }
 
     def close(self) -> None:
@@ -74,8 +73,7 @@ class Rank:
             stream.close()
         if self.monitor:
             self.monitor.close()
-        if self.offers:
-            self.offers.close()
+        self.offers.close()
 
     # What becomes of it
 

@@ -44,7 +44,9 @@ async def _fresh_view(attempt: Attempt, rank: Rank, stacks: bool) -> RankView:
                 await rank.monitor.force_stack()
             stack = rank.monitor.stack if stacks and not rank.monitor.finished else []
         elif stacks:
-            stack = await in_thread(lambda: _stack_from_outside(rank.pid))
+            from dlaunch.launcher.agent import sampler
+
+            stack = await sampler.main_stack(rank) or await in_thread(lambda: _stack_from_outside(rank.pid))
     view = _view(attempt, rank)
     if rank.is_running and system.is_stopped(rank.pid):
         view = dataclasses.replace(view, state="stopped", collective="")

@@ -16,6 +16,7 @@ from dlaunch.collectives.device import nvidia
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.sampling import search
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store.errors import DlaunchError
 
@@ -38,7 +39,7 @@ class UsageMeter:
     async def added_to(self, views: Sequence[RankView], attempt: Attempt) -> list[RankView]:
         first = attempt.assignment.first_rank
         local = {view.pid: view.rank - first for view in views if view.pid and view.status is None}
-        before = await in_thread(lambda: _families(list(local)))
+        before = await in_thread(lambda: search.families(local))
         cpu, memory, gpus = await asyncio.gather(
             in_thread(lambda: _cpu_percents(before)),
             self._memory.latest(lambda: {pid: _memory(family) for pid, family in before.items()}),
@@ -78,18 +79,20 @@ class UsageMeter:
 
 
 class _Slow(Generic[T]):
-    """A measurement that may take long or hang. One runs at a time; meanwhile the last one stands in."""
+    """A measurement that may take long or hang. One runs at a time; if it is late, the last stands in."""
 
     def __init__(self) -> None:
         self._last: dict[int, T] = {}
         self._running: asyncio.Task[None] | None = None
-        self._due = 0.0
+        self._due = self._given_up = 0.0
 
     async def latest(self, measure: Callable[[], dict[int, T]]) -> dict[int, T]:
         if (self._running is None or self._running.done()) and time.monotonic() >= self._due:
             self._running = asyncio.ensure_future(self._measure(measure))
-            if (await asyncio.wait([self._running], timeout=_PATIENCE))[0]:
-                self._running.result()
+            self._given_up = time.monotonic() + _PATIENCE
+        if self._running and (left := self._given_up - time.monotonic()) > 0:
+            for done in (await asyncio.wait([self._running], timeout=left))[0]:
+                done.result()
         return self._last
 
     async def _measure(self, measure: Callable[[], dict[int, T]]) -> None:
@@ -101,26 +104,10 @@ class _Slow(Generic[T]):
         self._due = time.monotonic() + (cost * _REST if cost > _QUICK else 0)
 
 
-def _families(pids: Sequence[int]) -> Families:
-    """From one pass over the process table."""
-    children: dict[int, list[psutil.Process]] = {}
-    families = {}
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            children.setdefault(process.ppid(), []).append(process)
-            if pid in pids:
-                families[pid] = [process]
-    for family in families.values():
-        for member in family:
-            family.extend(children.pop(member.pid, ()))
-    return families
-
-
 def _cpu_percents(families: Families) -> dict[int, float]:
     began, before = time.monotonic(), {pid: _cpu_seconds(family) for pid, family in families.items()}
     time.sleep(_CPU_SAMPLE)
-    families = _families(list(families))
+    families = search.families(families)
     elapsed, after = time.monotonic() - began, {pid: _cpu_seconds(family) for pid, family in families.items()}
     return {pid: round(100 * max(0.0, used - before[pid]) / elapsed, 1) for pid, used in after.items()}
 

@@ -12,6 +12,7 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.cli import job_commands, options
 from dlaunch.launcher.control import display, flame_graph, profile, speedscope
 from dlaunch.launcher.control.lookup import ControlError, JobSelector, NoSuchJob, find
+from dlaunch.launcher.control.page import document
 from dlaunch.launcher.errors import RequestError
 
 _FORMATS = {".svg": flame_graph.render, ".json": speedscope.render}
@@ -63,7 +64,7 @@ def _profile(selector: JobSelector, *, ranks: list[int] | None, seconds: float, 
         raise RequestError(
             f"--output {output}: end its name in .svg for a flame graph, or .json for speedscope"
         )
-    _check_writable(output or "profile-JOB_ID.svg")
+    document.require_writable(output or "profile-JOB_ID.svg", "--output")
     found = find(selector)
     recording, was_interrupted = profile.Recording(found.job_id), False
     try:
@@ -76,7 +77,7 @@ def _profile(selector: JobSelector, *, ranks: list[int] | None, seconds: float, 
         if recording.cut_short:
             job_commands.say(f"{recording.cut_short} after {formatting.duration(recording.seconds)}")
         path = output or f"profile-{recording.job_id}.svg"
-        _write(path, render(recording))
+        document.write(render(recording), path, "--output")
         click.echo(display.one_line(f"wrote {path}: {recording.title}"))
     elif was_interrupted:
         job_commands.say("interrupted before the first samples; nothing is written")
@@ -86,22 +87,3 @@ def _profile(selector: JobSelector, *, ranks: list[int] | None, seconds: float, 
         raise ControlError(f"job {recording.job_id} gave no samples; nothing is written")
     if was_interrupted:
         raise SystemExit(128 + signal.SIGINT)
-
-
-def _check_writable(path: str) -> None:
-    """By trying, and leaving it as it was."""
-    is_new = not os.path.exists(path)
-    try:
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
-        if is_new:
-            os.unlink(os.path.realpath(path))
-    except OSError as error:
-        raise RequestError(f"cannot write {path}: {error.strerror}; choose another --output") from None
-
-
-def _write(path: str, text: str) -> None:
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise ControlError(f"cannot write {path}: {error.strerror}") from None

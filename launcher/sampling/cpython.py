@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import os
 import struct
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dlaunch.launcher.sampling.offers import Offer
@@ -19,8 +20,8 @@ RawStack = tuple[tuple[str, int, str], ...]  # file, line and function, the inne
 _DEEPEST, _MOST_THREADS, _TRIES = 2000, 64, 5
 _LONGEST_NAME, _LONGEST_TABLE, _CODES_KEPT = 1 << 12, 1 << 22, 1 << 12
 _PAGE = 4096
+_INIT_SHIM = "__init__"  # the "file" of a frame that 3.13 and later put beneath a constructor
 _FIRST_C_OWNER = 3  # from it on, a frame only marks an entry from C
-_word = struct.Struct("P").unpack_from
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,11 @@ _LAYOUTS = {
     (3, 12): _Layout((56, 0), struct.Struct("PP40xP6xB"), _CODE, 192, 40, 56),
     (3, 13): _Layout((72,), struct.Struct("PP40xP6xB"), _CODE, 200, 40, 56),
     (3, 14): _Layout((72,), struct.Struct("PP40xP10xB"), _CODE, 208, 40, 56),
+    (3, 15): _Layout((72,), struct.Struct("PP40xP10xB"), _CODE, 208, 40, 56),
 }
+VERSIONS = "CPython 3.10 to 3.15"
+# From the runtime to the main interpreter, and from that to its youngest thread. Later versions list these.
+_TO_THREADS = {(3, 10): (40, 8), (3, 11): (48, 16), (3, 12): (48, 72)}
 
 
 class _Changed(Exception):
@@ -57,26 +62,49 @@ class _Code:
     lines: list[int]
 
 
-def _layout(offer: Offer) -> _Layout | None:
-    return _LAYOUTS.get((offer.version >> 24, offer.version >> 16 & 0xFF))
+def _version(offer: Offer) -> tuple[int, int]:
+    return offer.version >> 24, offer.version >> 16 & 0xFF
 
 
 def can_read(offer: Offer) -> bool:
-    return _layout(offer) is not None
+    return _version(offer) in _LAYOUTS
+
+
+def is_there(offer: Offer) -> bool:
+    """Not once the process has ended, or runs another program."""
+    try:
+        return bool(_read(offer, offer.code_type, 1))
+    except _Changed:
+        return False
+
+
+def locate(offer: Offer, symbols: Mapping[bytes, int]) -> bool:
+    """Fills in what the process would have offered, from the addresses that its interpreter exports."""
+    try:
+        runtime, offer.code_type = symbols[b"_PyRuntime"], symbols[b"PyCode_Type"]
+        if b"Py_Version" in symbols:
+            offer.version = _pointer(offer, symbols[b"Py_Version"])
+        elif b"Py_NewRef" in symbols:
+            offer.version = 0x030A0000
+        # In a build without the GIL, objects have a longer header, and so the type's name lies elsewhere.
+        if not can_read(offer) or _read(offer, _pointer(offer, offer.code_type + 24), 5) != b"code\0":
+            return False
+        listed = _pointer(offer, runtime + 40) + 8, _pointer(offer, runtime + 72)
+        to_main, to_youngest = _TO_THREADS.get(_version(offer), listed)
+        state = _pointer(offer, _pointer(offer, runtime + to_main) + to_youngest)
+        for _ in range(_DEEPEST):
+            offer.thread_state, state = state, _pointer(offer, state + 8)
+            if not state:
+                return True
+    except (_Changed, KeyError):
+        pass
+    return False
 
 
 class StackReader:
     def __init__(self, offer: Offer) -> None:
-        layout = _layout(offer)
-        assert layout, "see can_read"
-        self._offer, self._layout = offer, layout
+        self._offer, self._layout = offer, _LAYOUTS[_version(offer)]
         self._codes: dict[tuple[int, ...], _Code] = {}
-
-    def is_there(self) -> bool:
-        try:
-            return bool(self._read(self._offer.code_type, 1))
-        except _Changed:
-            return False
 
     def main_thread(self) -> RawStack:
         """Empty once the process has ended, or runs another program."""
@@ -86,7 +114,7 @@ class StackReader:
         state = self._offer.thread_state  # the oldest, and each points to the next younger
         for _ in range(_MOST_THREADS):
             try:
-                if not (state := _word(self._read(state, 8))[0]):
+                if not (state := _pointer(self._offer, state)):
                     return
             except _Changed:
                 return
@@ -95,7 +123,8 @@ class StackReader:
     def _stack(self, thread_state: int) -> RawStack:
         for _ in range(_TRIES):
             try:
-                return tuple(self._place(*frame) for frame in self._frames(thread_state))
+                places = [self._place(*frame) for frame in self._frames(thread_state)]
+                return tuple(place for place in places if place[0] != _INIT_SHIM)
             except _Changed:
                 continue
         return ()
@@ -105,14 +134,14 @@ class StackReader:
         layout = self._layout
         frames: list[tuple[int, int]] = []
         for offset in layout.to_frame:
-            address = _word(self._read(address + offset, 8))[0]
+            address = _pointer(self._offer, address + offset)
         start, block = 0, b""
         for _ in range(_DEEPEST):
             if not address:
                 return frames
             if not start <= address <= start + len(block) - layout.frame.size:
                 start = address - address % _PAGE
-                block = self._read(start, address - start + layout.frame.size)
+                block = _read(self._offer, start, address - start + layout.frame.size)
             code, address, instruction, *owner = layout.frame.unpack_from(block, address - start)
             if not layout.instructions:
                 frames.append((address, 2 * instruction))
@@ -124,7 +153,7 @@ class StackReader:
 
     def _place(self, address: int, offset: int) -> tuple[str, int, str]:
         layout = self._layout
-        header = layout.code.unpack(self._read(address, layout.code.size))
+        header = layout.code.unpack(_read(self._offer, address, layout.code.size))
         kind, size, first_line, file, name, table = header
         if kind != self._offer.code_type or (layout.instructions and not -2 <= offset <= 2 * size):
             raise _Changed
@@ -137,30 +166,35 @@ class StackReader:
         return code.file, code.lines[bisect.bisect_right(code.ends, offset)], code.function
 
     def _bytes(self, address: int) -> bytes:
-        size = _word(self._read(address + 16, 8))[0]
+        size = _pointer(self._offer, address + 16)
         if size > _LONGEST_TABLE:
             raise _Changed
-        return self._read(address + 32, size)
+        return _read(self._offer, address + 32, size)
 
     def _text(self, address: int) -> str:
-        length, state = struct.unpack("16xP8xB", self._read(address, 33))
+        length, state = struct.unpack("16xP8xB", _read(self._offer, address, 33))
         width, is_compact, is_ascii = state >> 2 & 7, state & 32, state & 64
         if width not in (1, 2, 4):
             raise _Changed
         start = address + (self._layout.ascii_text if is_ascii and is_compact else self._layout.other_text)
         if not is_compact:  # a subclass of str keeps its characters elsewhere
-            start = _word(self._read(start, 8))[0]
-        data = self._read(start, min(length, _LONGEST_NAME) * width)
+            start = _pointer(self._offer, start)
+        data = _read(self._offer, start, min(length, _LONGEST_NAME) * width)
         return data.decode({1: "latin-1", 2: "utf-16", 4: "utf-32"}[width], "replace")
 
-    def _read(self, address: int, size: int) -> bytes:
-        try:
-            data = os.pread(self._offer.memory, size, address)
-        except (OSError, OverflowError):
-            raise _Changed from None
-        if len(data) < size:
-            raise _Changed
-        return data
+
+def _read(offer: Offer, address: int, size: int) -> bytes:
+    try:
+        data = os.pread(offer.memory, size, address)
+    except (OSError, OverflowError):
+        raise _Changed from None
+    if len(data) < size:
+        raise _Changed
+    return data
+
+
+def _pointer(offer: Offer, address: int) -> int:
+    return int.from_bytes(_read(offer, address, 8), sys.byteorder)
 
 
 def _runs(table: bytes, line: int) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,6 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from dlaunch.launcher.child import threads
 from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, Profile, WorkerStack
 from dlaunch.launcher.sampling.cpython import RawStack
@@ -14,20 +13,24 @@ from dlaunch.launcher.sampling.cpython import RawStack
 THREADS = -1  # the place of the rank's other threads. Its main thread has 0, and its children what follows.
 _OUTERMOST, _INNERMOST = 40, 120  # what is kept of a deeper stack
 _LONGEST_NAME = 300
+_IDLE = ("/threading.py", "/queue.py", "/concurrent/futures/thread.py")
+_HELPERS = ("/multiprocessing/resource_tracker.py", "/multiprocessing/forkserver.py")
 _SKIPPED = Frame("", 0, "...", is_library=True)
 
 
 def as_raw(stack: Sequence[Frame]) -> RawStack:
-    return tuple((frame.file, frame.line, frame.function.rpartition(".")[2]) for frame in reversed(stack))
+    return tuple((frame.file, frame.line, frame.function) for frame in reversed(stack))
 
 
 def own_part(stack: RawStack) -> RawStack:
-    """A forked child still has its parent's frames beneath its own."""
+    """A forked child still has its parent's frames beneath its own. Python's helpers have no part."""
     for depth, (file, _, function) in enumerate(stack):
         if function == "_bootstrap" and file.endswith(
             ("/multiprocessing/process.py", "/multiprocess/process.py")
         ):
             return stack[:depth]
+        if function == "main" and file.endswith(_HELPERS):
+            return ()
     return stack
 
 
@@ -77,8 +80,12 @@ class Tally:
     def add(self, place: int, stack: RawStack, count: int = 1) -> None:
         if place > 0:
             stack = own_part(stack)
-        if stack and (place != THREADS or threads.activity(stack[0][0]) != "idle"):
+        if stack and (place != THREADS or not stack[0][0].endswith(_IDLE)):
             self._counts[place][stack] += count
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._counts
 
     def profiles(self, most_stacks: int) -> list[Profile]:
         """The main thread's comes first, even if it is empty."""

@@ -53,7 +53,7 @@ def preformatted(text: str) -> str:
     return f"<pre>{html.escape(harmless(text))}</pre>"
 
 
-def require_writable(path: str) -> None:
+def require_writable(path: str, option: str = "--html") -> None:
     """Refuse a path before the work starts. A file that is there is left as it is."""
     try:
         if not os.path.exists(path):
@@ -62,16 +62,18 @@ def require_writable(path: str) -> None:
         elif os.path.isfile(path) or os.path.isdir(path):  # opening a pipe would end its reader
             open(path, "a").close()
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise _unwritable(option, path, error) from None
 
 
-def write(page: str, path: str) -> None:
+def write(page: str, path: str, option: str = "--html") -> None:
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise _unwritable(option, path, error) from None
 
 
-def _unwritable(path: str, error: OSError) -> RequestError:
-    return RequestError(f"--html: cannot write {path!r}: {error.strerror}; name a file in a writable folder")
+def _unwritable(option: str, path: str, error: OSError) -> RequestError:
+    return RequestError(
+        f"{option}: cannot write {path!r}: {error.strerror}; name a file in a writable folder"
+    )
