@@ -71,6 +71,7 @@ class Attempt:
             self._config = dataclasses.replace(services.config, master_address="")
         self.tasks = tasks  # they last until all nodes' ranks have ended
         self.assignment, self.host = assignment, services.host
+        self.steps = services.steps
         self.ranks: dict[int, Rank] = {}
         self.began = asyncio.get_running_loop().time()
         self.held_up = self.began  # when dlaunch itself last kept the ranks from running
@@ -169,6 +170,7 @@ class Attempt:
         env |= rank_env.rank_environment(config, assignment, self._facts, local_rank)
         env |= self._torch.variables(number, services.env)
         fds[STATE_FD] = services.commits.attach(number)
+        fds |= services.steps.attach(number)
         if config.error_files:
             with contextlib.suppress(OSError):  # torch then logs the exception, and the verdict has it anyway
                 env["TORCHELASTIC_ERROR_FILE"] = self._error_file(rank)

@@ -25,7 +25,7 @@ BOOT = os.path.join(os.path.dirname(child.__file__), "boot.py")
 FIRST_FORK_SERVER_TAG = -1  # later ones count down
 # They differ between ranks or attempts.
 RANK_VARIABLES = [*rank_env.IDENTITY, *network.VARIABLES]
-_FDS_PER_RANK = 10
+_FDS_PER_RANK = 11
 _FDS_SPARE = 64
 _SEND_PATIENCE = 60
 _EXIT_PATIENCE = 10.0  # the guardian gives up on a process after 5 s

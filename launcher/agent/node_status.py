@@ -17,6 +17,7 @@ from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.interface import RestartRequested, StopRequested
 from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.outcome import stopped_by
 from dlaunch.launcher.failure.views import NodeView, RankView
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
 _MOST_PROFILES = 4
+_MOST_HISTORIES = 32  # nodes that send theirs through the store; a larger job's are in its record
 
 
 class NodeStatus:
@@ -39,11 +41,12 @@ class NodeStatus:
         self,
         config: JobConfig,
         node: Node,
+        steps: StepMonitor,
         post: Callable[[StopRequested | RestartRequested], None],
         publish: events.Subscriber,
     ) -> None:
         self._node, self._post, self._publish = node, post, publish
-        self._config = config
+        self._config, self._steps = config, steps
         self._verifier = queries.RequestVerifier(config.store.control_key)
         self._waits_for = ""
         self._profiles = 0  # that are being taken
@@ -63,7 +66,7 @@ class NodeStatus:
         delay = _FIRST_SAMPLE if soon_again else _SAMPLE_PERIOD
         self._next_sample = asyncio.get_running_loop().call_later(delay, self.sample)
         output = {str(rank.number): rank.recent_output() for rank in self.ranks()}
-        self._publish(events.Sampled(self._view(), output))
+        self._publish(events.Sampled(self._with_history(self._view()), output))
 
     async def answer_queries(self, store: Store) -> None:
         """Until the store is closed or lost."""
@@ -121,8 +124,14 @@ class NodeStatus:
             return await self._with_stacks(self.attempt)
         elif attempt := self.attempt:
             views = await rank_status.fresh_views(attempt, stacks=False)
-            return self._view(await self._meter.added_to(views, attempt) if query.kind == "status" else views)
+            if query.kind != "status":
+                return self._view(views)
+            view = self._view(await self._meter.added_to(views, attempt))
+            return self._with_history(view) if attempt.assignment.nnodes <= _MOST_HISTORIES else view
         return self._view()
+
+    def _with_history(self, view: NodeView) -> NodeView:
+        return dataclasses.replace(view, history=self._steps.history())
 
     @functools.cached_property
     def _meter(self) -> UsageMeter:
@@ -174,4 +183,6 @@ class NodeStatus:
             return NodeView(node.id, node.host, -1, waiting or "starting")
         activity = waiting or ("stopping" if attempt.is_stopping else "running")
         ranks = rank_status.known_views(attempt) if ranks is None else ranks
-        return NodeView(node.id, node.host, attempt.assignment.attempt, activity, ranks)
+        return NodeView(
+            node.id, node.host, attempt.assignment.attempt, activity, ranks, progress=self._steps.progress()
+        )

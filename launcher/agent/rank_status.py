@@ -60,7 +60,7 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
     collective, since = _call_of(attempt, rank)
     state: State = "finishing" if collective == FINALIZE else "waiting" if collective else "running"
     state = "exited" if rank.status is not None else monitor.state() if monitor else state
-    return RankView(
+    view = RankView(
         rank.number,
         attempt.host,
         rank.pid or None,
@@ -72,6 +72,7 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
         idle=now - max(attempt.held_up, monitor.advanced if monitor else 0),
         has_left=state == "exited" or collective == FINALIZE or bool(monitor and monitor.has_retired),
     )
+    return attempt.steps.with_steps(view, attempt.held_up)
 
 
 def _call_of(attempt: Attempt, rank: Rank) -> tuple[str, float]:

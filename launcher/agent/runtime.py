@@ -29,6 +29,7 @@ from dlaunch.launcher.agent.signals import STOP_SIGNALS, Signals
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.stall_monitor import StallMonitor
 from dlaunch.launcher.agent.step_monitor import StepMonitor
+from dlaunch.launcher.agent.step_timeout import NEVER_GUARDED
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
 from dlaunch.launcher.child import system
@@ -92,9 +93,13 @@ class NodeRuntime:
         metrics = self._serve_metrics(*config.metrics) if config.metrics else None
         self._recorder = Recorder.of_node(config, node, handover.launch_id) if config.record else None
         self._steps = StepMonitor()
-        self._status = NodeStatus(config, node, self._inbox.post, self.perform)
+        self._status = NodeStatus(config, node, self._steps, self._inbox.post, self.perform)
         self._events = events.EventStream(
-            (reporter or StatusReporter)(self._console), self._recorder, metrics, self._status.on_event
+            (reporter or StatusReporter)(self._console),
+            self._recorder,
+            metrics,
+            self._status.on_event,
+            self._steps.on_event,
         )
         self._store = StoreHost(config.store, config.job_id, handover.listener)
         self._spawner = Spawner(
@@ -149,7 +154,9 @@ class NodeRuntime:
         for tasks in (self._watch_tasks, self._attempt_tasks):
             tasks.cancel()
         self._spawner.close()
-        outcome = await self._save_commits(outcome)
+        outcome = self._steps.conclude(await self._save_commits(outcome))
+        if config.step_timeout and not (outcome.progress or outcome.cause):
+            self.perform(events.Notice(NEVER_GUARDED))
         outcome = self._recorder.with_hint(outcome) if self._recorder else outcome
         self._status.sample()
         self.perform(events.JobEnded(config.job_id, outcome))
@@ -198,6 +205,8 @@ class NodeRuntime:
             self._node = event.node
             self.perform(events.StoreLocated(self._store.url, self._store.server_id))
             self._node_tasks.start(self._status.answer_queries(self._store.job_store))
+        elif isinstance(event, Order):
+            self._steps.hear(event.steps)
         elif isinstance(event, RankStarted) and self._attempt.has_started_all:
             self._status.sample(soon_again=True)
         return event
@@ -211,7 +220,9 @@ class NodeRuntime:
 
     def _perform(self, action: io.Action) -> None:
         match action:
-            case Send() | Elect() | Reconnect():
+            case Send(leader, status):
+                self._driver.perform(Send(leader, dataclasses.replace(status, steps=self._steps.news())))
+            case Elect() | Reconnect():
                 self._driver.perform(action)
             case RunPreflight():
                 self._attempt_tasks.start(self._preflight.run(self._node))

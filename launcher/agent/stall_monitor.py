@@ -1,7 +1,7 @@
 """Watches an attempt for stalls.
 
-Every node follows its own ranks. One that sees a rank wait too long asks all nodes, so a job that runs
-well sends nothing for this.
+Every node follows its own ranks. One that sees a rank wait too long, or no step finish, asks all nodes,
+so a job that runs well sends nothing for this.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.departure_monitor import DepartureMonitor
 from dlaunch.launcher.agent.interface import AttemptFault
+from dlaunch.launcher.agent.step_timeout import StepTimeout
 from dlaunch.launcher.failure import stalls, verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
@@ -34,7 +35,10 @@ class StallMonitor:
         self._control_key = config.store.control_key
         self._warn, self._timeout = config.stall_warn, config.stall_timeout
         self._threshold = min(self._warn, self._timeout or self._warn)
-        self._period = min(max(self._threshold / 8, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        self._steps = StepTimeout(config.step_timeout, attempt, services.publish)
+        self._shortest = min(self._threshold, self._steps.seconds)
+        self._period = min(max(self._shortest / 8, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+        self._longest_pause = self._period + min(_LONGEST_PERIOD, self._steps.seconds / 2)
         self._loop = asyncio.get_running_loop()
         self._forced: dict[int, float] = {}
 
@@ -44,13 +48,14 @@ class StallMonitor:
         while True:
             before = self._loop.time()
             await asyncio.sleep(self._period)
-            was_suspended = self._loop.time() - before > self._period + _LONGEST_PERIOD
+            was_suspended = self._loop.time() - before > self._longest_pause
             # While nobody reads our output, a rank that writes blocks on its pipe.
             if was_suspended or any(map(self._console.is_congested, (STDOUT, STDERR))):
                 attempt.held_up = self._loop.time()
             attempt.oom.refresh()
             await self._probe()
-            if stalls.stalled_for(rank_status.known_views(attempt)) >= self._threshold:
+            self._steps.watch(own := rank_status.known_views(attempt))
+            if stalls.stalled_for(own) >= self._threshold or self._steps.symptom(own):
                 with contextlib.suppress(StoreError):  # the rendezvous judges the store
                     if failure := await in_thread(self._investigate):
                         log = attempt.log_path(failure.rank or 0)
@@ -73,12 +78,15 @@ class StallMonitor:
     def _investigate(self) -> Failure | None:
         store = self._store.prefixed(f"{self._attempt.assignment.key_prefix}/stalls")
         # Many nodes suspect the same stall. The first in each stretch of time asks for all.
-        stretch = int((self._loop.time() - self._attempt.began) / max(self._period, self._threshold / 10))
+        stretch = int((self._loop.time() - self._attempt.began) / max(self._period, self._shortest / 10))
         state = wire.read_state(self._store) if store.add(f"asked/{stretch}", 1) == 1 else None
         if state is None or state.attempt != self._attempt.assignment.attempt:
             return None
         node_ids = [slot.id for slot in state.slots]
         ranks = self._ask(node_ids, Query("progress"))
+        if self._steps.symptom(ranks):
+            ranks = self._ask(node_ids, Query("stacks"))
+            return stalls.explain(ranks, symptom) if (symptom := self._steps.symptom(ranks)) else None
         stalled = stalls.stalled_for(ranks)
         fatal = self._timeout is not None and stalled >= self._timeout
         episode = f"reported/{sum(rank.collectives for rank in ranks)}"

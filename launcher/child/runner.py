@@ -17,6 +17,7 @@ from . import (
     exceptions,
     jax_cluster,
     main_module,
+    optimizer_steps,
     origins,
     slurm,
     threads,
@@ -90,6 +91,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
 
         ImportWatch(rules, learned, report)
     counter.connect(report)
+    optimizer_steps.count_on_import()
     jax_cluster.announce_on_import()
     children.keep_from_mpi()
     torch_checks.install_on_import()

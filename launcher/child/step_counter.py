@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
 from time import monotonic
 
 from . import step_page
-from .step_page import FINISHED, FIRST_AT, IS_OVER, LAST_AT, RESUMED, SOURCE, SOURCES, UNKNOWN
+from .step_page import DUE_SINCE, FINISHED, FIRST_AT, LAST_AT, RESUMED, REVISION, SOURCE, SOURCES, UNKNOWN
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,13 +36,16 @@ class StepCounter:
         self.source = ""
         self.step = 0  # how many are finished
         self._resumed = 0
+        self._is_connected = False
         self._listeners: list[StepListener] = []
         self._report: Callable[[Message], None] = lambda _: None
         self._next_batch = 0.0
 
     def connect(self, report: Callable[[Message], None] = lambda _: None) -> None:
-        self.page, self._report = step_page.claim(), report
+        """Behind a shell script no runner does this, and the first step does."""
+        self.page, self._report, self._is_connected = step_page.claim(), report, True
         os.register_at_fork(after_in_child=self._disconnect)
+        atexit.register(self._expect_no_more)
 
     def subscribe(self, listener: StepListener) -> None:
         self._listeners = [*self._listeners, listener]
@@ -51,10 +56,14 @@ class StepCounter:
 
     def begin(self, source: str, resumed: int = UNKNOWN) -> None:
         """From now on `source` counts, from the number of steps that were finished before."""
+        if not self._is_connected:
+            self.connect()
         page = self.page
         self.source, self.step = source, max(resumed, 0)
         self._resumed = self.step
-        page[FINISHED], page[RESUMED], page[SOURCE] = 0, resumed, SOURCES.index(source)
+        page[FINISHED] = page[DUE_SINCE] = page[step_page.WEIGHTS] = page[step_page.HAS_DRIFTED] = 0
+        page[REVISION] = page[REVISION] + 1 if page[SOURCE] == SOURCES.index(source) else 0
+        page[RESUMED], page[SOURCE] = resumed, SOURCES.index(source)
 
     def finished(self, source: str, steps: int = 1, at: float = 0.0) -> None:
         """So many more steps have finished: now, or the first of them at the given time."""
@@ -64,7 +73,7 @@ class StepCounter:
         if self.step == self._resumed:
             page[FIRST_AT] = at or now
         self.step = step = self.step + steps
-        page[LAST_AT], page[IS_OVER], page[FINISHED] = now, False, step - self._resumed
+        page[LAST_AT], page[DUE_SINCE], page[FINISHED] = now, now, step - self._resumed
         figures: Message = {}
         is_due = now >= self._next_batch
         for listener in self._listeners:
@@ -79,14 +88,14 @@ class StepCounter:
         if is_due:
             self._next_batch = now + _BATCH_PERIOD
 
-    def loop_is_over(self, is_over: bool = True) -> None:
-        """No step is due until the next loop begins, which starts the wait for one anew."""
-        if self.page[IS_OVER] != is_over:
-            self.page[IS_OVER] = 1 if is_over else 0
+    def _expect_no_more(self) -> None:
+        self.page[DUE_SINCE] = 0
 
     def _disconnect(self) -> None:
         """The steps of a child that the rank forks are not the rank's."""
         self.page, self._listeners = step_page.private(), []
 
 
-counter = StepCounter()
+# The runner loads this folder under a name of its own, and dlaunch.State under the true one.
+_first_copy = sys.modules.setdefault("_dlaunch_step_counter", sys.modules[__name__])
+counter: StepCounter = getattr(_first_copy, "counter", None) or StepCounter()

@@ -20,14 +20,14 @@ SOURCES = ("", "collectives", "optimizer", "state")  # a later one takes over fr
 (
     MARK,
     SOURCE,  # an index into SOURCES
+    REVISION,  # rises whenever the count begins anew
     RESUMED,  # how many steps were finished before this process's first, or UNKNOWN
     FINISHED,  # by this process
     FIRST_AT,  # when the first of them finished
     LAST_AT,
-    IS_OVER,  # the loop is known to have ended
+    DUE_SINCE,  # from when the next step is awaited, or 0
     WEIGHTS,  # a digest of some of them before the first step, or 0
-    UPDATES,  # the optimizer's own count when it was last found not to rise with the steps
-    LEAD,  # by how much the steps are ahead of that count
+    HAS_DRIFTED,  # the optimizer's own count has not risen with every step
 ) = range(FIELDS := 10)
 UNKNOWN = -1
 _MARK = float.fromhex("0x1.d1a57e95p+40")

@@ -15,6 +15,8 @@ import weakref
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from .uncompiled import never_compiled
+
 # By operator: the call's name, and the argument whose sizes all ranks share. Ranks may use different
 # operators of one name. All-to-alls have sizes for each pair, which are not compared.
 _OPERATORS = {
@@ -91,11 +93,9 @@ def _kernel(torch: Any, operator: str) -> Any:
 
 def _never_compiled(torch: Any, function: Any) -> Any:
     """After a graph break, `torch.compile` would trace it as a part of the script."""
-    frames = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):
+    if not hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy"):
         return torch._disable_dynamo(function)  # which takes seconds to import the compiler
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    never_compiled(torch, function)
     return function
 
 

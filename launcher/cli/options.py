@@ -174,6 +174,7 @@ def run_options() -> list[click.Parameter]:
         duration("--grace", "25s", "From TERM to KILL when the job is told to stop.", DURATION),
         duration("--stall-warn", "5m", "Report when no collective has advanced for this long."),
         duration("--stall-timeout", None, "End the attempt when none has for this long.  [default: off]"),
+        duration("--step-timeout", None, "End the attempt this long after its last step.  [default: off]"),
         option(
             "--check-collectives",
             is_flag=True,

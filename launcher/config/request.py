@@ -19,6 +19,7 @@ class NodeSettings:
     node_rank: int | None = None
     stall_warn: float = 300.0
     stall_timeout: float | None = None
+    step_timeout: float | None = None
     check_collectives: bool = False
     log_dir: str | None = None
     metrics: tuple[str, int] | None = None  # the host and port to serve them on

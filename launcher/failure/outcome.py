@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.steps.figures import JobProgress
 
 Kind = Literal[
     "exception", "exit", "signal", "oom", "stall", "node-lost", "store-lost", "startup", "stopped", "internal"
@@ -60,6 +61,7 @@ class Outcome:
     whole_job: bool = False  # otherwise it tells why one node left, and the job may go on
     cut_short: str = ""  # ranks that were still at work when the grace ended, as ranges
     cancelled_restarts: int = 0  # that were left, but cannot mend the cause
+    progress: JobProgress | None = None  # of a job that has ended, if it counted steps
 
     @property
     def exit_code(self) -> int:

@@ -16,7 +16,7 @@ _OPENING = re.compile(rb'\s*\{.*"ok"\s*:', re.DOTALL)
 
 
 def content(job_id: str | None, outcome: Outcome) -> dict[str, Any]:
-    cause = outcome.cause
+    cause, progress = outcome.cause, outcome.progress
     fields = ("kind", "rank", "host", "message", "detail", "hint", "log")
     return {
         "version": VERSION,
@@ -27,6 +27,13 @@ def content(job_id: str | None, outcome: Outcome) -> dict[str, Any]:
         "cause": cause and {name: getattr(cause, name) for name in fields},
         "victims": outcome.victims,
         "cut_short": outcome.cut_short,
+        "steps": progress and progress.steps,
+        "step_source": progress and progress.source,
+        "rate": progress and round(progress.rate, 6),
+        "restarts": max(outcome.attempts - 1, 0),
+        "steps_redone": progress and progress.steps_redone,
+        "goodput": progress and progress.goodput,
+        "slow": [vars(each) for each in progress.slow] if progress else [],
     }
 
 

@@ -24,6 +24,11 @@ def stalled_for(ranks: Sequence[RankView]) -> float:
     return min(max(rank.waited for rank in ranks), min(rank.idle for rank in ranks))
 
 
+def stepless_for(ranks: Sequence[RankView]) -> float:
+    """How long no rank has finished a step, while some rank's next is due."""
+    return min(rank.since_step for rank in ranks) if any(rank.is_step_due for rank in ranks) else 0.0
+
+
 def groups(ranks: Sequence[RankView]) -> list[list[RankView]]:
     """Ranks in the same state at the same place, the oddest group first."""
     alike: dict[object, list[RankView]] = {}
@@ -46,12 +51,12 @@ def grouped_stacks(ranks: Sequence[RankView], limit: int | None = None) -> list[
     return lines + workers.grouped_stacks(ranks, limit)
 
 
-def explain(ranks: Sequence[RankView]) -> Failure:
+def explain(ranks: Sequence[RankView], symptom: str = "") -> Failure:
     odd, *others = groups(ranks)
     first = odd[0]
     waiters = [rank for group in others for rank in group if rank.collective]
-    message = f"no collective has advanced for {formatting.duration(stalled_for(ranks))}: "
-    message += f"{_names(odd)} {'is' if len(odd) == 1 else 'are'} {_doing(first)}{_where(first)}"
+    symptom = symptom or f"no collective has advanced for {formatting.duration(stalled_for(ranks))}"
+    message = f"{symptom}: {_names(odd)} {'is' if len(odd) == 1 else 'are'} {_doing(first)}{_where(first)}"
     if waiters:
         verb = "waits" if len(waiters) == 1 else "wait"
         collectives = formatting.some(sorted({rank.collective for rank in waiters}), limit=3)

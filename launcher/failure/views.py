@@ -77,9 +77,15 @@ class RankView:
     has_left: bool = False  # it will make no more calls: it has exited, or only waits to
     wait: Wait | None = None  # only on request
     pace: RankPace | None = None  # once it has finished a step
+    since_step: float = 0.0  # since its last, or its start; without pauses that are not its fault
+    is_step_due: bool = False  # it has finished one, and the Python that did has not ended
     gpu_percent: float | None = None  # how busy its GPU is
     gpu_memory: int | None = None  # bytes
     workers: list[WorkerStack] = field(default_factory=list)  # with the stack
+
+    @property
+    def is_in_script(self) -> bool:
+        return self.state not in ("finishing", "exited")
 
 
 @dataclass(frozen=True)

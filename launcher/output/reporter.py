@@ -9,6 +9,7 @@ from dlaunch.launcher import events, formatting
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, Console
+from dlaunch.launcher.steps import ledger
 
 # Makes the subscriber that speaks for a launch. What it prints shares the console with the ranks' output.
 Reporter = Callable[[Console], events.Subscriber]
@@ -57,6 +58,8 @@ class StatusReporter:
             case events.JobEnded(job_id, outcome):
                 self._stop_waiting()
                 self._say_verdict(outcome, verdict.of_job(job_id, outcome, after_output=True))
+                if outcome.progress:
+                    self._console.say(f"job {job_id} ran {ledger.describe(outcome.progress)}")
 
     def _say_verdict(self, outcome: Outcome, text: str) -> None:
         """It is the same on every node, so a traceback that only another node has shown goes before it."""

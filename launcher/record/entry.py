@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from dlaunch.launcher import codec
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.steps import history
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.errors import StoreError
 
@@ -105,12 +106,19 @@ class Entry:
         return f"{self.store} {self.process.network}" if self.store_is_local else self.store
 
     def encode(self, limit: int) -> bytes:
-        """Over `limit` bytes, the oldest output and notes go first and the verdict last."""
-        entry, share = self, limit
+        """Over `limit` bytes, the oldest output and notes go first and the verdict last.
+
+        The history gets half of them at most.
+        """
+        past = self.view.history
+        while past and len(codec.dumps(past)) > limit // 2 and (past.intervals or past.attempts):
+            past = history.shrunk(past)
+        whole = dataclasses.replace(self, view=dataclasses.replace(self.view, history=past))
+        entry, share = whole, limit
         while len(data := codec.dumps(entry)) > limit and share > 64:
             share //= 2
             entry = dataclasses.replace(
-                self,
+                whole,
                 output={rank: _last(lines, share // len(self.output)) for rank, lines in self.output.items()},
                 notes=_newest(self.notes, share),
                 verdict=self.verdict[: share * 4],

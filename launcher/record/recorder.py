@@ -73,7 +73,9 @@ class Recorder:
             case events.Stalled(text):
                 self._note(text)
             case events.JobEnded(job_id, outcome):
-                self._change(exit_code=outcome.exit_code, verdict=verdict.of_job(job_id, outcome))
+                view = self._entry.view
+                view = dataclasses.replace(view, progress=outcome.progress or view.progress)
+                self._change(view=view, exit_code=outcome.exit_code, verdict=verdict.of_job(job_id, outcome))
 
     def with_hint(self, outcome: Outcome) -> Outcome:
         """Where no log file has the ranks' last output, the verdict points to the record."""

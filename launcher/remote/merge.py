@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 
 from dlaunch.launcher import codec, events
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.steps import history
+from dlaunch.launcher.steps.figures import JobProgress
 
 
 class EventMerger:
@@ -44,4 +46,9 @@ class EventMerger:
         ranks = [rank for each in current for rank in each.view.ranks]
         output = {rank: lines for each in current for rank, lines in each.output.items()}
         activity = current[0].view.activity if current else "starting"
-        return events.Sampled(NodeView(self._view_id, self._host, self.attempt, activity, ranks), output)
+        progress = max((each.view.progress for each in current), key=lambda p: p.steps, default=JobProgress())
+        past = history.combined([each.view.history for each in self._samples.values() if each.view.history])
+        view = NodeView(
+            self._view_id, self._host, self.attempt, activity, ranks, progress=progress, history=past
+        )
+        return events.Sampled(view, output)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus, Resume
+from dlaunch.launcher.steps.ledger import StepNews
 
 PROTOCOL = 2
 FAILURE_GRACE = 3.0  # for every rank; while one is at work, the agents wait up to the whole grace
@@ -94,6 +95,7 @@ class Status:
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
     preflight_round: list[int] = field(default_factory=list)  # the last that it completed
     preflight_failure: Failure | None = None  # in that round
+    steps: StepNews | None = field(default=None, repr=False, compare=False)  # added as it is sent
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class Order:
     preflight_round: list[int] = field(default_factory=list)  # to take part in: [epoch, number]
     commits: CommitOrder | None = None
     all_blocked: bool = False  # with a halt: no node has a rank at work
+    steps: StepNews | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

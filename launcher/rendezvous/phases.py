@@ -34,6 +34,7 @@ from dlaunch.launcher.rendezvous.preflight import PreflightRound
 from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.launcher.rendezvous.store_freeze import StoreFreeze
+from dlaunch.launcher.steps.ledger import StepTotals
 
 # Only connection errors so far: the rank that closed its sockets gets this long to say why.
 WAIT_FOR_CAUSE = 2.5
@@ -68,6 +69,7 @@ class Phases:
         self._commits = CommitTracker(config, state, self.roster, now)
         self._preflight = PreflightRound(config, state.epoch)
         self._freeze = StoreFreeze(config)
+        self._steps = StepTotals()
         self._gone: dict[str, Failure] = {}  # as their starter told
         # The state forgets these with each attempt, but a dead node's last status may arrive later still.
         self._given_up = set(state.lost)
@@ -97,6 +99,7 @@ class Phases:
         self.roster.hear(status, now)
         self._preflight.hear(status)
         self._freeze.hear(status, now)
+        self._steps.hear(status.steps, now)
         self.to_answer[node.id] = None
         for node_id, failure in status.gone.items():
             self.lose(node_id, now, self._gone.setdefault(node_id, failure))
@@ -279,6 +282,8 @@ class Phases:
     def finish(self, outcome: Outcome, now: float) -> None:
         self._commits.save_best()
         restarts_left = self._config.max_restarts - self.state.restarts
+        progress = self._steps.final(now, self.state.attempt, succeeded=outcome.cause is None)
+        outcome = dataclasses.replace(outcome, progress=progress)
         self.state.finish(root_cause.with_restarts_left(outcome, restarts_left))
         self._changed(now)
 
@@ -294,7 +299,7 @@ class Phases:
     def take_decision(self, now: float, *, on_trial: bool) -> Decision:
         gathering = self.state.phase == "gather" and not on_trial
         if not (gathering and self.state.attempt < 0 and now < self._first_answer) or self._preflight.is_open:
-            self._answer(self._join_status(now) if gathering and self.to_answer else "")
+            self._answer(self._join_status(now) if gathering and self.to_answer else "", now)
         decision, self.decision = self.decision, Decision()
         return decision
 
@@ -304,9 +309,9 @@ class Phases:
             return f"{status}\n{self.roster.advice()}".rstrip()
         return status
 
-    def _answer(self, join_status: str) -> None:
+    def _answer(self, join_status: str, now: float) -> None:
         state, due, self.to_answer = self.state, self.to_answer, {}
-        commits = self._commits.order()
+        commits, steps = self._commits.order(), self._steps.news(now)
         for node_id in filter(self.roster.__contains__, due):
             status = self.roster[node_id].status
             started = status.attempt == state.attempt
@@ -316,5 +321,6 @@ class Phases:
             if order.kind == "halt" and self._all_blocked:
                 order = dataclasses.replace(order, all_blocked=True)
             self.decision.orders.setdefault(
-                node_id, dataclasses.replace(order, commits=commits) if commits else order
+                node_id,
+                dataclasses.replace(order, commits=commits, steps=steps) if commits or steps else order,
             )

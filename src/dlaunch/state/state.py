@@ -15,6 +15,7 @@ from typing import Any, Literal
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.launcher_env import find_launcher
+from dlaunch.launcher.child.step_counter import counter
 from dlaunch.launcher.commits.client import CommitClient, StateError
 from dlaunch.state.batches import Batches, Start
 from dlaunch.state.commit_reader import CommitReader
@@ -85,7 +86,7 @@ class State(MutableMapping[str, Any]):
     def commit(self) -> None:
         """Commit now. All ranks call this. Within a step, it says that this step's work is done."""
         if self._running is not None:
-            self._step = self._running + 1
+            self._finish_step(self._running)
         self._commit()
 
     def __getitem__(self, key: str) -> Any:
@@ -138,13 +139,14 @@ class State(MutableMapping[str, Any]):
             self._finish_reading()
             self._contents.begin()
             self._has_begun = True
+            counter.begin("state", self._step)
         while (step := self._step) < count:
             self._running, self._committing, began = step, 0.0, time.perf_counter()
             try:
                 yield step
             finally:
                 self._running = None
-            self._step = step + 1
+            self._finish_step(step)
             self._estimate.add_time(time.perf_counter() - began - self._committing, steps=1)
             if not self._has_finished_a_step:
                 self._contents.check_replicated()
@@ -152,6 +154,11 @@ class State(MutableMapping[str, Any]):
             # A step that called `commit` may have done more afterwards.
             if self._step == count or self._committing or self._is_due():
                 self._commit()
+
+    def _finish_step(self, step: int) -> None:
+        if self._step == step:
+            self._step = step + 1
+            counter.finished("state")
 
     def _is_due(self) -> bool:
         return self._step % self._every == 0 if self._every else self._step >= self._due
