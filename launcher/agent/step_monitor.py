@@ -163,6 +163,7 @@ class StepMonitor:
 
     def history(self) -> History:
         self._read()
+        self._log.amend_attempt(self._attempt, age=round(self._clock() - self._attempt_began, 3))
         return self._log.history()
 
     def _begin_attempt(self, attempt: int) -> None:

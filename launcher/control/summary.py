@@ -42,6 +42,9 @@ def step_figures(job: Snapshot) -> list[Figure]:
             Figure("Steps a second", rate, f"{rate} steps/s"),
             Figure("Step time", each, f"{each} each"),
         ]
+    elif job.is_live and (waits := [rank.since_step for rank in job.ranks if rank.is_step_due]):
+        idle = formatting.duration(min(waits))
+        figures.append(Figure("No step for", idle, f"none for {idle}"))
     if redone := progress.steps_redone:
         figures.append(Figure("Steps redone", f"{redone:,}", f"{redone:,} redone"))
     if progress.goodput is not None:

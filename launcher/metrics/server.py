@@ -22,6 +22,7 @@ from dlaunch.store.address import join_host_port
 _MOST_CONNECTIONS = 16
 _PATIENCE = 30.0
 _ACCEPT_PAUSE = 0.005  # a flood of connections gets a small share of the agent's time
+_LAST_PORT = 65535
 _ANY_ADDRESS = ("", "::")
 
 
@@ -73,6 +74,8 @@ class MetricsServer(Collector):
 
 def _listen(host: str, port: int) -> socket.socket:
     problem = f"--metrics: {os.uname().nodename} cannot listen on {join_host_port(host, port)}"
+    if port > _LAST_PORT:
+        raise RequestError(f"{problem}: ports end at {_LAST_PORT}, and each node on a host takes the next")
     addresses = [""] if host in _ANY_ADDRESS else net.resolve(host)
     if not addresses:
         raise RequestError(f"{problem}: that name is unknown; give an address, or 0.0.0.0 for all")

@@ -47,6 +47,12 @@ class AttemptSummary:
     last_step: int = 0  # and now, or at its end
     kind: str = ""  # of the failure that ended it; "restart" if one was asked for
     cause: str = ""  # that failure's message
+    age: float = 0.0  # when the node last looked
+
+    @property
+    def until(self) -> float:
+        """Its end, or the last time at which it was seen to run."""
+        return self.began + self.age if self.ended is None else self.ended
 
 
 @dataclass(frozen=True)

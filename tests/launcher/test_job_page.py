@@ -48,6 +48,12 @@ def test_nodes_are_aligned_by_their_attempts_and_a_lost_nodes_past_is_kept():
     assert timeline.waiting(4) == {0: {1: 0.1, 3: 0.2}, 1: {3: 0.4}}
 
 
+def test_time_goes_on_while_no_step_finishes():
+    stale, fresh = (History([Interval(0, 2, 8, 100)], [AttemptSummary(0, 1, age=age)]) for age in (9, 59))
+    assert Timeline.of([stale, fresh]).seconds == 60
+    assert "<td>59s</td>" in job_page.as_html(replace(training(2, 1), histories=[stale, fresh]))
+
+
 @pytest.mark.parametrize(
     "interval",
     [

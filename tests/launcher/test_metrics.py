@@ -10,9 +10,11 @@ import pytest
 from dlaunch.launcher import events
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.commits.service import StableCommits
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.views import NodeView
 from dlaunch.launcher.metrics.collector import NodeMetrics, NodeReading
+from dlaunch.launcher.metrics.server import MetricsServer
 from dlaunch.launcher.rendezvous.member_driver import StoreTraffic
 from dlaunch.launcher.steps.figures import AttemptSummary, History, JobProgress
 from dlaunch.store.tcp.server import ServerUsage
@@ -92,6 +94,11 @@ def test_an_address_is_loopback_unless_it_says_otherwise():
 def test_a_bad_address_is_refused(text):
     with pytest.raises(click.BadParameter, match="expected a port"):
         parsed(text)
+
+
+def test_a_further_node_past_the_last_port_is_refused():
+    with pytest.raises(RequestError, match="ports end at 65535"):
+        MetricsServer("127.0.0.1", 65536, list)
 
 
 @pytest.mark.parametrize("words", [("check", "rules", RULES), ("test", "rules", "alerts-test.yml")])

@@ -58,6 +58,12 @@ def test_waiting_that_cannot_be_told_is_not_shown_as_none():
     assert lines[1] == "step 4,210, 7.25 steps/s, 138 ms each" and "host's time" in lines[3]
 
 
+def test_a_job_that_has_stopped_stepping_says_for_how_long():
+    job = training(2, 1, since_step=35.0, is_step_due=True)
+    node = replace(job.nodes[0], progress=replace(job.progress, rate=0.0))
+    assert shown(replace(job, nodes=[node]))[1] == "step 4,210, none for 35s, 12 redone, goodput 93%"
+
+
 def test_a_functions_name_stays_text():
     assert shown(training(2, 1, where="[red]f\x1b[2J\nx"))[2].endswith("[red]f?x")
 

@@ -36,7 +36,7 @@ def training(world_size, slow_rank, *, host="node", where="decode (data.py:14)",
             intervals.append(Interval(attempt, late + began, 10, steps, shares))
         attempts = [
             AttemptSummary(0, late + 2, late + 243, 0, 2300, "exception", cause),
-            AttemptSummary(1, late + 250, None, 2288, 4210),
+            AttemptSummary(1, late + 250, None, 2288, 4210, age=350),
         ]
         histories.append(History(intervals, attempts))
     job = Snapshot("3fa2c1", "running", "tcp://node0:29400", "train.py", is_live=True, elapsed=600.0)

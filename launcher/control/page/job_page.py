@@ -98,7 +98,7 @@ def _attempts(job: Snapshot, timeline: Timeline) -> str:
     rows = []
     for each in timeline.attempts:
         tone, ending = _ending(job, each)
-        lasted = formatting.duration((each.ended or timeline.seconds) - each.began)
+        lasted = formatting.duration(each.until - each.began)
         cells = [f'<span class="badge">{each.attempt + 1}</span>', formatting.duration(each.began), lasted]
         cells += [f"{each.first_step:,} to {each.last_step:,}"] if counts else []
         cause = f'<td class="cause"><b>{escaped(ending)}</b> {escaped(each.cause)}</td>'

@@ -68,11 +68,11 @@ def _shift(history: History, placed: dict[int, AttemptSummary], intervals: list[
     return _end(list(placed.values()), intervals) if history.attempts else 0.0
 
 
-def _knowledge(attempt: AttemptSummary) -> tuple[bool, bool, int]:
+def _knowledge(attempt: AttemptSummary) -> tuple[bool, bool, int, float]:
     """A node that was lost has not heard how the attempt ended."""
-    return bool(attempt.kind), attempt.ended is not None, attempt.last_step
+    return bool(attempt.kind), attempt.ended is not None, attempt.last_step, attempt.age
 
 
 def _end(attempts: Sequence[AttemptSummary], intervals: Sequence[Interval]) -> float:
-    ends = [each.ended or each.began for each in attempts]
+    ends = [each.until for each in attempts]
     return max([*ends, *(interval.began + interval.seconds for interval in intervals)], default=0.0)
