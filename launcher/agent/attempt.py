@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import linecache
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -83,6 +84,7 @@ class Attempt:
         self._stdin: TerminalRelay | None = None
         self._error_folder = ""
         self._closed = threading.Event()
+        linecache.clearcache()  # stacks quote the source, which may have been edited since the last attempt
 
     async def prepare(self, rank_ports: list[int]) -> None:
         services, assignment = self._services, self.assignment

@@ -26,7 +26,7 @@ _BUSIEST_SEARCH = 0.05
 _STACKS_PER_NODE = 4000
 _PATIENCE = 2.0  # a read waits for a process that is stuck in a page fault, as on a dead mount
 
-_NO_PYTHON = f"not sampled while it ran no {cpython.VERSIONS} on Linux"
+_NO_PYTHON = f"not sampled while it ran no {cpython.VERSIONS}, on Linux"
 _DENIED = (
     "not sampled: Python behind another program needs ptrace rights here; give dlaunch the script itself"
 )

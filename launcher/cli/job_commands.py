@@ -52,7 +52,9 @@ def status_command() -> click.Command:
 
 
 def stacks_command() -> click.Command:
-    return job_command("stacks", _stacks, "Print every rank's Python stack, the equal ones once.")
+    return job_command(
+        "stacks", _stacks, "Print every rank's and worker's Python stack, the equal ones once."
+    )
 
 
 def stop_command() -> click.Command:

@@ -18,6 +18,7 @@ _LEGEND = "Width is time, working or waiting. Orange is the script, blue is libr
 _STYLE = """
 svg { font: 12px system-ui, sans-serif }
 .box { cursor: pointer }
+.box text { pointer-events: none }
 .box rect { stroke: #fff }
 .box:hover rect { stroke: #111 }
 .group text { fill: #fff }

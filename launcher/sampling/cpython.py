@@ -45,7 +45,7 @@ _LAYOUTS = {
     (3, 14): _Layout((72,), struct.Struct("PP40xP10xB"), _CODE, 208, 40, 56),
     (3, 15): _Layout((72,), struct.Struct("PP40xP10xB"), _CODE, 208, 40, 56),
 }
-VERSIONS = "CPython 3.10 to 3.15"
+VERSIONS = "CPython 3.10 to 3.15 with the GIL"
 # From the runtime to the main interpreter, and from that to its youngest thread. Later versions list these.
 _TO_THREADS = {(3, 10): (40, 8), (3, 11): (48, 16), (3, 12): (48, 72)}
 

@@ -203,6 +203,8 @@ def test_the_job_is_one_record_and_is_found_where_it_was_started(site, shared_ho
         (host.name, True) for host in site.hosts
     ]
     assert "ranks 0-2 on node0, node1, node2" in command("stacks")
+    assert "ranks 1-2" in command("profile", "--ranks", "1-2", "--seconds", 0.2, "-o", home / "p.json")
+    assert "sleep.py" in (home / "p.json").read_text()
     assert "has ended" in command("stop")
     assert job.wait(30) == 143
     status = json.loads(command("status", status["job"]["job_id"], "--json"))
