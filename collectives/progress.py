@@ -6,6 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NOT_THE_SCRIPT = (
+    "dlaunch.",
+    "torch.",
+    "_dlaunch_child.",
+)  # the last is the runner, which wraps torch's calls
+
 
 class CollectiveProgress:
     """Plain attributes and no lock, since every collective writes them. The last thread to write wins."""
@@ -40,6 +46,6 @@ def snapshot() -> tuple[int, str | None]:
 def call_site() -> tuple[str, int]:
     """The file and line that called into dlaunch, or into torch. An asynchronous call's handle keeps it."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("dlaunch.", "torch.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -60,6 +60,13 @@ class Stalled:
 
 
 @dataclass(frozen=True)
+class Slowed:
+    """Why the job is slower than it could be."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
 
@@ -106,7 +113,7 @@ class JobEnded:
     outcome: Outcome
 
 
-Event = (StoreLocated | Waiting | Joined | AttemptStarted | AttemptFailed | Stalled) | (
+Event = (StoreLocated | Waiting | Joined | AttemptStarted | AttemptFailed | Stalled | Slowed) | (
     Notice | Message | Sampled | LoginsPending | NodesStarted | HostFailed | JobEnded
 )
 # It is called on the event loop, and must not block.

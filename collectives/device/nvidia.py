@@ -20,6 +20,9 @@ from dlaunch.collectives.device.vendor import (
     unique_match,
 )
 
+# NVML's reasons for slow clocks. Idling and the power cap are left out: a healthy GPU has those.
+THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "the power brake"}
+
 
 @contextlib.contextmanager
 def management(env: Mapping[str, str] = os.environ) -> Iterator[Any]:
@@ -58,6 +61,13 @@ def ask(nvml: Any, question: str, *arguments: object) -> Any:
         nvml.NVMLError_InvalidArgument,  # what a MIG instance says to a question for a whole GPU
     ):
         return None
+
+
+def throttle_reasons(nvml: Any, handle: object) -> int | None:
+    reasons: int | None = ask(nvml, "DeviceGetCurrentClocksEventReasons", handle)
+    if reasons is None:  # its name before driver 535
+        reasons = ask(nvml, "DeviceGetCurrentClocksThrottleReasons", handle)
+    return reasons
 
 
 class Nvidia(Vendor):

@@ -18,6 +18,7 @@ from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.interface import RestartRequested, StopRequested
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.step_monitor import StepMonitor
+from dlaunch.launcher.agent.work_monitor import WorkMonitor
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.outcome import stopped_by
 from dlaunch.launcher.failure.views import NodeView, RankView
@@ -52,6 +53,7 @@ class NodeStatus:
         self._profiles = 0  # that are being taken
         self._next_sample: asyncio.TimerHandle | None = None
         self.attempt: Attempt | None = None  # the latest
+        self.work: WorkMonitor | None = None
 
     def ranks(self) -> Collection[Rank]:
         return self.attempt.ranks.values() if self.attempt else ()
@@ -99,6 +101,8 @@ class NodeStatus:
             return dataclasses.replace(await self._answer(Query("progress")), refusal=queries.REFUSAL)
         if query.kind == "stall":
             self._publish(events.Stalled(query.text))
+        elif query.kind == "slow":
+            self._publish(events.Slowed(query.text))
         elif query.kind == "message":
             self._publish(events.Message(query.text))
         elif query.kind == "notice":
@@ -118,6 +122,9 @@ class NodeStatus:
             )
         elif self.attempt and query.kind == "profile":
             return await self._with_profiles(self.attempt, query)
+        elif self.attempt and self.work and query.kind == "work":
+            work = await self.work.summarise(self.attempt, *query.steps, named=query.ranks)
+            return NodeView(self._node.id, self._node.host, self.attempt.assignment.attempt, "", work=work)
         elif self.attempt and query.kind == "waits":
             return self._view(await rank_status.wait_views(self.attempt))
         elif self.attempt and query.kind == "stacks":

@@ -26,12 +26,14 @@ from dlaunch.launcher.agent.identity import describe_node
 from dlaunch.launcher.agent.node_status import NodeStatus
 from dlaunch.launcher.agent.preflight import Preflight
 from dlaunch.launcher.agent.signals import STOP_SIGNALS, Signals
+from dlaunch.launcher.agent.slow_monitor import SlowMonitor
 from dlaunch.launcher.agent.spawner import Spawner
 from dlaunch.launcher.agent.stall_monitor import StallMonitor
 from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.agent.step_timeout import NEVER_GUARDED
 from dlaunch.launcher.agent.store_host import StoreHost
 from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
+from dlaunch.launcher.agent.work_monitor import WorkMonitor
 from dlaunch.launcher.child import system
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
@@ -118,6 +120,8 @@ class NodeRuntime:
             self.perform,
             self._steps,
         )
+        self._status.work = self._work = WorkMonitor(self._services)
+        self._slow = SlowMonitor(self._services, self._work, self.perform)
         self._preflight = Preflight(self._services, self.perform)
         self._examiner: RankExaminer | None = None  # once the attempt halts
         self._ports = Ports(0)
@@ -284,6 +288,7 @@ class NodeRuntime:
             self._inbox.post(io.AttemptFault(failure))
             return
         self._inbox.post(io.AttemptPrepared())
+        attempt.tasks.start(self._slow.run(attempt))
         await StallMonitor(self._services, attempt).run()
 
     async def _watch_ports(self, attempt: Attempt) -> None:

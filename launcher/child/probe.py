@@ -62,7 +62,7 @@ class RankProbe:
         on_device |= bool(ours and count and ours.progress.on_device)
         handled = sys._current_exceptions().get(self._main)
         error = handled[1] if isinstance(handled, tuple) else handled
-        moved, frame = self._pulse.has_beaten(), sys._current_frames().get(self._main)
+        moved, frame = self._pulse.has_beaten(), threads.current_frames().get(self._main)
         stack = _frames(frame)
         wait = frame and _find_wait(frame, collective, on_device, channel.WITH_PEERS in request and not moved)
         with_call = channel.WITH_CALL in request and torch_count

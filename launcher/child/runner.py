@@ -27,6 +27,7 @@ from . import (
 )
 from .probe import RankProbe
 from .step_counter import counter
+from .step_timer import StepTimer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def prepare_path(program: list[str]) -> str:
         with origins.StandardFirst():
             import traceback  # noqa: F401
 
-            from . import import_watch, waits  # noqa: F401
+            from . import clocks, import_watch, timed_calls, wait_sampler, waits  # noqa: F401
 
             children.mpi_owner()
         origins.forget_shadowed()
@@ -92,6 +93,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
         ImportWatch(rules, learned, report)
     counter.connect(report)
     optimizer_steps.count_on_import()
+    counter.subscribe(StepTimer())
     jax_cluster.announce_on_import()
     children.keep_from_mpi()
     torch_checks.install_on_import()

@@ -24,11 +24,29 @@ _COLLECTIVES = (
 )
 # Their saves need every rank to the end.
 _CHECKPOINTS = ("/torch/distributed/checkpoint/", "/paddle/distributed/checkpoint/", "/orbax/checkpoint/")
+_TIMERS = tuple(
+    os.path.join(os.path.dirname(__file__), name) for name in ("timed_calls.py", "step_timer.py", "clocks.py")
+)
+
+WATCHERS: set[int] = set()  # threads of the runner's, beside the probe
+
+
+def past_timers(frame: FrameType) -> FrameType:
+    """The caller of a call that the step timer has wrapped. Any other frame is returned as it is."""
+    while frame.f_code.co_filename in _TIMERS and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def current_frames() -> dict[int, FrameType]:
+    """As they would be if the rank were not watched."""
+    frames = sys._current_frames().items()
+    return {ident: past_timers(frame) for ident, frame in frames if ident not in WATCHERS}
 
 
 def survey(main: int) -> Message:
     """Of all threads but the caller's."""
-    frames = sys._current_frames()
+    frames = current_frames()
     del frames[_thread.get_ident()]
     main_files = _files(frames.pop(main, None))
     started = getattr(sys.modules.get("threading"), "enumerate", lambda: ())()

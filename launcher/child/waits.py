@@ -13,6 +13,7 @@ import sys
 
 from . import torch_progress
 from .callee import UNKNOWN, Call, attribute, current_call, variables
+from .threads import past_timers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
     Wait = dict[str, Any]
 
-_MPI_CALLS = re.compile(
+MPI_CALLS = re.compile(
     r"barrier|bcast|(all)?reduce|reduce_scatter(_block)?|(neighbor_)?((all)?gatherv?|alltoall[vw]?)|scatterv?"
     r"|(ex)?scan|s?send|recv|sendrecv(_replace)?|m?probe|wait(all|any|some)?|split(_type)?|dup|fence|merge"
     r"|create(_cart|_group|_intercomm|_graph|_dist_graph(_adjacent)?)?|(read|write)(_at)?_all|init(_thread)?",
@@ -79,11 +80,11 @@ def _module(frame: FrameType) -> str:
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
-        yield frame
+        yield (frame := past_timers(frame))
         frame = frame.f_back
 
 
-def _is_stdlib(frame: FrameType) -> bool:
+def is_stdlib(frame: FrameType) -> bool:
     return _module(frame).partition(".")[0] in sys.stdlib_module_names
 
 
@@ -95,7 +96,7 @@ def _has_type(value: Any, package: str, name: str) -> bool:
 
 
 def _in_ours(innermost: FrameType | None, latest: str | None) -> Wait | None:
-    beyond_stdlib = itertools.filterfalse(_is_stdlib, _outwards(innermost))
+    beyond_stdlib = itertools.filterfalse(is_stdlib, _outwards(innermost))
     frames = list(itertools.takewhile(lambda frame: _module(frame).startswith(_OURS), beyond_stdlib))
     if all(_module(frame).startswith("dlaunch.store.") for frame in frames):
         return None
@@ -147,7 +148,7 @@ def _of_torch_thread(latest: str | None) -> Wait:
 def _of_awaited_thread(frame: FrameType, latest: str | None) -> Wait | None:
     """The call of the very thread whose end, or whose future's result, `frame` waits for."""
     threads = sys._current_frames()
-    for each in itertools.takewhile(_is_stdlib, _outwards(frame)):
+    for each in itertools.takewhile(is_stdlib, _outwards(frame)):
         place = _module(each), each.f_code.co_name
         if place == ("threading", "_shutdown"):
             awaited = [thread.ident for thread in sys.modules["threading"].enumerate() if not thread.daemon]
@@ -176,7 +177,7 @@ def _works_on(frame: FrameType, future: object) -> bool:
 
 
 def _is_mpi(call: Call) -> bool:
-    if "mpi4py.MPI" not in sys.modules or not _MPI_CALLS.fullmatch(call.name):
+    if "mpi4py.MPI" not in sys.modules or not MPI_CALLS.fullmatch(call.name):
         return False
     if call.function is UNKNOWN:  # MPI spins as it waits, where a socket or a pipe sleeps
         return bool(_ONLY_MPI.fullmatch(call.name)) or (
@@ -224,5 +225,5 @@ def _is_handle_wait(call: Call, frame: FrameType) -> bool:
         return False
     if call.function is UNKNOWN:
         in_use = torch_progress.entered()[0] > 0 or "paddle.distributed" in sys.modules
-        return in_use and not _is_stdlib(frame) and _module(frame) != "torch.futures"
+        return in_use and not is_stdlib(frame) and _module(frame) != "torch.futures"
     return _has_type(call.receiver, "torch", "Work") or _has_type(call.receiver, "paddle", "task")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dlaunch.launcher.steps.figures import History, JobProgress, RankPace
+from dlaunch.launcher.steps.work import NodeWork
 
 State = Literal[
     "starting", "running", "waiting", "debugger", "unresponsive", "stopped", "finishing", "exited"
@@ -100,3 +101,4 @@ class NodeView:
     progress: JobProgress = field(default_factory=JobProgress)
     history: History | None = None  # only for the record, and on request
     profiles: list[Profile] = field(default_factory=list)  # only on request
+    work: NodeWork | None = None  # only on request

@@ -40,7 +40,7 @@ class StatusReporter:
             case events.Joined(_, notes):
                 self._stop_waiting()
                 self._say_once(*notes)
-            case events.Notice(text):
+            case events.Notice(text) | events.Slowed(text):
                 self._say_once(text)
             case events.LoginsPending(text):
                 self._console.say(text)

@@ -70,7 +70,7 @@ class Recorder:
                 self._update(view, output)
             case events.AttemptFailed(outcome):
                 self._note(verdict.of_attempt(outcome))
-            case events.Stalled(text):
+            case events.Stalled(text) | events.Slowed(text):
                 self._note(text)
             case events.JobEnded(job_id, outcome):
                 view = self._entry.view

@@ -43,12 +43,15 @@ class Query:
         "notice",
         "port",
         "profile",
+        "work",
+        "slow",
     ]
-    text: str = ""  # of the stall, message or notice; who asks for the stop; or the port
+    text: str = ""  # of the stall, message, notice or finding; who asks for the stop; or the port
     reply_to: str = ""
     proof: str = ""
-    ranks: tuple[int, ...] = ()  # to profile
+    ranks: tuple[int, ...] = ()  # to profile; or to leave out of the slowest
     seconds: float = 0.0  # for how long; the asker adds them to its patience
+    steps: tuple[int, int] = (0, 0)  # whose work is asked for: after the first, up to the second
 
 
 def box(node_id: str) -> str:

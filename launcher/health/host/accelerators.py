@@ -13,8 +13,6 @@ from dlaunch.collectives.device.vendor import Accelerator, DeviceError
 from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
-# NVML's reasons for slow clocks. Idling and the power cap are left out: a healthy GPU has those.
-_THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "the power brake"}
 _UNCORRECTED, _SINCE_RESET = 1, 0
 _HELD_SHARE, _HELD_BYTES = 0.1, 1 << 30  # the driver and a desktop take less
 _DRIVER_FIX = (
@@ -83,12 +81,10 @@ def _errors(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
 
 
 def _throttling(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
-    reasons = nvidia.ask(nvml, "DeviceGetCurrentClocksEventReasons", gpu.handle)
-    if reasons is None:  # its name before driver 535
-        reasons = nvidia.ask(nvml, "DeviceGetCurrentClocksThrottleReasons", gpu.handle)
+    reasons = nvidia.throttle_reasons(nvml, gpu.handle)
     if reasons is None:
         yield CheckResult("skip", "throttling")
-    elif causes := [cause for bit, cause in _THROTTLES.items() if reasons & bit]:
+    elif causes := [cause for bit, cause in nvidia.THROTTLES.items() if reasons & bit]:
         fix = f"check its cooling and power: nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER -i {gpu.uuid}"
         yield CheckResult("warn", f"is throttled by {' and '.join(causes)}", fix)
 

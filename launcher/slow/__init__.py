@@ -1,0 +1,1 @@
+"""Which rank holds a job back, and why. No I/O."""
