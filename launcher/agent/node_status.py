@@ -133,7 +133,8 @@ class NodeStatus:
             views = await rank_status.fresh_views(attempt, stacks=False)
             if query.kind != "status":
                 return self._view(views)
-            view = self._view(await self._meter.added_to(views, attempt))
+            views = await self._meter.added_to(views, attempt)  # the steps go on meanwhile
+            view = self._view([self._steps.with_steps(each, attempt.held_up) for each in views])
             return self._with_history(view) if attempt.assignment.nnodes <= _MOST_HISTORIES else view
         return self._view()
 

@@ -60,7 +60,7 @@ def _body(job: Snapshot) -> Iterator[str]:
 
 def _verdict(job: Snapshot) -> tuple[str, str]:
     if job.state == "running":
-        is_troubled = job.silent or job.progress.slow
+        is_troubled = job.silent or job.progress.slow or any(_state(r, False)[0] == "fail" for r in job.ranks)
         return "warn" if is_troubled else "ok", "Running" if job.attempt >= 0 else "Waiting to start"
     if job.state != "ended":
         return ("fail", "Died") if job.state == "dead" else ("warn", "Not answering")

@@ -1,4 +1,4 @@
-"""Makes steps with a State until the file `done` exists. Rank 1 fails once for the file `fail`."""
+"""Steps with a State until the file `done` exists. Rank 1 is slow, and fails once for the file `fail`."""
 
 import os
 import time
@@ -11,7 +11,7 @@ comm = dlaunch.init()
 state = dlaunch.State({"total": np.zeros(1)}, every=5)
 print("ready")
 for _ in state.steps(10**6):
-    time.sleep(0.02)
+    time.sleep(0.04 if comm.rank == 1 else 0.02)
     if comm.rank == 1 and os.path.exists("fail"):
         os.unlink("fail")
         raise ValueError("<b>bad batch</b>")
