@@ -11,6 +11,8 @@ import functools
 import sys
 import types
 
+from .collective_steps import NotedMethod
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -58,6 +60,8 @@ def current_call(frame: types.FrameType) -> Call | None:
         return Call(callee[2], UNKNOWN, receiver, arguments) if is_attribute else None
     while type(function) is functools.partial:
         function, receiver, arguments = function.func, UNKNOWN, {}
+    if type(function) is NotedMethod:
+        function = function.__wrapped__
     if type(function) in (types.MethodType, types.BuiltinMethodType):
         receiver = function.__self__
     if type(function).__name__ in ("method", "classmethod", "staticmethod", "instancemethod"):

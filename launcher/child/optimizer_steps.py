@@ -74,11 +74,11 @@ class _OptimizerCalls:
             self._weights = resume_evidence.weights(optimizer)
 
     def leaving(self, optimizer: Any, *, was_skipped: bool = False) -> None:
-        was_entered, self._is_entered = self._is_entered, False
-        if was_entered:
+        if self._is_entered:
             self.count(optimizer, was_skipped=was_skipped)
 
     def count(self, optimizer: Any, *, was_skipped: bool = False) -> None:
+        self._is_entered = False
         if not counter.admits(_SOURCE):
             return
         try:
@@ -131,11 +131,19 @@ class _Compiled:
 
 class _Token:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and (optimizer := _compiled.optimizer) is not None:
-            _compiled.optimizer, _compiled.token = None, _Token()
-            _calls.count(optimizer)
+        if not is_finalizing() and _compiled.token is None:
+            optimizer, _compiled.optimizer, _compiled.token = _compiled.optimizer, None, _Token()
+            if optimizer is not None:
+                _calls.count(optimizer)
 
 
+def _renew_token() -> bool:
+    """The tracer keeps the token that it has seen. It takes this for a constant, and so really calls it."""
+    _compiled.token = _Token()
+    return True
+
+
+_renew_token._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _compiled = _Compiled()
 
 
@@ -150,6 +158,7 @@ def _hook_torch() -> None:
         if torch.compiler.is_dynamo_compiling():
             _compiled.optimizer = optimizer
             _compiled.token = None
+            _renew_token()
         else:
             _calls.leaving(optimizer)
 

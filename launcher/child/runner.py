@@ -14,6 +14,7 @@ import sys
 from . import (
     channel,
     children,
+    collective_steps,
     exceptions,
     jax_cluster,
     main_module,
@@ -93,6 +94,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
         ImportWatch(rules, learned, report)
     counter.connect(report)
     optimizer_steps.count_on_import()
+    collective_steps.count_on_import()
     counter.subscribe(StepTimer())
     jax_cluster.announce_on_import()
     children.keep_from_mpi()

@@ -6,16 +6,14 @@ version is left out, and its time then counts as work on every rank alike.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
-import gc
 import re
 import sys
 from _thread import get_ident
 from time import monotonic
 
-from .uncompiled import never_compiled
+from . import members
+from .uncompiled import hide_from_compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,11 +96,11 @@ class TimedCalls:
             function = getattr(owner, name)
             wrapper = _timed(function, begin, end) if begin else self._noting_reducer(function)
             vars(wrapper)["_torchdynamo_disable"] = True  # like what it wraps, it is no part of a graph
-            _hide_from_compiler(wrapper, with_callees=False)
+            hide_from_compiler(wrapper, with_callees=False)
             for ours in filter(None, (begin, end)):
-                _hide_from_compiler(ours, with_callees=True)
+                hide_from_compiler(ours, with_callees=True)
             is_bound = getattr(function, "__self__", None) is owner and path
-            _replace(owner, name, staticmethod(wrapper) if is_bound else wrapper)
+            members.replace(owner, name, staticmethod(wrapper) if is_bound else wrapper)
 
     # DDP waits at the end of backward. Its reducer knows how long after forward each gradient was ready.
 
@@ -147,14 +145,6 @@ def _timed(
     return timed
 
 
-def _replace(owner: Any, name: str, value: object) -> None:
-    try:
-        setattr(owner, name, value)
-    except TypeError:  # Cython's types are closed to assignment, but their methods are in an ordinary dict
-        gc.get_referents(vars(owner))[0][name] = value
-        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(owner)
-
-
 def _timed_progress(plain: Any, clock: StepClock) -> type:
     """Each of our collectives sets `progress.current` as it begins, and clears it as it ends."""
     slot = plain.current
@@ -170,11 +160,5 @@ def _timed_progress(plain: Any, clock: StepClock) -> type:
                 marks[get_ident()] = mark
             slot.__set__(progress, name)
 
-    _hide_from_compiler(set_current, with_callees=True)
+    hide_from_compiler(set_current, with_callees=True)
     return type(plain.__name__, (plain,), {"__slots__": (), "current": property(slot.__get__, set_current)})
-
-
-def _hide_from_compiler(function: Any, *, with_callees: bool) -> None:
-    if "torch._C" in sys.modules:
-        with contextlib.suppress(AttributeError):  # a torch without a compiler
-            never_compiled(sys.modules["torch"], function, with_callees=with_callees)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -19,3 +21,9 @@ def never_compiled(torch: Any, function: Any, *, with_callees: bool = True) -> N
     skip = frames._FrameAction.SKIP
     callees = skip if with_callees else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
+
+
+def hide_from_compiler(function: Any, *, with_callees: bool = True) -> None:
+    """Likewise, in a rank that may have no torch, or one without a compiler."""
+    if hasattr(getattr(sys.modules.get("torch._C"), "_dynamo", None), "eval_frame"):
+        never_compiled(sys.modules["torch"], function, with_callees=with_callees)

@@ -28,6 +28,8 @@ def train(folder, name, *options, ranks=2, env=None):
     for result in results:
         assert result["world"] == ranks
         assert result["before"] != result["after"] == results[0]["after"]
+    if name != "jax":  # which has no optimizer that dlaunch knows
+        assert f" ran {2 if name == 'ddp' else 3} steps, " in job.stderr
     return job, results
 
 

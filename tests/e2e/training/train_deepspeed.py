@@ -13,7 +13,7 @@ network = torch.nn.Linear(4, 1)
 before, seen = network.weight.flatten().tolist(), []
 engine, _, loader, _ = deepspeed.initialize(
     model=network,
-    optimizer=torch.optim.AdamW(network.parameters(), lr=0.1),
+    optimizer=torch.optim.AdamW([{"params": [each]} for each in network.parameters()], lr=0.1),
     training_data=torch.utils.data.TensorDataset(torch.arange(48.0).reshape(12, 4) / 48),
     config={
         "train_micro_batch_size_per_gpu": 2,
