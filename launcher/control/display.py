@@ -18,7 +18,7 @@ from dlaunch.launcher.failure.views import RankView
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _LINES_SHOWN, _NOTES_SHOWN, _OTHER_RUNS_SHOWN = 5, 5, 5
-_UNLIMITED_WIDTH, _GAP = 10_000, 2
+_UNLIMITED_WIDTH, _GAP, _STATE_WIDTH = 10_000, 2, 18
 _SLOW, _SLOW_SHOWN = "bold yellow", 3
 _STYLES = {"running": "green", "stopped": "red", "unresponsive": "red", "debugger": "yellow"}
 
@@ -100,13 +100,7 @@ def _status(job: Snapshot, others: Sequence[Snapshot], width: int) -> Iterator[R
 
 
 def _ranks(job: Snapshot, width: int) -> Table:
-    columns = summary.rank_columns(job)
-    sizes = {
-        name: max(map(cell_len, map(one_line, [name, *cells.values()]))) for name, cells in columns.items()
-    }
-    for name in _expendable(columns):
-        if sum(sizes[each] + _GAP for each in columns) - _GAP > width:
-            del columns[name]
+    columns = _fitted(summary.rank_columns(job), width)
     styles = {rank.rank: _style(rank, job.is_live) for rank in job.ranks}
     slow, table = {each.rank for each in job.progress.slow}, _table(*columns)
     for number in columns["RANK"]:
@@ -118,12 +112,21 @@ def _ranks(job: Snapshot, width: int) -> Table:
     return table
 
 
-def _expendable(columns: summary.Columns) -> list[str]:
-    """The columns that make room in a narrow terminal for those of steps and GPUs, in this order."""
+def _fitted(columns: summary.Columns, width: int) -> summary.Columns:
+    """In a narrow terminal, others make room for the columns of steps and GPUs."""
     if not {"STEP", "GPU", "GPU MEM"} & set(columns):
-        return []
+        return columns
+    sizes = {name: max(map(cell_len, [name, *cells.values()])) + _GAP for name, cells in columns.items()}
+    states = columns.get("STATE", {})
+    if states:  # they change at each refresh, and columns should not come and go with them
+        sizes["STATE"] = _STATE_WIDTH
     is_one_host = len(set(columns.get("HOST", {}).values())) == 1
-    return [name for name in ("PROGRESS", "PID", *["HOST"] * is_one_host, "CPU", "STEP") if name in columns]
+    for name in ("PROGRESS", "PID", *["HOST"] * is_one_host, "CPU", "STEP"):
+        if sum(sizes.values()) > width:
+            sizes.pop(name, None)
+    room = _STATE_WIDTH + max(width - sum(sizes.values()), 0)
+    cut = {rank: text if len(text) <= room else f"{text[: room - 3]}..." for rank, text in states.items()}
+    return {name: cut if name == "STATE" else columns[name] for name in sizes}
 
 
 def _style(rank: RankView, is_live: bool) -> str:

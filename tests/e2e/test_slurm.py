@@ -100,7 +100,9 @@ def test_without_srun_the_line_to_use_is_printed(slurm):
 
 @pytest.mark.parametrize(("nodes", "expected"), [(1, "node0"), (2, "node0,node1")])
 def test_under_salloc_the_ranks_run_on_the_nodes_and_not_on_the_login_host(slurm, nodes, expected):
-    assert hosts(slurm.run("salloc", f"-N{nodes}", "dlaunch", "who.py")) == [expected]
+    job = slurm.run("salloc", f"-N{nodes}", "dlaunch", "--metrics", "0", "who.py")
+    assert hosts(job) == [expected]
+    assert sorted(re.findall(r"the metrics of (\w+) are at", job.stderr)) == sorted({*expected.split(",")})
 
 
 @pytest.mark.parametrize(("shape", "expected"), [("-N1 -n2", "node0,node0"), ("-N2", "node0,node1")])

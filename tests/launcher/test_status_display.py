@@ -42,6 +42,14 @@ def test_a_gpu_job_fits_80_columns_with_a_line_for_each_rank(host):
     assert all(row[1].startswith(host) and row[-3:] == ["97%", "60.9", "GiB"] for row in rows)
 
 
+def test_a_long_state_is_cut_and_takes_no_column_away():
+    ddp = training(2, 1, collective="the gradient all-reduce of backward", **GPUS)
+    heads, *rows = table(shown(ddp))
+    assert heads == table(shown(training(2, 1, **GPUS)))[0] and {"STEP", "WAIT", "MEMORY"} <= set(heads)
+    assert [row[-3:] for row in rows] == [["97%", "60.9", "GiB"]] * 2 and "..." in "".join(rows[0])
+    assert "all-reduce of backward" in "".join(shown(ddp, 10_000))
+
+
 def test_a_wide_terminal_keeps_every_column_that_says_something():
     assert table(shown(training(2, 1), 200))[0] == [
         *("RANK", "HOST", "PID", "STATE", "STEP", "WAIT", "CPU", "MEMORY", "PROGRESS")

@@ -41,6 +41,8 @@ def _body(job: Snapshot) -> Iterator[str]:
             "Each rank's share of time spent waiting for others. A slow rank is the one that does not wait."
         )
         yield _section("Waiting", f"{about} {summary.HOST_TIME * job.progress.is_host_time}", heat_map)
+    elif job.progress.source:
+        yield _section("Waiting", "No waiting for other ranks has been measured in this job.")
     if timeline.attempts:
         yield _section("Attempts", "", _attempts(job, timeline))
     if job.notes:
