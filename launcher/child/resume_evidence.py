@@ -42,6 +42,7 @@ def weights(optimizer: Any) -> float:
 
 
 def _digest(trained: list[Any], size_of: Callable[[Any], int]) -> float:
+    trained = [each for each in trained if each.grad is not None] or trained  # a closure makes them later
     smallest = [each for each in sorted(trained, key=size_of)[:_DIGESTED] if 0 < size_of(each) <= _LARGEST]
     values = tuple(value for each in smallest for value in each.detach().flatten()[:256].tolist())
     return float(hash(values) % (1 << 48) + 1) if values else 0.0

@@ -101,10 +101,10 @@ class Ledger:
 
     def _resumed_by(self, tally: Tally) -> int | None:
         last = self.tally
-        if tally.weights and tally.weights == last.weights:
-            return self.first_step
         has_drifted = last.has_drifted or bool(self.earlier and self.earlier.has_drifted)
-        return None if has_drifted else tally.resumed
+        if tally.resumed is not None and not has_drifted:
+            return tally.resumed
+        return self.first_step if tally.weights and tally.weights == last.weights else None
 
     @property
     def elapsed(self) -> float:
