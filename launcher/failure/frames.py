@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import linecache
@@ -9,6 +10,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 
 from dlaunch import collectives, launcher, store
@@ -29,6 +31,21 @@ _COLLECTIVE_MODULE = re.compile(
     r"|jax/(_src/distributed|experimental/multihost_utils)\.py)"
 )
 _PY_SPY_PATIENCE = 3.0
+_SOURCE_PATIENCE = 1.0
+
+_late_readers: list[threading.Thread] = []
+
+
+def _source_line(file: str, number: int) -> str:
+    """The file may be on the dead mount that the ranks hang on. The agent must not hang there too."""
+    _late_readers[:] = filter(threading.Thread.is_alive, _late_readers)
+    if file not in linecache.cache and not file.startswith("<") and not _late_readers:
+        reader = threading.Thread(target=linecache.getlines, args=(file,), daemon=True)
+        with contextlib.suppress(RuntimeError):  # at the limit of threads
+            reader.start()
+            reader.join(_SOURCE_PATIENCE)
+            _late_readers.extend(filter(threading.Thread.is_alive, [reader]))
+    return linecache.getline(file, number) if file in linecache.cache else ""
 
 
 def build(innermost_first: Iterable[Sequence[str | int]]) -> list[Frame]:
@@ -36,7 +53,7 @@ def build(innermost_first: Iterable[Sequence[str | int]]) -> list[Frame]:
     for file, line, function in innermost_first:
         if str(file).startswith(_RUNNERS):
             break
-        text = linecache.getline(str(file), int(line)).strip()[:160]
+        text = _source_line(str(file), int(line)).strip()[:160]
         frames.append(Frame(str(file), int(line), str(function), text, bool(_LIBRARY.search(str(file)))))
     return [frame for frame in reversed(frames) if not frame.file.startswith(("<frozen ", _HOOKS))]
 
@@ -74,10 +91,14 @@ def from_py_spy(pid: int) -> list[Frame]:
         return []
 
 
+def is_ours(frame: Frame) -> bool:
+    return re.match(_OURS, frame.file) is not None
+
+
 def is_our_thread(stack: Sequence[Frame]) -> bool:
     """Did dlaunch start it, and not the script or a library?"""
     target = next((frame for frame in stack if not frame.file.endswith("/threading.py")), None)
-    return target is not None and re.match(_OURS, target.file) is not None
+    return target is not None and is_ours(target)
 
 
 def at_debugger(stack: Sequence[Frame]) -> bool:

@@ -33,7 +33,9 @@ def groups(ranks: Sequence[RankView]) -> list[list[RankView]]:
     """Ranks in the same state at the same place, the oddest group first."""
     alike: dict[object, list[RankView]] = {}
     for rank in sorted(ranks, key=lambda rank: rank.rank):
-        where = tuple((frame.file, frame.line) for frame in rank.stack)
+        # dlaunch's own calls spin as they wait, so their ranks are found at any of several lines.
+        telling = [frame for frame in rank.stack if not (rank.collective and frames.is_ours(frame))]
+        where = tuple((frame.file, frame.line) for frame in telling)
         alike.setdefault(
             (rank.state, rank.status, rank.collective, rank.call, rank.called_at, where), []
         ).append(rank)

@@ -13,6 +13,7 @@ from dlaunch.launcher import codec, events
 from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.child import channel, step_counter, step_page
 from dlaunch.launcher.child.rhythm import Rhythm
+from dlaunch.launcher.failure import frames, stalls
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView
 from dlaunch.launcher.record.entry import Entry, Process
@@ -180,3 +181,17 @@ def test_memory_and_the_record_stay_bounded_over_a_million_steps(node):
     kept = Entry.decode(small)
     assert kept.view.history.intervals
     assert dataclasses.replace(kept, view=view) == entry
+
+
+def test_a_stack_is_told_though_its_source_is_on_a_dead_mount(tmp_path):
+    os.mkfifo(source := tmp_path / "data.py")
+    (frame,) = frames.build([(str(source), 3, "load")])
+    assert (frame.function, frame.line, frame.text) == ("load", 3, "")
+    while not frames.build([(__file__, 1, "")])[0].text:  # until the mount is back
+        os.close(os.open(source, os.O_RDWR))
+
+
+def test_ranks_that_spin_in_one_collective_are_one_group():
+    stacks = [frames.build([(ledger.__file__, line, "spin"), ("job.py", 5, "train")]) for line in (1, 2)]
+    ranks = [RankView(n, "", 1, "waiting", collective="barrier", stack=stacks[n]) for n in range(2)]
+    assert stalls.groups(ranks) == [ranks]
