@@ -16,7 +16,7 @@ from dlaunch.launcher.steps.work import NodeWork, StepWork
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.throttling import Throttling
 
-_STEPS_KEPT = 1024
+_STEPS_KEPT = 256
 _SHARES_FADE = 0.6  # with each batch
 _LEFT_BEHIND = 5.0  # seconds: a rank whose last batch is that much older than another's has ceased to step
 
@@ -43,7 +43,7 @@ class WorkMonitor:
             return
         if attempt > self._attempt:
             self._attempt, self._ranks, self._summed_at = attempt, {}, self._loop.time()
-        steps = [StepWork(row[0], *[time / 1e6 for time in row[1:]]) for row in batch["work"]]
+        steps = [StepWork(row[0], row[1], *[time / 1e6 for time in row[2:]]) for row in batch["work"]]
         own = self._ranks.get(rank) or self._ranks.setdefault(rank, _RankSteps())
         if own.steps and steps[0].step <= own.steps[-1].step:  # the count has begun anew
             own.steps.clear()

@@ -81,7 +81,8 @@ class StepClock:
         self.waiting = 0.0  # with the delay meanwhile
         self._waited = self._loading = 0.0  # without it
         self._waited_until = 0.0
-        self._began: Mark = 0.0, 0.0, 0.0
+        now = monotonic()
+        self._began = self._stretch_began = now, self._delay(now), self._collected()
         self._thread = 0  # while this step is timed and no timed call is under way
         self.readings = 0
         self.has_waited = False
@@ -96,7 +97,12 @@ class StepClock:
         self.waiting = self._waited = self._loading = 0.0
         self.readings += 1
         code = seconds - delayed - waited - loading - collecting
-        return seconds, waiting, code, loading, collecting, delayed - (waiting - waited), delayed
+        return seconds, waiting, code, loading, collecting, delayed - (waiting - waited)
+
+    def stretch(self) -> tuple[float, ...]:
+        """What needs no timed call, up to the last lap since the last stretch: a mark's three clocks."""
+        began, self._stretch_began = self._stretch_began, self._began
+        return tuple(ended - earlier for ended, earlier in zip(self._began, began, strict=True))
 
     def begin(self) -> Mark | None:
         if get_ident() != self._thread:

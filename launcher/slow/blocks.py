@@ -13,7 +13,7 @@ from dlaunch.launcher.steps.work import GpuClock, NodeWork, RankWork, StepSpread
 T = TypeVar("T")
 
 _FEWEST_STEPS = 4
-_SLOWEST_TOLD, _SPREADS_TOLD = 3, 24
+_SLOWEST_TOLD, _SPREADS_TOLD = 3, 16
 # A step is occasional if it is among this share of the longest, longer than the median by this factor, and
 # this many times as far from the median as the shortest tenth is.
 _OCCASIONAL_SHARE, _OCCASIONAL_FACTOR, _OCCASIONAL_SPREADS = 1 / 3, 1.3, 2.0
@@ -27,6 +27,10 @@ class RankBlock:
     throttled: float = 0.0  # the share of the time for which a quota stopped its control group
     group: str = ""  # that control group
     gpu: GpuClock | None = None
+
+    def of_all_steps(self, total: Callable[[StepWork], float]) -> float:
+        """The mean, with those that were not timed."""
+        return sum(map(total, self.steps)) / sum(step.stretch for step in self.steps)
 
 
 def lower_median(items: Iterable[T], key: Callable[[T], float]) -> T:
@@ -62,7 +66,7 @@ def summarise(
     blocks = {rank: block for rank, block in blocks.items() if len(block.steps) >= _FEWEST_STEPS}
     if not blocks:
         return None
-    delays = {rank: _mean([step.delayed for step in block.steps]) for rank, block in blocks.items()}
+    delays = {rank: block.of_all_steps(lambda step: step.all_delayed) for rank, block in blocks.items()}
     group_delays = {
         group: lower_median((delays[rank] for rank in blocks if blocks[rank].group == group), float)
         for group in {block.group for block in blocks.values()}
@@ -102,16 +106,24 @@ def _error(values: Sequence[float]) -> float:
 
 def _rank_work(rank: int, block: RankBlock, group_delay: float) -> RankWork:
     regular = _regular(block)
-    _, *columns, _ = zip(*regular, strict=True)
-    seconds, waiting, code, loading, collecting, starved = map(_mean, columns)
+    codes, loadings = [step.code for step in regular], [step.loading for step in regular]
+    seconds = _mean([step.seconds for step in regular])
+    all_seconds = block.of_all_steps(lambda step: step.all_seconds)
     # The kernel adds up the stops of all cores, and so may count more than any thread has lost.
-    throttled = min(block.throttled * seconds, group_delay)
-    starved = max(0.0, starved - throttled)
-    # Cutting off the longest steps makes the rest look surer than they are.
-    cut = len(block.steps) - len(regular)
-    code_error = _error([*columns[2], *[max(columns[2])] * cut]) * len(block.steps) / len(regular)
-    errors = code_error, _error(columns[3])
-    return RankWork(rank, seconds, waiting, code, loading, collecting, throttled, starved, *errors)
+    throttled = min(block.throttled * all_seconds, group_delay)
+    cut = len(block.steps) - len(regular)  # which makes the rest look surer than they are
+    return RankWork(
+        rank,
+        seconds,
+        waiting=_mean([step.waiting for step in regular]) + max(0.0, all_seconds - seconds),
+        code=_mean(codes),
+        loading=_mean(loadings),
+        collecting=block.of_all_steps(lambda step: step.all_collecting),
+        throttled=throttled,
+        starved=max(0.0, _mean([step.starved for step in regular]) - throttled),
+        code_error=_error(codes + [max(codes)] * cut) * len(block.steps) / len(regular),
+        loading_error=_error(loadings),
+    )
 
 
 def _regular(block: RankBlock) -> Sequence[StepWork]:

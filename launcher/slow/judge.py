@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from dlaunch.launcher.failure.views import Profile
 from dlaunch.launcher.slow import rules, stacks, wording
-from dlaunch.launcher.slow.rules import Block, Suspicion
+from dlaunch.launcher.slow.comparison import Block
+from dlaunch.launcher.slow.rules import Suspicion
 from dlaunch.launcher.slow.stacks import Place, Samples
 from dlaunch.launcher.steps.figures import SlowRank
 from dlaunch.launcher.steps.work import NodeWork
@@ -48,11 +49,8 @@ class _Case:
         # Workers that are nearly as busy as each other take many samples to tell apart.
         is_close = one.usual != self.suspicion.usual or one.detail == "workers"
         is_sampled = all(samples.rounds >= _ROUNDS_TO_COMPARE for samples in self.samples.values())
-        return (
-            (one, place)
-            if has_lasted and (not is_close or is_sampled or self.seconds >= _LONGEST_SEARCH)
-            else None
-        )
+        is_sure = not is_close or is_sampled or self.seconds >= _LONGEST_SEARCH
+        return (one, place) if has_lasted and is_sure else None
 
     def beside_workers(self) -> Suspicion | None:
         """What the stacks of DataLoader workers leave of the suspicion."""
@@ -71,6 +69,12 @@ class _Case:
         share = _PLACE_EXPLAINS * (one.work - one.usual) / one.seconds if one.cause == "function" else 0.0
         place = stacks.extra_place(samples[0], samples[1], min(share, _PLACE_EXPLAINS))
         return place or (stacks.commonest_place(samples[0]) if one.cause == "data" else None)
+
+
+def _explains(other: Suspicion, one: Suspicion) -> bool:
+    if one.kind == "in turn":  # slow ranks take turns at being the slowest, and so do loaders
+        return bool(other.ranks) or (other.kind == "data-bound" and one.cause == "data")
+    return one.kind == "rank" and other.kind == "host" and other.host == one.host
 
 
 class SlowJudge:
@@ -109,10 +113,9 @@ class SlowJudge:
             else:
                 case = _Case(one, sum(block.seconds for block in blocks[-rules.WINDOWS[0] :]))
             self._cases[one.key] = case
-        findings, cases = [], self._cases.values()
-        is_data_bound = any(case.suspicion.kind == "data-bound" and case.beside_workers() for case in cases)
+        findings, standing = [], list(filter(None, map(_Case.beside_workers, self._cases.values())))
         for key, case in list(self._cases.items()):
-            if is_data_bound and (case.suspicion.kind, case.suspicion.cause) == ("in turn", "data"):
+            if any(_explains(other, case.suspicion) for other in standing):
                 continue
             if (verdict := case.verdict()) and self._is_news(one := verdict[0]):
                 self._said[one.key] = one
@@ -124,9 +127,7 @@ class SlowJudge:
         said = self._said.values()
         if one.key in self._said or len(said) >= _MOST_FINDINGS:
             return False
-        if one.kind == "in turn":  # two slow ranks take turns at being the slowest
-            return not any(other.ranks or other.cause == one.cause for other in said)
-        return not any(other.kind == "host" and other.host == one.host for other in said)
+        return not any(_explains(other, one) for other in said)
 
     def to_sample(self) -> set[int]:
         """The ranks whose stacks would help now."""

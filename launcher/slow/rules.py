@@ -1,4 +1,4 @@
-"""What the last blocks of steps suggest. Every threshold stands here.
+"""What the last blocks of steps suggest, and the thresholds for it.
 
 - Ranks are compared in their own work, which takes no clock that two of them share.
 - The extra work must matter beside a usual rank's work and beside the step, and the others must wait for it.
@@ -14,10 +14,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dlaunch.launcher.slow.blocks import lower_median, mean_of, usual_of
-from dlaunch.launcher.steps.work import NodeWork, RankWork
-
-Cause = Literal["function", "data", "gc", "cpu", "gpu"]
+from dlaunch.launcher.slow.blocks import mean_of
+from dlaunch.launcher.slow.comparison import Block, Cause, time_of
+from dlaunch.launcher.steps.work import RankWork
 
 WINDOWS = (3, 6, 12, 24)  # in blocks. A long one sees through noise, and finds a collection that is rare.
 _OF_WORK, _OF_STEP, _LEAST = 0.12, 0.015, 0.0008  # the extra work that matters; the last in seconds
@@ -43,9 +42,7 @@ class Suspicion:
     ranks: range = range(0)
     host: str = ""
     sampled: tuple[int, ...] = ()  # the rank whose stacks tell, and a usual one
-    detail: str = (
-        ""  # "quota"; a GPU's throttles; or "workers", if only their stacks can show that all are slow
-    )
+    detail: str = ""  # "quota"; a GPU's throttles; or "workers", if only their stacks can prove it
     must_last: float = 0.0  # unless stacks show a place that is the rank's alone
     is_host_time: bool = False
 
@@ -56,58 +53,6 @@ class Suspicion:
     @property
     def excess(self) -> float:
         return self.work / max(self.usual, 1e-6) - 1
-
-
-class Block:
-    """The same steps on all nodes."""
-
-    def __init__(self, nodes: Sequence[NodeWork], seconds: float) -> None:
-        self.seconds = seconds
-        self.usual = usual_of([node.usual for node in nodes])
-        self._means = [(node.ranks, node.mean) for node in nodes]
-        self.is_host_time = any(node.is_host_time for node in nodes)
-        # A host is slow if even its fastest rank is. Then none of its ranks stands out from the others there.
-        self.suspects: dict[tuple[str, range], tuple[RankWork, RankWork]] = {}
-        for node in nodes:
-            if len(nodes) > 1 and node.ranks > 1:
-                ranks = range(node.first_rank, node.first_rank + node.ranks)
-                self.suspects[node.host, ranks] = node.usual, node.fastest
-            for one in node.slowest:
-                self.suspects[node.host, range(one.rank, one.rank + 1)] = one, one
-        told = [one for node in nodes for one in (node.usual, *node.slowest)]
-        self.most_loading = max(told, key=lambda one: one.loading)
-        self.told = [one.rank for one in told]
-        clocks = [node.usual_gpu.share for node in nodes if node.usual_gpu]
-        self.usual_clock = lower_median(clocks, lambda share: -share) if clocks else 0.0
-        self.gpus = {(node.host, gpu.rank): gpu for node in nodes if (gpu := node.throttled_gpu)}
-        self._compare_steps(nodes)
-
-    def suspect(self, host: str, ranks: range) -> tuple[RankWork, RankWork]:
-        """The usual and the fastest of them. A rank of which its node has not told was not slow."""
-        return self.suspects.get((host, ranks), (self.usual, self.usual))
-
-    def extras(self, host: str, ranks: range, cause: Cause) -> tuple[float, float]:
-        """How much more time than a usual rank's goes to that cause: of those ranks, and of the others."""
-        usual = _part(self.usual, cause)
-        own = _part(self.suspect(host, ranks)[0], cause) - usual
-        of_all = sum(count * (_part(mean, cause) - usual) for count, mean in self._means)
-        return own, (of_all - len(ranks) * own) / max(1, sum(count for count, _ in self._means) - len(ranks))
-
-    def _compare_steps(self, nodes: Sequence[NodeWork]) -> None:
-        """How far the slowest rank of each step was behind, as seconds per step: by rank, and by cause."""
-        self.lags: dict[int, float] = {}
-        self.lag_causes: dict[Cause, float] = {}
-        by_node = [{spread.step: spread for spread in node.spreads} for node in nodes]
-        steps = set(by_node[0]).intersection(*by_node)
-        for step in steps:
-            spreads = [spreads[step] for spreads in by_node]
-            slowest = max(spreads, key=lambda spread: spread.work)
-            lag = slowest.work - lower_median((spread.usual for spread in spreads), float)
-            cause: Cause = "function"
-            if max(slowest.collecting, slowest.loading - self.usual.loading) > lag / 2:
-                cause = "gc" if slowest.collecting > lag / 2 else "data"
-            self.lags[slowest.rank] = self.lags.get(slowest.rank, 0.0) + lag / len(steps)
-            self.lag_causes[cause] = self.lag_causes.get(cause, 0.0) + lag / len(steps)
 
 
 def suspicions(blocks: Sequence[Block]) -> list[Suspicion]:
@@ -163,10 +108,6 @@ def _usual_rank(window: Sequence[Block], suspects: range) -> list[int]:
     return [rank for rank in ranks if rank not in suspects][-1:]
 
 
-def _part(one: RankWork, cause: Cause) -> float:
-    return {"function": one.code, "data": one.loading, "gc": one.collecting, "cpu": one.throttled}[cause]
-
-
 def _by_work(
     blocks: Sequence[tuple[RankWork, RankWork]], usual: RankWork, least: float
 ) -> tuple[Cause, float] | None:
@@ -176,9 +117,9 @@ def _by_work(
         return None
     slow = mean_of([one for one, _ in blocks])
     causes: tuple[Cause, ...] = "function", "data", "gc", "cpu"
-    cause = max(causes, key=lambda name: _part(slow, name) - _part(usual, name))
-    own, others = _part(slow, cause), _part(usual, cause)
-    shown = sum(_part(one, cause) - _part(other, cause) >= least / 2 for one, other in blocks)
+    cause = max(causes, key=lambda name: time_of(slow, name) - time_of(usual, name))
+    own, others = time_of(slow, cause), time_of(usual, cause)
+    shown = sum(time_of(one, cause) - time_of(other, cause) >= least / 2 for one, other in blocks)
     if own - others < least / 2 or shown < (WINDOWS[0] if cause == "gc" else _STEADY * len(blocks)):
         return None
     is_distinct = cause != "function" and own >= 2 * others
@@ -252,7 +193,7 @@ def _in_turn(window: Sequence[Block], usual: RankWork) -> Iterator[Suspicion]:
     if lag < least or most > 2 * lag or usual.waiting < lag / 4:
         return
     shown = sum(sum(block.lags.values()) >= least / 2 for block in window)
-    if shown >= (_MOSTLY if cause == "gc" else _STEADY) * len(window):
+    if shown >= (WINDOWS[0] if cause == "gc" else _STEADY * len(window)):
         yield Suspicion(
             "in turn",
             cause,
@@ -268,10 +209,8 @@ def _data_bound(window: Sequence[Block], usual: RankWork) -> Iterator[Suspicion]
     """Where all loaders are equally slow, ranks whose workers have a head start wait for the other ranks."""
     if any(block.most_loading.loading < max(_MOSTLY * block.usual.seconds, 2 * _LEAST) for block in window):
         return
-    most, is_common = (
-        mean_of([block.most_loading for block in window]),
-        usual.loading >= _MOSTLY * usual.seconds,
-    )
+    most = mean_of([block.most_loading for block in window])
+    is_common = usual.loading >= _MOSTLY * usual.seconds
     yield Suspicion(
         "data-bound",
         "data",

@@ -10,16 +10,20 @@ from typing import NamedTuple
 
 
 class StepWork(NamedTuple):
-    """One step of one rank: see child/clocks.py."""
+    """One timed step of one rank, and the stretch of steps since the one before: see child/step_timer.py."""
 
     step: int
+    stretch: int  # its steps, of which this is the last
     seconds: float
     waiting: float  # for other ranks, with the delay meanwhile
     code: float  # whatever is none of the others
     loading: float  # in a DataLoader's `__next__`
     collecting: float  # garbage
     starved: float  # the delay outside waits
-    delayed: float  # all of it
+    # Of the whole stretch, since a few timed steps would miss a pause that is long and rare:
+    all_seconds: float
+    all_delayed: float  # within waits too
+    all_collecting: float
 
     @property
     def work(self) -> float:
@@ -32,7 +36,7 @@ class RankWork:
 
     rank: int
     seconds: float
-    waiting: float
+    waiting: float  # with what steps that are left out, or were not timed, took longer
     code: float
     loading: float = 0.0
     collecting: float = 0.0

@@ -99,10 +99,19 @@ def test_a_different_rank_each_step_blames_none(cause, step, layout):
         assert finding.slow == []
 
 
-def test_several_slow_ranks_are_each_named_and_do_not_count_as_taking_turns():
-    findings = Lockstep(on([1, 3, 4, 6], lambda step: {"augment": 0.5}), step=0.05).run(60)
+@pytest.mark.parametrize("parts", [{"augment": 0.5}, {"code": 1.5}])
+def test_several_slow_ranks_are_each_named_and_do_not_count_as_taking_turns(parts):
+    def extra(rank, step, random):
+        return {name: share * random.gauss(1, 0.02) for name, share in parts.items() if rank in (1, 3, 4, 6)}
+
+    findings = Lockstep(extra, step=0.05).run(60)
     assert sorted(slow.rank for finding in findings for slow in finding.slow) == [1, 3, 4, 6]
     assert len(findings) == 4
+
+
+def test_a_collection_that_is_long_and_rare_is_found_though_few_steps_are_timed():
+    job = Lockstep(on([1], lambda step: {"collecting": 60.0 * (step % 200 == 0)}), ranks=2)
+    assert [slow.cause for finding in job.run(25) for slow in finding.slow] == ["gc"]
 
 
 def test_a_rank_that_becomes_slow_later_is_named_as_soon():
@@ -161,10 +170,10 @@ def test_a_figure_that_is_the_hosts_says_so():
     assert "a step on the host, against" in finding.text
 
 
-def test_a_nodes_answer_grows_with_neither_ranks_nor_steps():
+def test_a_nodes_answer_does_not_grow_with_its_ranks():
     def size(**options):
         job = Lockstep(NO_ALARM["even"], **options)
         job.run(1)
         return len(codec.dumps(job.nodes[0]))
 
-    assert size(ranks=64, step=0.004) < 1.1 * size(ranks=8, step=0.03)
+    assert size(ranks=64) < 1.1 * size(ranks=8)

@@ -1,6 +1,5 @@
 """A job in lockstep without processes: seeded step times go through the nodes' summaries to the judge."""
 
-import itertools
 import random
 from collections import Counter
 
@@ -9,7 +8,8 @@ from dlaunch.launcher.slow import blocks
 from dlaunch.launcher.slow.judge import SlowJudge
 from dlaunch.launcher.steps.work import StepWork
 
-ROUNDS = 100  # of sampling, in a second
+ROUNDS, TIMED_RATE = 100, 8  # of sampling, and timed steps, in a second
+GOLDEN = 0.6180339887498949
 MAIN = Frame("/job/train.py", 30, "<module>")
 FETCH = Frame("/lib/site-packages/torch/utils/data/_utils/fetch.py", 50, "fetch", is_library=True)
 PLACES = {
@@ -31,6 +31,7 @@ class Lockstep:
         self.hosts = {f"node{at}": self.ranks[at * ranks // hosts :][: ranks // hosts] for at in range(hosts)}
         self.judge, self.steps, self.seconds, self.sampled = SlowJudge(), 0, 0.0, 0.0
         self.nodes = []  # the last summaries
+        self._stretches = {rank: [0] * 4 for rank in self.ranks}
 
     def run(self, seconds, *, until_found=False):
         findings, end = [], self.seconds + seconds
@@ -41,11 +42,16 @@ class Lockstep:
     def _block(self):
         rows, totals = {rank: [] for rank in self.ranks}, {rank: Counter() for rank in self.ranks}
         began = self.seconds
-        for count in itertools.count(1):
+        while True:
             for rank, (row, parts) in self._step().items():
-                rows[rank].append(row)
                 totals[rank].update(parts)
-            if count >= 8 and self.seconds - began >= 1:
+                stretch = self._stretches[rank] = [
+                    a + b for a, b in zip(self._stretches[rank], (1, *row[-3:]), strict=True)
+                ]
+                if self.steps * GOLDEN % 1 < TIMED_RATE * self.seconds / self.steps:
+                    rows[rank].append(StepWork(row.step, stretch[0], *row[2:-3], *stretch[1:]))
+                    self._stretches[rank] = [0] * 4
+            if len(rows[0]) >= 8 and self.seconds - began >= 1:
                 break
         seconds = self.seconds - began
         if wanted := self.judge.to_sample():
@@ -77,7 +83,10 @@ class Lockstep:
             own["waiting"], own["idle"] = seconds - busy[rank], max(0.0, seconds - own["worker"])
             delay = own["starved"] + own["throttled"]
             work = own["code"] + own["augment"], own["loading"], own["collecting"]
-            rows[rank] = StepWork(self.steps, seconds, own["waiting"], *work, delay, delay), own
+            rows[rank] = (
+                StepWork(self.steps, 1, seconds, own["waiting"], *work, delay, seconds, delay, work[2]),
+                own,
+            )
         return rows
 
     def _profiles(self, rank, totals, seconds):

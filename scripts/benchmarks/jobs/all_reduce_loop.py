@@ -8,20 +8,14 @@ import os
 import sys
 import time
 
-import psutil
+from cpu_clocks import agent_of, cpu_seconds
 
 BATCH = 200
-
-
-def cpu_seconds(task: int, *, thread: bool) -> float:
-    """To the nanosecond, where /proc counts in ticks. Linux makes a task's clock from its id."""
-    return time.clock_gettime(~task << 3 | (6 if thread else 2))
-
 
 library, seconds, benchmark = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
 # The libraries have started no thread yet, so any other is the launcher's.
 watchers = [int(task) for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]
-agent = next(process.pid for process in psutil.Process().parents() if process.ppid() == benchmark)
+agent = agent_of(benchmark)
 
 if library == "torch":
     import torch
