@@ -52,7 +52,7 @@ class TimedCalls:
         self._reducers: dict[Any, float] = {}  # of the DDP models in this step, and when their forward ended
         self._is_active = False
         self._progress: Any = None
-        self._progress_types: tuple[type, ...] = ()  # the plain and the timed
+        self._progress_types: tuple[Any, ...] = ()  # the plain and the timed
 
     def install(self, *, waits: bool) -> None:
         clock = self._clock
@@ -84,7 +84,9 @@ class TimedCalls:
         self._reducers.clear()
         self._is_active = is_active
         if self._progress:
-            self._progress.__class__ = self._progress_types[is_active]
+            # Where collectives count the steps, this is called from within one, which must be timed too.
+            is_watched = isinstance(self._progress_types[0].current, property)
+            self._progress.__class__ = self._progress_types[is_active or is_watched]
 
     def _wrap(self, target: tuple[str, str, str], begin: Any, end: Any) -> None:
         module, path, names = target
@@ -151,14 +153,11 @@ def _timed_progress(plain: Any, clock: StepClock) -> type:
     marks: dict[int, Mark] = {}  # by thread
 
     def set_current(progress: object, name: str | None) -> None:
-        if name is None:
-            slot.__set__(progress, None)
-            if mark := marks.pop(get_ident(), None):
-                clock.end_wait(mark)
-        else:
-            if mark := clock.begin():
-                marks[get_ident()] = mark
-            slot.__set__(progress, name)
+        slot.__set__(progress, name)
+        if name is not None and (mark := clock.begin()):
+            marks[get_ident()] = mark
+        elif name is None and (mark := marks.pop(get_ident(), None)):
+            clock.end_wait(mark)
 
     hide_from_compiler(set_current, with_callees=True)
     return type(plain.__name__, (plain,), {"__slots__": (), "current": property(slot.__get__, set_current)})

@@ -1,0 +1,156 @@
+"""Whether a rank with 20% more work is named with its cause, that even jobs raise no alarm, and the cost.
+
+A run ends as soon as dlaunch names anything. Several run at once, so all are on a busy machine. The pretend
+hosts and the CPU quota need root.
+
+Prints Markdown tables, and exits with 1 if a target is missed. Run it on an otherwise idle machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import re
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from measure import JOBS, machine, positive, program, records_of, table, user_environment
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
+from support.hosts import Cluster
+from support.jobs import Job
+from support.quotas import control_group, show_control_groups
+
+LAYOUTS = {"8 ranks": (1, 8), "2 hosts": (2, 2)}  # hosts, and the ranks of each
+CAUSES = {  # and what the report must say
+    "function": ("function", "augment ("),
+    "loader": ("data", "decode ("),
+    "collection": ("gc", "the garbage collector"),
+    "quota": ("cpu", "a CPU quota"),
+}
+PARTS = [*CAUSES, "even", "cost"]
+DEADLINE, NAMED, COST = 30.0, 0.95, 0.01
+AT_ONCE, EVEN_AT_ONCE = 3, 3
+FINDING = re.compile(r"^dlaunch: (.*(?: slows |mostly wait).*)$", re.MULTILINE)
+
+ports = itertools.count(29400)
+
+
+class Run(NamedTuple):
+    seconds: float  # from the first step
+    said: list[str]
+    is_right: bool
+
+
+def run_once(cluster: Cluster, layout: str, cause: str, number: int) -> Run:
+    (hosts, each), port = LAYOUTS[layout], next(ports)
+    rank, report = number % (hosts * each), cluster.folder / f"{port}.json"
+    options = ["--nproc", each, *(["--nnodes", hosts, "--store", f"tcp://node0:{port}"] if hosts > 1 else [])]
+    with contextlib.ExitStack() as stack:
+        group = [stack.enter_context(control_group())] if cause == "quota" else []
+        jobs = [
+            stack.enter_context(
+                Job(
+                    *options,
+                    *(["--node-rank", at] if hosts > 1 else []),
+                    *([] if at else ["--report", report]),
+                    *(JOBS / "uneven_work.py", cause, rank, *group),
+                    wrap=host.wrap,
+                )
+            )
+            for at, host in enumerate(cluster.hosts[:hosts])
+        ]
+        jobs[0].expect("first step", timeout=180)
+        began = time.monotonic()
+        while not (said := FINDING.findall(jobs[0].stderr)) and time.monotonic() - began < DEADLINE:
+            if jobs[0].process.poll() is not None:
+                sys.exit("the job ended:\n" + "".join(job.output for job in jobs))
+            time.sleep(0.1)
+        seconds = time.monotonic() - began
+        jobs[0].process.send_signal(signal.SIGTERM)
+        jobs[0].wait()
+    found = [(slow["rank"], slow["cause"], slow["where"]) for slow in json.loads(report.read_text())["slow"]]
+    if cause in CAUSES:
+        kind, where = CAUSES[cause]
+        is_right = (
+            len(said) == len(found) == 1 and found[0][:2] == (rank, kind) and found[0][2].startswith(where)
+        )
+    else:
+        is_right = not said and not found
+    note = "" if is_right else f"WRONG, for rank {rank}: "
+    print(f"{layout}, {cause}: {note}{' / '.join(said) or 'nothing'} ({seconds:.1f} s)", file=sys.stderr)
+    return Run(seconds, said, is_right)
+
+
+def findings(causes: list[str], runs: int) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder, Cluster(2, folder) as cluster:
+        for host in cluster.hosts:
+            show_control_groups(host)
+        for cause, layout in itertools.product(causes, LAYOUTS):
+            with ThreadPoolExecutor(EVEN_AT_ONCE if cause == "none" else AT_ONCE) as pool:
+                done = list(pool.map(partial(run_once, cluster, layout, cause), range(runs)))
+            right = [run.seconds for run in done if run.is_right]
+            needed = runs if cause == "none" else NAMED * runs
+            took = f"{statistics.median(right):.1f} s ({min(right):.1f} to {max(right):.1f})" if right else ""
+            yield [
+                layout,
+                cause,
+                f"{len(right)} of {runs}",
+                "no alarm" if cause == "none" else took,
+                "all" if cause == "none" else f"{NAMED:.0%} within {DEADLINE:g} s",
+                "yes" if len(right) >= needed else "NO",
+            ]
+
+
+def cost(ranks: int, seconds: int) -> list[str]:
+    """The job's meters cost something too, which a run with nothing inside the ranks shows."""
+    launcher, job = [program("dlaunch"), "--nproc", str(ranks)], str(JOBS / "step_cost.py")
+    bare = records_of([*launcher, "--no-python", sys.executable, job, "3", str(os.getpid())], "spent", ranks)
+    spent = records_of([*launcher, job, str(seconds), str(os.getpid())], "spent", ranks)
+
+    def share(name: str, records: list[dict[str, float]]) -> float:
+        return sum(rank[name] for rank in records) / sum(rank["rank"] for rank in records)
+
+    inside = share("calls", spent) - share("calls", bare) + share("watcher", spent)
+    agent = share("agent", spent) / ranks  # each rank has read it
+    shares = [f"{part:.2%}" for part in (inside, agent, inside + agent)]
+    return [str(ranks), *shares, f"under {COST:.0%}", "yes" if inside + agent < COST else "NO"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--runs", type=positive, default=20, help="of each cause, in each layout")
+    parser.add_argument("--seconds", type=positive, default=20, help="of each measurement of the cost")
+    options = parser.parse_args()
+    causes = ["none" if part == "even" else part for part in options.only if part != "cost"]
+
+    with tempfile.TemporaryDirectory() as home:
+        environment = {**user_environment(), "HOME": home}  # for the token and the records
+        os.environ.clear()
+        os.environ.update(environment)
+        costs = [cost(ranks, options.seconds) for ranks in (2, 8)] if "cost" in options.only else []
+        found = list(findings(causes, options.runs)) if causes else []
+    print(f"{machine('torch')}.")
+    for header, rows in (
+        (["Job", "Extra work", "Right", "Named after"], found),
+        (["Ranks", "CPU in ranks", "CPU in agent", "Together"], costs),
+    ):
+        if rows:
+            print(f"\n{table([*header, 'Target', 'Met'], rows)}")
+    return int(any(row[-1] == "NO" for row in (*found, *costs)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
