@@ -36,7 +36,7 @@ _NO_NEXT = (
     "RERAISE",
 )
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
-_CO_OPTIMIZED = 1
+_CO_OPTIMIZED, _CACHE = 1, 0
 _PLAIN_DESCRIPTORS = ("member_descriptor", "_tuplegetter")  # of slots and of named tuples
 
 
@@ -125,6 +125,8 @@ def _evaluate(frame: types.FrameType, local: dict[str, Any], expression: Express
 @functools.lru_cache(maxsize=64)
 def _call_site(code: types.CodeType, offset: int) -> CallSite | None:
     """Follows the value stack up to `offset`. Only its top matters, so a handler's can begin empty."""
+    while offset > 0 and code.co_code[offset] == _CACHE:  # where the caller of a timed call's wrapper is
+        offset -= 2
     stack: list[Expression] | None = []
     at_targets: dict[int, list[Expression]] = {}
     keywords: tuple[str, ...] = ()

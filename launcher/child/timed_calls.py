@@ -11,6 +11,7 @@ import re
 import sys
 from _thread import get_ident
 from time import monotonic
+from weakref import ref
 
 from . import members
 from .uncompiled import hide_from_compiler
@@ -49,7 +50,9 @@ class TimedCalls:
     def __init__(self, clock: StepClock) -> None:
         self._clock = clock
         self._wrapped: set[tuple[str, str, str]] = set()
-        self._reducers: dict[Any, float] = {}  # of the DDP models in this step, and when their forward ended
+        self._reducers: dict[
+            ref[Any], float
+        ] = {}  # of the DDP models in this step, and when their forward ended
         self._is_active = False
         self._progress: Any = None
         self._progress_types: tuple[Any, ...] = ()  # the plain and the timed
@@ -110,7 +113,7 @@ class TimedCalls:
         @functools.wraps(prepare)
         def prepare_for_backward(reducer: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_active:
-                self._reducers[reducer] = monotonic()
+                self._reducers[ref(reducer)] = monotonic()
             return prepare(reducer, *args, **kwargs)
 
         return prepare_for_backward
@@ -122,7 +125,7 @@ class TimedCalls:
         """A model that had no part in it still has the times of an earlier one, which fall outside it."""
         now = monotonic()
         ready = [
-            prepared_at + max(getattr(reducer, "get_backward_stats", tuple)(), default=0) / 1e9
+            prepared_at + max(getattr(reducer(), "get_backward_stats", tuple)(), default=0) / 1e9
             for reducer, prepared_at in self._reducers.items()
         ]
         if computed_at := max((at for at in ready if mark[0] < at <= now), default=None):

@@ -15,6 +15,7 @@ from dlaunch.launcher.failure.views import Frame, Profile
 
 _Key = tuple[str, str, int]  # the file, the function, and a line or _WHOLE
 _WHOLE, _TOP = -1, "<module>"
+_INLINE = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")  # part of the function that holds them
 _CLEAR = 3.0  # standard deviations
 _NEAR_BEST = 0.85
 _FETCHERS = ("/_utils/fetch.py", "/dataloader/fetcher.py")  # torch's and Paddle's
@@ -43,7 +44,8 @@ class Samples:
         for profile in profiles:
             is_main, is_worker = profile.process == "main", profile.process.startswith("worker")
             self.rounds, in_workers = self.rounds + profile.rounds * is_main, self.in_workers
-            for stack, count in profile.folded() if is_main or self._of_loading else ():
+            for frames, count in profile.folded() if is_main or self._of_loading else ():
+                stack = [frame for frame in frames if frame.function not in _INLINE]
                 for outer, inner in itertools.pairwise(stack):
                     self.callers[inner.file, inner.function, _WHOLE].add((outer.file, outer.function))
                 if not (stack := _fetching(stack) if self._of_loading else stack):

@@ -15,7 +15,6 @@ import json
 import os
 import re
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -25,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import JOBS, machine, positive, program, records_of, table, user_environment
+from measure import JOBS, Sample, machine, positive, program, records_of, table, user_environment
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 from support.hosts import Cluster
@@ -41,7 +40,7 @@ CAUSES = {  # and what the report must say
 }
 PARTS = [*CAUSES, "even", "cost"]
 DEADLINE, NAMED, COST = 30.0, 0.95, 0.01
-AT_ONCE, EVEN_AT_ONCE = 3, 3
+AT_ONCE, EVEN_AT_ONCE = 3, 4
 FINDING = re.compile(r"^dlaunch: (.*(?: slows |mostly wait).*)$", re.MULTILINE)
 
 ports = itertools.count(29400)
@@ -49,7 +48,7 @@ ports = itertools.count(29400)
 
 class Run(NamedTuple):
     seconds: float  # from the first step
-    said: list[str]
+    excess: float  # that the report gives
     is_right: bool
 
 
@@ -80,7 +79,8 @@ def run_once(cluster: Cluster, layout: str, cause: str, number: int) -> Run:
         seconds = time.monotonic() - began
         jobs[0].process.send_signal(signal.SIGTERM)
         jobs[0].wait()
-    found = [(slow["rank"], slow["cause"], slow["where"]) for slow in json.loads(report.read_text())["slow"]]
+    entries = json.loads(report.read_text())["slow"]
+    found = [(slow["rank"], slow["cause"], slow["where"]) for slow in entries]
     if cause in CAUSES:
         kind, where = CAUSES[cause]
         is_right = (
@@ -90,7 +90,7 @@ def run_once(cluster: Cluster, layout: str, cause: str, number: int) -> Run:
         is_right = not said and not found
     note = "" if is_right else f"WRONG, for rank {rank}: "
     print(f"{layout}, {cause}: {note}{' / '.join(said) or 'nothing'} ({seconds:.1f} s)", file=sys.stderr)
-    return Run(seconds, said, is_right)
+    return Run(seconds, entries[0]["excess"] if entries else 0.0, is_right)
 
 
 def findings(causes: list[str], runs: int) -> Iterator[list[str]]:
@@ -100,17 +100,25 @@ def findings(causes: list[str], runs: int) -> Iterator[list[str]]:
         for cause, layout in itertools.product(causes, LAYOUTS):
             with ThreadPoolExecutor(EVEN_AT_ONCE if cause == "none" else AT_ONCE) as pool:
                 done = list(pool.map(partial(run_once, cluster, layout, cause), range(runs)))
-            right = [run.seconds for run in done if run.is_right]
-            needed = runs if cause == "none" else NAMED * runs
-            took = f"{statistics.median(right):.1f} s ({min(right):.1f} to {max(right):.1f})" if right else ""
-            yield [
-                layout,
-                cause,
-                f"{len(right)} of {runs}",
-                "no alarm" if cause == "none" else took,
-                "all" if cause == "none" else f"{NAMED:.0%} within {DEADLINE:g} s",
-                "yes" if len(right) >= needed else "NO",
-            ]
+            yield [layout, cause, *tally(done, is_even=cause == "none")]
+
+
+def tally(runs: list[Run], *, is_even: bool) -> list[str]:
+    right = [run for run in runs if run.is_right]
+    count = f"{len(right)} of {len(runs)}"
+    if is_even:
+        return [f"no alarm in {count}", "", "", f"all, for {DEADLINE:g} s", "yes" if right == runs else "NO"]
+    target = f"{NAMED:.0%}, within {DEADLINE:g} s"
+    if not right:
+        return [count, "", "", target, "NO"]
+    took, excess = Sample.of([run.seconds for run in right]), Sample.of([run.excess for run in right])
+    return [
+        count,
+        f"{took.median:.1f} s ({took.least:.1f} to {took.most:.1f})",
+        f"{excess.median:.0%} ({excess.least:.0%} to {excess.most:.0%})",
+        target,
+        "yes" if len(right) >= NAMED * len(runs) else "NO",
+    ]
 
 
 def cost(ranks: int, seconds: int) -> list[str]:
@@ -144,7 +152,7 @@ def main() -> int:
         found = list(findings(causes, options.runs)) if causes else []
     print(f"{machine('torch')}.")
     for header, rows in (
-        (["Job", "Extra work", "Right", "Named after"], found),
+        (["Job", "Extra work", "Right", "Named after", "Excess reported"], found),
         (["Ranks", "CPU in ranks", "CPU in agent", "Together"], costs),
     ):
         if rows:
