@@ -47,6 +47,9 @@ class PmiServer:
     def is_used(self) -> bool:
         return bool(self._responder.starts)
 
+    def is_running(self, rank: int) -> bool:
+        return rank in self._responder.running
+
     def call_of(self, rank: int) -> str:
         """INIT or FINALIZE, if the rank waits there for others.
 

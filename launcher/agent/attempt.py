@@ -185,6 +185,7 @@ class Attempt:
             fds |= rank.open_monitor(services.spawner.preloader.hear)
         if rank.monitor:
             rank.monitor.mpi_call = lambda: self.mpi_call(number)
+            rank.monitor.runs_mpi = lambda: bool(self._manager and self._manager.is_running(number))
             rank.monitor.on_steps = lambda batch: services.steps.hear_batch(assignment.attempt, number, batch)
         services.spawner.spawn_rank(rank, env, fds)
         for fd in fds.values():

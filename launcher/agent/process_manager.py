@@ -33,6 +33,9 @@ class ProcessManager(Protocol):
     def is_used(self) -> bool:
         """Has any rank begun to start MPI?"""
 
+    def is_running(self, rank: int) -> bool:
+        """Has this one, and not yet ended it?"""
+
     def call_of(self, rank: int) -> str:
         """MPI_Init or MPI_Finalize, if the rank now waits there for the others."""
 
@@ -97,6 +100,9 @@ class PmiManager:
 
     def is_used(self) -> bool:
         return self._server.is_used
+
+    def is_running(self, rank: int) -> bool:
+        return self._server.is_running(rank)
 
     def call_of(self, rank: int) -> str:
         return self._server.call_of(rank)

@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from dlaunch.collectives.pmi.server import FINALIZE
+from dlaunch.collectives.pmi.server import FINALIZE, INIT
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.failure import frames, memory
@@ -45,6 +45,7 @@ class RankMonitor:
         self._sample: ChildMessage = {}
         self.pid = 0
         self.mpi_call: Callable[[], str] = str  # where the process manager sees it wait
+        self.runs_mpi: Callable[[], bool] = bool
         self.on_steps: Callable[[ChildMessage], None] = lambda _: None
         self.finished = False  # with the script
         self.has_retired = False  # its threads and exit handlers have ended too, and the probe with them
@@ -180,7 +181,9 @@ class RankMonitor:
             if not stack and self._thread and not self.finished:
                 stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
             if not self._answered.is_set():
-                self._sample = {**self._sample, "wait": {}, "torch_call": None}
+                # Past its barrier, MPI_Init connects to the peers, which the process manager does not see.
+                wait = {"name": INIT} if self.runs_mpi() and frames.imports_mpi(stack) else {}
+                self._sample = {**self._sample, "wait": wait, "torch_call": None}
                 self._note(stack, moved=stack != self.stack, counted=False)
 
     async def _dump_running(self) -> str:

@@ -112,7 +112,7 @@ async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
         now, (name, since) = asyncio.get_running_loop().time(), _call_of(attempt, rank)
         pages = attempt.page_watches.setdefault(rank.number, PageWatch(rank.pid))
         # A Python rank's MPI_Finalize waits for no exited one.
-        if name == INIT or (name and monitor is None):
+        if name == attempt.mpi_call(rank.number) == INIT or (name and monitor is None):
             wait = Wait(name, now - since, now - since, needs_all=name == INIT)
         elif monitor is None and attempt.uses_mpi():
             if (seconds := await in_thread(lambda: pages.in_one_mpi_call(now))) is not None:

@@ -30,6 +30,7 @@ _COLLECTIVE_MODULE = re.compile(
     r"|paddle/distributed/(communication/|parallel\.py|collective\.py)"
     r"|jax/(_src/distributed|experimental/multihost_utils)\.py)"
 )
+_MPI_IMPORT = re.compile(r"\b(from mpi4py(\.MPI)? import|import .*\bmpi4py\.MPI)\b")
 _PY_SPY_PATIENCE = 3.0
 _SOURCE_PATIENCE = 1.0
 
@@ -106,6 +107,11 @@ def at_debugger(stack: Sequence[Frame]) -> bool:
         frame.function in _DEBUGGER_PROMPTS and re.search(r"pdb|pydevd|debugger", frame.file)
         for frame in stack
     )
+
+
+def imports_mpi(stack: Sequence[Frame]) -> bool:
+    """That calls MPI_Init with the GIL held."""
+    return bool(stack and _MPI_IMPORT.search(stack[-1].text))
 
 
 def collective_in(stack: Sequence[Frame]) -> str:

@@ -93,6 +93,17 @@ def test_a_rank_that_never_starts_mpi_is_named(tmp_path):
     assert re.search("rank 1 on .* is gone .*; rank 0 waits in MPI_Init", job.stderr)
 
 
+@pytest.mark.parametrize("source", ["from mpi4py import MPI", "import dlaunch\ndlaunch.init()"])
+def test_ranks_that_cannot_connect_in_mpi_init_have_stalled(make_cluster, tmp_path, source):
+    cluster = make_cluster(3)
+    cluster.cut(*cluster.hosts[1:])
+    options = ["--nnodes", 3, "--store", "tcp://node0:29400", "--nproc", 2, "--stall-timeout", 2]
+    script, env = write_script(tmp_path, source), {"UCX_TLS": "tcp,self"}
+    jobs = [cluster.launch(host, *options, script, env=env) for host in cluster.hosts]
+    assert [job.wait() for job in jobs] == [124] * 3
+    assert "waiting in MPI_Init" in jobs[0].stderr
+
+
 def test_a_stall_across_hosts_is_shown_on_every_node(make_cluster):
     cluster = make_cluster(3)
     options = ["--nnodes", 3, "--store", "tcp://node0:29400", "--stall-warn", 2, "--stall-timeout", 4]
