@@ -170,9 +170,11 @@ def test_only_the_jobs_own_agents_are_answered(site):
     command = ["--nnodes", 2, ADD, 9, "--hold", 5]
     jobs = [site.start(number, "--node-rank", number, *command) for number in range(2)]
     jobs[0].expect("holding")
-    (port,) = re.findall(rf":(\d+) .*pid={jobs[0].process.pid},", site.hosts[0].sh("ss -Hltnp"))
-    asker = site.hosts[2].sh(f"{sys.executable} {program('commits/ask_without_secret.py')} node0 {port}")
-    assert asker.strip() == "16 bytes, then the end"
+    listening = site.hosts[0].sh("ss -Hltnp")
+    ports = re.findall(rf"\*:(\d+) .*pid={jobs[0].process.pid},", listening)
+    asker = f"{sys.executable} {program('commits/ask_without_secret.py')} node0"
+    # The other port is for finding firewalls, and hangs up at once.
+    assert sorted(int(site.hosts[2].sh(f"{asker} {port}")) for port in ports) == [0, 16]
     (site.folder / "go").touch()
     assert [job.wait() for job in jobs] == [0, 0]
 

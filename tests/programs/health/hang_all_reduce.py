@@ -5,9 +5,7 @@ import sys
 import time
 
 words = sys.orig_argv
-across = (
-    os.environ.get("GROUP_WORLD_SIZE") == "2" and words[-1].endswith(".all_reduce") and "dlaunch" not in words
-)
-if across or (os.environ["HANG_ON"] == "one node" and "forkserver" in words):
+is_all_reduce = words[-1].endswith(".all_reduce") and "dlaunch" not in words
+if is_all_reduce and (os.environ["HANG_ON"] == "one node" or os.environ.get("GROUP_WORLD_SIZE") == "2"):
     open(os.environ["HANG_FILE"], "w").close()
     time.sleep(100)
