@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dlaunch.launcher.slow.judge import Finding, SlowJudge
 
 _WARM_UP, _BLOCK_STEPS = 5, 8
-_SHORT_PERIOD, _LONG_PERIOD, _YOUNG = 1.0, 3.0, 30.0  # the short one early in an attempt, and on a suspicion
+_SHORT_PERIOD, _LONG_PERIOD, _YOUNG = 1.0, 3.0, 15.0  # the short one early in an attempt, and on a suspicion
 _BUSIEST = 0.02  # the share of its time that node 0 spends on this, however many nodes answer
 _SAMPLING = 1.0
 

@@ -40,10 +40,13 @@ class Rounds:
         self._first: _Key | None = None  # of all calls
         self._before: set[_Key] | None = None  # the calls of the step before
         self._last: _Key | None = None
+        self._only: _Key | None = None  # the one call of this step and of the step before
         self.has_drifted = False  # the first optimizer has missed a step
 
     def new_steps(self, optimizer: Any, parameter: int) -> int:
         key, called = (id(optimizer), parameter), self._called
+        if key == self._only:  # as in most scripts; the rest would change nothing
+            return 1
         other = self._by_parameter.get(parameter)
         is_new = not called or key in called or (other and other() is None) or len(called) >= _MOST_CALLS
         steps = int(bool(is_new))
@@ -57,6 +60,7 @@ class Rounds:
             self._called, self._by_parameter = {}, {}
         self._first, self._last = self._first or key, key
         self._called[key] = self._by_parameter[parameter] = ref(optimizer)
+        self._only = key if self._before == self._called.keys() == {key} else None
         return steps
 
 
@@ -79,13 +83,13 @@ class _OptimizerCalls:
 
     def count(self, optimizer: Any, *, was_skipped: bool = False) -> None:
         self._is_entered = False
-        if not counter.admits(_SOURCE):
+        if counter.source != _SOURCE and not counter.admits(_SOURCE):
             return
         try:
             if self._graphs.captures(optimizer):
                 return
             optimizer = _innermost(optimizer) if was_skipped else optimizer
-            steps = self._rounds.new_steps(optimizer, id(next(resume_evidence.parameters(optimizer), None)))
+            steps = self._rounds.new_steps(optimizer, id(_first_parameter(optimizer)))
             # A fused optimizer is called for a step that it then skips.
             has_drifted = was_skipped or self._rounds.has_drifted or "found_inf" in vars(optimizer)
         except Exception:  # whatever a script passes for an optimizer
@@ -97,6 +101,13 @@ class _OptimizerCalls:
             counter.page[HAS_DRIFTED] = True
         if steps:
             counter.finished(_SOURCE, steps)
+
+
+def _first_parameter(optimizer: Any) -> Any:
+    try:
+        return optimizer.param_groups[0]["params"][0]
+    except (AttributeError, LookupError, TypeError):  # the general way costs more than the rest of counting
+        return next(resume_evidence.parameters(optimizer), None)
 
 
 def _innermost(optimizer: Any) -> Any:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .wait_sampler import WaitSampler
 
 # Timed steps a second: in the first batches, later, and however many calls a step has
-_EARLY_RATE, _RATE, _LEAST_RATE = 12.0, 5.0, 2.0
-_EARLY_BATCHES = 20
+_EARLY_RATE, _RATE, _LEAST_RATE = 10.0, 3.0, 2.0
+_EARLY_BATCHES = 15
 _READINGS_PER_SECOND = 250
 _MOST_ROWS = 32
 _GOLDEN = 0.6180339887498949  # its multiples keep in step with no period

@@ -40,6 +40,7 @@ CAUSES = {  # and what the report must say
 }
 PARTS = [*CAUSES, "even", "cost"]
 DEADLINE, NAMED, COST = 30.0, 0.95, 0.01
+SETTLED = 15  # seconds into a job, from when dlaunch watches it as it will to the end
 AT_ONCE, EVEN_AT_ONCE = 3, 4
 FINDING = re.compile(r"^dlaunch: (.*(?: slows |mostly wait).*)$", re.MULTILINE)
 
@@ -124,8 +125,10 @@ def tally(runs: list[Run], *, is_even: bool) -> list[str]:
 def cost(ranks: int, seconds: int) -> list[str]:
     """The job's meters cost something too, which a run with nothing inside the ranks shows."""
     launcher, job = [program("dlaunch"), "--nproc", str(ranks)], str(JOBS / "step_cost.py")
-    bare = records_of([*launcher, "--no-python", sys.executable, job, "3", str(os.getpid())], "spent", ranks)
-    spent = records_of([*launcher, job, str(seconds), str(os.getpid())], "spent", ranks)
+    bare = records_of(
+        [*launcher, "--no-python", sys.executable, job, "0.5", "3", str(os.getpid())], "spent", ranks
+    )
+    spent = records_of([*launcher, job, str(SETTLED), str(seconds), str(os.getpid())], "spent", ranks)
 
     def share(name: str, records: list[dict[str, float]]) -> float:
         return sum(rank[name] for rank in records) / sum(rank["rank"] for rank in records)
@@ -140,7 +143,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--runs", type=positive, default=20, help="of each cause, in each layout")
-    parser.add_argument("--seconds", type=positive, default=20, help="of each measurement of the cost")
+    parser.add_argument("--seconds", type=positive, default=12, help="of each measurement of the cost")
     options = parser.parse_args()
     causes = ["none" if part == "even" else part for part in options.only if part != "cost"]
 

@@ -1,4 +1,4 @@
-"""DDP steps of 10 ms of CPU time, from a DataLoader: step_cost.py SECONDS BENCHMARK_PID
+"""DDP steps of 10 ms of CPU time, from a DataLoader: step_cost.py SKIPPED_SECONDS SECONDS BENCHMARK_PID
 
 Each rank prints the CPU time that it spent during the loop, and that dlaunch did: in the calls that it hooks
 or wraps, in its threads inside the rank, and in the agent.
@@ -12,7 +12,7 @@ import time
 import psutil
 from cpu_clocks import agent_of, cpu_seconds
 
-seconds, agent = float(sys.argv[1]), agent_of(int(sys.argv[2]))
+skipped, seconds, agent = float(sys.argv[1]), float(sys.argv[2]), agent_of(int(sys.argv[3]))
 # The libraries have started no thread yet, so any other is the launcher's.
 watchers = [thread.id for thread in psutil.Process().threads() if thread.id != os.getpid()]
 
@@ -20,7 +20,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks  # noqa: E402
 
-STEP, WARM_UP = 0.01, 50
+STEP = 0.01
 WRAPPED = [
     (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
     (torch.autograd, "_engine_run_backward"),
@@ -60,10 +60,11 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 meter_wrapped(-1)
-steps = int(seconds / STEP / max(1, dist.get_world_size() / len(os.sched_getaffinity(0))))
+rate = min(1, len(os.sched_getaffinity(0)) / dist.get_world_size()) / STEP
+first, steps = int(skipped * rate), int(seconds * rate)
 ended = time.thread_time()
-for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(WARM_UP + steps, 4))):
-    if step == WARM_UP:
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(first + steps, 4))):
+    if step == first:
         meter_wrapped(+1)
         for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):
             hooks.update({key: metered(hook, +1) for key, hook in hooks.items()})
