@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SOURCE = "collectives"
-_FREE_CALLS, _LEAST_INTERVAL = 2000, 0.0004  # on average; watching quicker calls would cost over 1%
+_FREE_CALLS, _LEAST_INTERVAL = 2000, 0.0004  # on average; watching a call takes some microseconds
 _FOLDER = os.path.dirname(__file__)  # the step timer's wrappers come and go
 _LIBRARIES = (
     f"{__package__}.",
