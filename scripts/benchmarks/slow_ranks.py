@@ -41,7 +41,7 @@ CAUSES = {  # and what the report must say
 PARTS = [*CAUSES, "even", "cost"]
 DEADLINE, NAMED, COST = 30.0, 0.95, 0.01
 SETTLED = 15  # seconds into a job, from when dlaunch watches it as it will to the end
-AT_ONCE, EVEN_AT_ONCE = 3, 4
+AT_ONCE = {"quota": 2, "none": 5}  # jobs; otherwise 4
 FINDING = re.compile(r"^dlaunch: (.*(?: slows |mostly wait).*)$", re.MULTILINE)
 
 ports = itertools.count(29400)
@@ -99,7 +99,7 @@ def findings(causes: list[str], runs: int) -> Iterator[list[str]]:
         for host in cluster.hosts:
             show_control_groups(host)
         for cause, layout in itertools.product(causes, LAYOUTS):
-            with ThreadPoolExecutor(EVEN_AT_ONCE if cause == "none" else AT_ONCE) as pool:
+            with ThreadPoolExecutor(AT_ONCE.get(cause, 4)) as pool:
                 done = list(pool.map(partial(run_once, cluster, layout, cause), range(runs)))
             yield [layout, cause, *tally(done, is_even=cause == "none")]
 

@@ -1,13 +1,12 @@
 """A plain gloo job in which one rank has 20% more work: uneven_work.py CAUSE RANK [CONTROL_GROUP]
 
-A step takes 50 ms, of which a tenth is computed and the rest slept, as if a device worked. With the cause
+A step takes 50 ms, of which 3 are computed and the rest slept, as if a device worked. With the cause
 "none" all ranks are even, and compute for all of a step of about 10 ms.
 """
 
 import gc
 import itertools
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -15,8 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-STEP, COMPUTED, EXTRA = 0.05, 0.005, 0.2
-CALIBRATION, QUOTA_PERIOD = 10, 0.1
+STEP, COMPUTED, EXTRA = 0.05, 0.003, 0.2
+ADJUSTED_EVERY, QUOTA_PERIOD = 12, 100_000  # steps; the kernel's default, in microseconds
 
 dist.init_process_group("gloo")
 cause, is_slow = sys.argv[1], dist.get_rank() == int(sys.argv[2])
@@ -52,21 +51,36 @@ class Samples(torch.utils.data.IterableDataset):
         return (decode() for _ in itertools.count())
 
 
-def set_quota(group, marks):
-    """Just enough CPU time for steps that are a fifth longer."""
-    steps = [(wall - before, cpu - earlier) for (before, earlier), (wall, cpu) in itertools.pairwise(marks)]
-    wall, cpu = map(statistics.median, zip(*steps, strict=True))
-    quota, period = int(cpu / wall / (1 + EXTRA) * QUOTA_PERIOD * 1e6), int(QUOTA_PERIOD * 1e6)
-    if (group / "cpu.max").exists():
-        (group / "cpu.max").write_text(f"{quota} {period}")
-    else:
-        (group / "cpu.cfs_quota_us").write_text(str(quota))
-    (group / "cgroup.procs").write_text(str(os.getpid()))
+class Quota:
+    """Adjusts itself, so that it stops the rank for a fifth of a step however busy the machine is."""
+
+    def __init__(self, group):
+        self.group, self.is_version_2 = group, (group / "cpu.max").exists()
+        self.share, self.before = 0.0, self.clocks()
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+
+    def clocks(self):
+        counters = dict(map(str.split, (self.group / "cpu.stat").read_text().splitlines()))
+        stopped = (
+            int(counters["throttled_usec"]) / 1e6
+            if self.is_version_2
+            else int(counters["throttled_time"]) / 1e9
+        )
+        return time.monotonic(), time.process_time(), stopped
+
+    def adjust(self):
+        before, self.before = self.before, self.clocks()
+        wall, cpu, stopped = (now - then for now, then in zip(self.before, before, strict=True))
+        wanted = wall - stopped + EXTRA * STEP * ADJUSTED_EVERY
+        self.share = self.share * (wall / wanted) ** 0.5 if self.share else cpu / wanted
+        quota = self.group / ("cpu.max" if self.is_version_2 else "cpu.cfs_quota_us")
+        quota.write_text(str(int(self.share * QUOTA_PERIOD)))
 
 
 gc.freeze()  # torch's own objects would take longer to collect than the heap below
 heap = [[] for _ in range(400_000 if cause == "collection" and is_slow else 0)]
-gradients, marks, owed = torch.zeros(16), [], 0.0
+quota = Quota(Path(sys.argv[3])) if is_slow and cause == "quota" else None
+gradients, owed = torch.zeros(16), 0.0
 for step, _ in enumerate(torch.utils.data.DataLoader(Samples())):
     forward()
     if is_slow and cause == "function":
@@ -75,10 +89,8 @@ for step, _ in enumerate(torch.utils.data.DataLoader(Samples())):
         began = time.thread_time()
         gc.collect()
         owed -= time.thread_time() - began
-    elif is_slow and cause == "quota" and step <= CALIBRATION:
-        marks.append((time.monotonic(), time.process_time()))
-        if step == CALIBRATION:
-            set_quota(Path(sys.argv[3]), marks)
+    elif quota and step and step % ADJUSTED_EVERY == 0:
+        quota.adjust()
     dist.all_reduce(gradients)
     if step == 0 and dist.get_rank() == 0:
         print("first step", flush=True)
