@@ -16,7 +16,7 @@ from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.steps.figures import AttemptSummary, History, Interval, JobProgress, RankPace, SlowRank
 from dlaunch.launcher.steps.history import HistoryLog
-from dlaunch.launcher.steps.ledger import StepNews, StepTotals, Tally
+from dlaunch.launcher.steps.ledger import Save, StepNews, StepTotals, Tally
 
 # The attempt's number, the rank's, and what the rank's listeners have gathered: see child/step_counter.py.
 BatchSubscriber = Callable[[int, int, ChildMessage], None]
@@ -31,12 +31,14 @@ class _RankCount:
         self.last_at = self.due_since = 0.0
         self.waiting: float | None = None
         self.loading = 0.0
+        self.saves: list[float] = []  # as in the page
         self._readings: deque[tuple[int, float]] = deque(maxlen=_READINGS)  # the count, and its time
 
     def read(self) -> None:
         page, readings, before = step_page.read(self.fd), self._readings, self.tally
         source, finished = step_page.SOURCES[int(page[step_page.SOURCE])], int(page[step_page.FINISHED])
         revision, self.due_since = int(page[step_page.REVISION]), page[step_page.DUE_SINCE]
+        self.saves = page[step_page.SAVES :]
         if (source, revision) != (before.source, before.revision):
             self.tally = Tally(before.attempt, source, revision)
         if finished <= self.tally.finished:
@@ -192,6 +194,14 @@ class StepMonitor:
             self._totals.count(furthest.tally, furthest.last_at)
             self._note_interval(furthest.tally, furthest.last_at)
             self._note_steps()
+            self._note_saves()
+
+    def _note_saves(self) -> None:
+        ledger = self._totals.ledger
+        for count in self._ranks.values():
+            if count.tally.reach[:-1] == ledger.tally.reach[:-1]:
+                pairs = zip(count.saves[::2], count.saves[1::2], strict=True)
+                self._totals.add_saves([Save(ledger.first_step + int(n), seen) for n, seen in pairs if seen])
 
     def _note_steps(self) -> None:
         if (ledger := self._totals.ledger).source:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import sys
+from _thread import get_ident
 from _weakref import ref
 
 from . import resume_evidence
 from .after_import import after_import
 from .graph_replays import GraphReplays
 from .step_counter import counter
-from .step_page import HAS_DRIFTED, UNKNOWN, WEIGHTS
+from .step_page import FINISHED, HAS_DRIFTED, SAVES, UNKNOWN, WEIGHTS
 from .uncompiled import never_compiled
 
 TYPE_CHECKING = False
@@ -71,11 +72,22 @@ class _OptimizerCalls:
         self._rounds, self._graphs = Rounds(), GraphReplays(self.count)
         self._is_entered = False
         self._weights: float | None = None
+        self._digested: Callable[[], Any] = lambda: None  # the optimizer whose weights those are
+        self._thread = 0  # that calls it
 
     def entering(self, optimizer: Any) -> None:
         self._is_entered = True
         if self._weights is None and counter.admits(_SOURCE):
             self._weights = resume_evidence.weights(optimizer)
+            if self._weights:
+                self._digested, self._thread = ref(optimizer), get_ident()
+
+    def saving(self) -> None:
+        """A later attempt that begins with these weights has gone on from this step."""
+        if counter.source == _SOURCE and get_ident() == self._thread:
+            page, weights = counter.page, resume_evidence.weights(self._digested())
+            if weights and weights not in (self._weights, page[SAVES + 3]):
+                page[SAVES : SAVES + 4] = *page[SAVES + 2 : SAVES + 4], page[FINISHED], weights
 
     def leaving(self, optimizer: Any, *, was_skipped: bool = False) -> None:
         if self._is_entered:
@@ -123,6 +135,7 @@ def count_on_import() -> None:
     after_import("torch.optim", _hook_torch)
     after_import("paddle.optimizer", _hook_paddle_optimizers)
     after_import("paddle.amp", _hook_paddle_scalers)
+    resume_evidence.on_save(_calls.saving)
 
 
 # torch

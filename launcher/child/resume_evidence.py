@@ -1,14 +1,17 @@
 """What an optimizer tells of the step from which a script without dlaunch.State has gone on.
 
-It is asked once in a process, and never while torch's profiler or a CUDA graph would record the question.
+It is asked at a process's first step and as the script saves, but never while torch's profiler or a CUDA
+graph would record the question.
 """
 
 from __future__ import annotations
 
 import sys
 
+from .after_import import after_import
 from .graph_replays import is_capturing
 from .step_page import UNKNOWN
+from .uncompiled import hide_from_compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,6 +62,29 @@ def updates_before(optimizer: Any) -> int:
         return updates - 1 if updates > 1 else UNKNOWN
     except Exception:  # it does not count, or is not torch's
         return UNKNOWN
+
+
+def on_save(action: Callable[[], None]) -> None:
+    """Neither library has a hook. Each calls the function that is wrapped here only as it saves a file."""
+
+    def wrap(module: str, owner: str, name: str) -> None:
+        holder = getattr(sys.modules[module], owner, None) if owner else sys.modules[module]
+        if not (plain := getattr(holder, name, None)):
+            return
+
+        def saving(argument: Any) -> Any:
+            action()
+            return plain(argument)
+
+        hide_from_compiler(saving)
+        setattr(holder, name, saving)
+
+    def hook_torch() -> None:
+        for writer in ("_open_zipfile_writer_file", "_open_zipfile_writer_buffer"):
+            wrap("torch.serialization", writer, "__enter__")
+
+    after_import("torch.serialization", hook_torch)
+    after_import("paddle.framework.io", lambda: wrap("paddle.framework.io", "", "_parse_save_config"))
 
 
 def _is_recorded(torch: Any) -> bool:

@@ -28,7 +28,9 @@ SOURCES = ("", "collectives", "optimizer", "state")  # a later one takes over fr
     DUE_SINCE,  # from when the next step is awaited, or 0
     WEIGHTS,  # a digest of some of them before the first step, or 0
     HAS_DRIFTED,  # the optimizer's own count has not risen with every step
-) = range(FIELDS := 10)
+    SAVES,  # from here on, the last two checkpoints: FINISHED at the time, and a digest of the weights
+) = range(11)
+FIELDS = SAVES + 4
 UNKNOWN = -1
 _MARK = float.fromhex("0x1.d1a57e95p+40")
 _READ_WRITE, _SHARED = 3, 1

@@ -8,13 +8,14 @@ are compared.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.child.step_page import SOURCES
 from dlaunch.launcher.steps.figures import JobProgress, SlowRank
 
-_MOST_SLOW = 8
+_MOST_SLOW = _MOST_SAVES = 8
 _LAG = 5.0  # by which news of a step may come late
 
 
@@ -42,6 +43,14 @@ class Tally:
         """Once a source has counted, a lesser one is passed over in later attempts too."""
         source = SOURCES.index(self.source) if self.source in SOURCES else 0
         return source, self.attempt, self.revision, self.finished
+
+
+@dataclass(frozen=True)
+class Save:
+    """A checkpoint of the script's own."""
+
+    step: int
+    weights: float
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Ledger:
     def source(self) -> str:
         return self.tally.source if self.tally.finished else ""
 
-    def with_tally(self, tally: Tally, gap: float) -> Ledger:
+    def with_tally(self, tally: Tally, gap: float, saves: Sequence[Save] = ()) -> Ledger:
         """`gap` is the time from this ledger's last step to the tally's first."""
         if tally.reach <= self.tally.reach or not (tally.finished or tally.revision):
             return self
@@ -83,7 +92,7 @@ class Ledger:
             return Ledger(tally)
         if tally.attempt == self.tally.attempt or not self.source:
             return Ledger(tally, self.earlier)
-        last, before, resumed = self.tally, self.earlier or Earlier(), self._resumed_by(tally)
+        last, before, resumed = self.tally, self.earlier or Earlier(), self._resumed_by(tally, saves)
         lost = 0 if resumed is None else min(max(self.last_step - resumed, 0), before.kept + last.finished)
         kept_of_last, lost_of_before = max(last.finished - lost, 0), max(lost - last.finished, 0)
         earlier = Earlier(
@@ -99,12 +108,13 @@ class Ledger:
         )
         return Ledger(tally, earlier)
 
-    def _resumed_by(self, tally: Tally) -> int | None:
+    def _resumed_by(self, tally: Tally, saves: Sequence[Save]) -> int | None:
         last = self.tally
         has_drifted = last.has_drifted or bool(self.earlier and self.earlier.has_drifted)
         if tally.resumed is not None and not has_drifted:
             return tally.resumed
-        return self.first_step if tally.weights and tally.weights == last.weights else None
+        known = (Save(self.first_step, last.weights), *saves) if tally.weights else ()
+        return next((save.step for save in known if save.weights == tally.weights), None)
 
     @property
     def elapsed(self) -> float:
@@ -121,6 +131,7 @@ class StepNews:
     slow: list[SlowRank] = field(default_factory=list)
     is_host_time: bool = False
     longest_start: float = 0.0  # of an attempt, up to the end of its first step
+    saves: list[Save] = field(default_factory=list)
 
 
 class StepTotals:
@@ -129,11 +140,12 @@ class StepTotals:
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.slow: dict[int, SlowRank] = {}
+        self._saves: list[Save] = []  # the latest first
         self.is_host_time = False
         self.longest_start = self._last_at = 0.0
 
     def count(self, tally: Tally, last_at: float) -> None:
-        ledger = self.ledger.with_tally(tally, gap=last_at - tally.seconds - self._last_at)
+        ledger = self.ledger.with_tally(tally, last_at - tally.seconds - self._last_at, self._saves)
         if ledger is not self.ledger:
             self.ledger, self._last_at = ledger, last_at
 
@@ -146,6 +158,10 @@ class StepTotals:
         self.longest_start = max(self.longest_start, news.longest_start)
         for slow in news.slow:
             self.add_slow(slow)
+        self.add_saves(news.saves)
+
+    def add_saves(self, saves: Sequence[Save]) -> None:
+        self._saves = sorted({*self._saves, *saves}, key=lambda save: -save.step)[:_MOST_SAVES]
 
     def add_slow(self, slow: SlowRank) -> None:
         """The finding that has had the most to explain stands for its rank."""
@@ -158,7 +174,7 @@ class StepTotals:
         if not self.ledger.tally.source:
             return None
         idle = max(now - self._last_at, 0.0)
-        return StepNews(self.ledger, idle, self._slow(), self.is_host_time, self.longest_start)
+        return StepNews(self.ledger, idle, self._slow(), self.is_host_time, self.longest_start, self._saves)
 
     def progress(self, now: float, attempt: int) -> JobProgress:
         """While the job runs. The step that is under way is not held against it."""
@@ -209,7 +225,7 @@ def describe(progress: JobProgress) -> str:
         parts.append(f"{rate:.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s")
     parts.append(formatting.count(progress.restarts, "restart"))
     if progress.steps_redone is None:
-        return ", ".join(parts) + "; steps redone and goodput are unknown without dlaunch.State's steps"
+        return ", ".join(parts) + "; steps redone and goodput are unknown, as is the step it went on from"
     parts.append(f"{formatting.count(progress.steps_redone, 'step')} redone")
     if progress.goodput is not None:
         parts.append(f"goodput {progress.goodput:.0%}")

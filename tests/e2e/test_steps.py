@@ -66,10 +66,17 @@ def test_collectives_that_come_too_fast_are_left_alone_and_the_timeout_says_so(t
     assert "no step was counted, so --step-timeout did not guard this job" in job.stderr.splitlines()[-1]
 
 
-def test_an_optimizer_tells_from_where_a_script_went_on(tmp_path):
-    needs.package("torch")
-    options = ["--nproc", 1, "--max-restarts", 2, "--preload", "torch"]
-    job = run(*options, program("steps/own_checkpoint.py"), cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("library", "script", "optimizer"),
+    [
+        ("torch", "own_checkpoint.py", "Adam"),
+        ("torch", "own_checkpoint.py", "SGD"),
+        ("paddle", "paddle_checkpoint.py", "SGD"),
+    ],
+)
+def test_an_optimizer_tells_from_where_a_script_went_on(tmp_path, library, script, optimizer):
+    needs.package(library)
+    job = run("--nproc", 1, "--max-restarts", 2, program(f"steps/{script}"), optimizer, cwd=tmp_path)
     assert re.search(r"ran 20 steps, \S+ steps/s, 2 restarts, 10 steps redone, goodput \d+%\n$", job.stderr)
 
 

@@ -1,12 +1,13 @@
-"""20 steps. It fails after step 7, with no checkpoint, and after step 13, with that of 10."""
+"""20 steps of the named optimizer. It fails after 7, with no checkpoint, and after 13, with that of 10."""
 
 import os
+import sys
 
 import torch
 
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
-optimizer, first = torch.optim.Adam(model.parameters()), 0
+optimizer, first = getattr(torch.optim, sys.argv[1])(model.parameters()), 0
 if os.path.exists("checkpoint"):
     weights, moments, first = torch.load("checkpoint")
     model.load_state_dict(weights)
