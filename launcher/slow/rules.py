@@ -188,7 +188,7 @@ def _in_turn(window: Sequence[Block], usual: RankWork) -> Iterator[Suspicion]:
     cause = max(by_cause, key=by_cause.__getitem__, default="function")
     # The same code takes more or less time as its core is shared, so it is allowed more on a busy machine.
     delay = usual.starved + usual.throttled
-    of_work = _OF_WORK * usual.work if cause == "gc" else _IN_TURN_OF_WORK * (usual.work + 2 * delay)
+    of_work = _OF_WORK * usual.work if cause == "gc" else _IN_TURN_OF_WORK * usual.work + delay
     least = max(of_work, _IN_TURN_OF_STEP * usual.seconds, _IN_TURN_LEAST)
     if lag < least or most > 2 * lag or usual.waiting < lag / 4:
         return
