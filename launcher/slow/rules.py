@@ -23,7 +23,8 @@ _OF_WORK, _OF_STEP, _LEAST = 0.12, 0.015, 0.0008  # the extra work that matters;
 _CODE_ERRORS, _LOADING_ERRORS = 5.0, 3.0  # standard errors. Stacks must confirm the second.
 _BESIDE_OTHERS = 2.0  # over all blocks that are kept, a rank's extra work must be that many times another's
 _STEADY = 0.8  # the share of blocks that must show it
-_BARELY_STARVED = 0.25  # of its work: a usual rank that is starved more shows a busy machine, not a slow rank
+_BARELY_STARVED = 0.25  # of its work: a usual rank that is starved more shows a busy machine
+_STARVED, _STARVED_IF_BUSY = 3.0, 5.0  # times as much as a usual rank
 _GPU_SLOWER = 1.15
 _IN_TURN_BLOCKS, _IN_TURN_OF_WORK, _IN_TURN_OF_STEP, _IN_TURN_LEAST = 6, 0.25, 0.1, 0.002
 _MOSTLY, _ALWAYS_BUSY = 0.5, 0.85
@@ -150,10 +151,13 @@ def _is_no_chance(
 def _by_delay(
     blocks: Sequence[tuple[RankWork, RankWork]], usual: RankWork, least: float
 ) -> tuple[Cause, float] | None:
-    shown = sum(one.starved >= max(other.starved + least, 3 * other.starved) for one, other in blocks)
-    if shown >= _STEADY * len(blocks) and usual.starved + usual.throttled <= _BARELY_STARVED * usual.work:
-        return "cpu", _LASTS_IF_STARVED
-    return None
+    is_busy = usual.starved + usual.throttled > _BARELY_STARVED * usual.work
+    times = _STARVED_IF_BUSY if is_busy else _STARVED
+    shown = sum(
+        one.starved >= max(other.starved + least, times * (other.starved + other.throttled))
+        for one, other in blocks
+    )
+    return ("cpu", _LASTS_IF_STARVED) if shown >= _STEADY * len(blocks) else None
 
 
 def _throttled_gpus(window: Sequence[Block]) -> Iterator[Suspicion]:
@@ -188,7 +192,7 @@ def _in_turn(window: Sequence[Block], usual: RankWork) -> Iterator[Suspicion]:
     cause = max(by_cause, key=by_cause.__getitem__, default="function")
     # The same code takes more or less time as its core is shared, so it is allowed more on a busy machine.
     delay = usual.starved + usual.throttled
-    of_work = _OF_WORK * usual.work if cause == "gc" else _IN_TURN_OF_WORK * usual.work + delay
+    of_work = _OF_WORK * usual.work if cause == "gc" else _IN_TURN_OF_WORK * usual.work + 1.5 * delay
     least = max(of_work, _IN_TURN_OF_STEP * usual.seconds, _IN_TURN_LEAST)
     if lag < least or most > 2 * lag or usual.waiting < lag / 4:
         return

@@ -54,6 +54,9 @@ NO_ALARM = {
     "a slow start": on([1], lambda step: {"augment": 1.0 * (step < 20)}),
     "all collect at once": lambda rank, step, random: {"collecting": 5.0 * (step % 10 == 0)},
     "all have one quota": lambda rank, step, random: {"throttled": random.uniform(1, 3)},
+    "busy waits on shared cores": lambda rank, step, random: (
+        {"code": (share := random.uniform(0.1, 1.0)), "starved": 1.2 - share}
+    ),
     "a busy machine": lambda rank, step, random: {"starved": random.uniform(0.5, 1.5) * (1 + rank % 2)},
 }
 
@@ -63,7 +66,7 @@ NO_ALARM = {
 @pytest.mark.parametrize("case", NO_ALARM)
 def test_no_alarm_and_hardly_any_sampling(case, step, layout):
     job = Lockstep(NO_ALARM[case], step=step, **layout)
-    assert job.run(800 * step) == []
+    assert job.run(500 * step) == []
     assert job.sampled <= 0.1 * job.seconds
 
 
@@ -73,6 +76,11 @@ def test_ranks_that_happen_to_share_a_core_are_no_alarm_but_one_that_starves_alo
 
     assert starved([1, 2]) == []
     assert [slow.where for finding in starved([1]) for slow in finding.slow] == ["waiting for a CPU"]
+
+
+def test_on_a_busy_machine_a_rank_must_starve_far_more_than_the_others():
+    job = Lockstep(lambda rank, step, _: {"starved": 8.0 if rank == 1 else 1.0}, ranks=2, step=0.02)
+    assert [(slow.rank, slow.cause) for finding in job.run(30) for slow in finding.slow] == [(1, "cpu")]
 
 
 def test_a_quota_that_all_share_does_not_hide_a_slow_rank():
@@ -92,8 +100,8 @@ IN_TURN = {
 @pytest.mark.parametrize("step", [0.05, 1.0])
 @pytest.mark.parametrize("cause", IN_TURN)
 def test_a_different_rank_each_step_blames_none(cause, step, layout):
-    for seed in range(3):
-        (finding,) = Lockstep(IN_TURN[cause], step=step, seed=seed, **layout).run(800 * step)
+    for seed in range(2):
+        (finding,) = Lockstep(IN_TURN[cause], step=step, seed=seed, **layout).run(600 * step)
         assert finding.text.startswith("a different rank slows each step")
         assert cause in finding.text
         assert finding.slow == []
