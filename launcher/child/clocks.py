@@ -83,7 +83,7 @@ class StepClock:
         self._waited_until = 0.0
         now = monotonic()
         self._began = self._stretch_began = now, self._delay(now), self._collected()
-        self._thread = 0  # while this step is timed and no timed call is under way
+        self.thread = 0  # while this step is timed and no timed call is under way
         self.readings = 0
         self.has_waited = False
 
@@ -93,7 +93,7 @@ class StepClock:
         seconds, delayed, collecting = now - began[0], ended[1] - began[1], ended[2] - began[2]
         waiting, loading = self.waiting, self._loading
         waited = waiting * (1 - delayed / seconds) if is_sampled and seconds else self._waited
-        self._began, self._thread = ended, get_ident() if goes_on else 0
+        self._began, self.thread = ended, get_ident() if goes_on else 0
         self.waiting = self._waited = self._loading = 0.0
         self.readings += 1
         code = seconds - delayed - waited - loading - collecting
@@ -105,26 +105,26 @@ class StepClock:
         return tuple(ended - earlier for ended, earlier in zip(self._began, began, strict=True))
 
     def begin(self) -> Mark | None:
-        if get_ident() != self._thread:
+        if get_ident() != self.thread:
             return None
-        self._thread, now = 0, monotonic()
+        self.thread, now = 0, monotonic()
         self.readings += 1
         return now, self._delay(now), self._collected()
 
     def end_wait(self, mark: Mark) -> None:
-        self._thread, self.has_waited, now = get_ident(), True, monotonic()
+        self.thread, self.has_waited, now = get_ident(), True, monotonic()
         self.waiting, self._waited_until = self.waiting + now - mark[0], now
         self._waited += now - mark[0] - (self._delay(now) - mark[1]) - (self._collected() - mark[2])
 
     def end_load(self, mark: Mark) -> None:
-        self._thread, now = get_ident(), monotonic()
+        self.thread, now = get_ident(), monotonic()
         self._loading += now - mark[0] - (self._delay(now) - mark[1]) - (self._collected() - mark[2])
 
     def begin_backward(self) -> BackwardMark | None:
         """Native code computes the gradients, and sleeps until they are reduced. Hooks may be timed too."""
         if not (mark := self.begin()):
             return None
-        self._thread = get_ident()
+        self.thread = get_ident()
         return mark[0], mark[1] + thread_time() + self._waited
 
     def end_backward(self, mark: BackwardMark, computed_at: float | None = None) -> None:

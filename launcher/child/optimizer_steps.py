@@ -70,13 +70,13 @@ class _OptimizerCalls:
 
     def __init__(self) -> None:
         self._rounds, self._graphs = Rounds(), GraphReplays(self.count)
-        self._is_entered = False
+        self.is_entered = False
         self._weights: float | None = None
         self._digested: Callable[[], Any] = lambda: None  # the optimizer whose weights those are
         self._thread = 0  # that calls it
 
     def entering(self, optimizer: Any) -> None:
-        self._is_entered = True
+        self.is_entered = True
         if self._weights is None and counter.admits(_SOURCE):
             self._weights = resume_evidence.weights(optimizer)
             if self._weights:
@@ -90,11 +90,11 @@ class _OptimizerCalls:
                 page[SAVES : SAVES + 4] = *page[SAVES + 2 : SAVES + 4], page[FINISHED], weights
 
     def leaving(self, optimizer: Any, *, was_skipped: bool = False) -> None:
-        if self._is_entered:
+        if self.is_entered:
             self.count(optimizer, was_skipped=was_skipped)
 
     def count(self, optimizer: Any, *, was_skipped: bool = False) -> None:
-        self._is_entered = False
+        self.is_entered = False
         if counter.source != _SOURCE and not counter.admits(_SOURCE):
             return
         try:
@@ -183,8 +183,8 @@ def _hook_torch() -> None:
             _compiled.optimizer = optimizer
             _compiled.token = None
             _renew_token()
-        else:
-            _calls.leaving(optimizer)
+        elif _calls.is_entered:
+            _calls.count(optimizer)
 
     try:
         scaled_step = torch.amp.GradScaler.step

@@ -99,7 +99,7 @@ class TimedCalls:
         owner = vars(sys.modules[module]).get(path) if path else sys.modules[module]
         for name in list(filter(re.compile(names).fullmatch, getattr(owner, "__dict__", ()))):
             function = getattr(owner, name)
-            wrapper = _timed(function, begin, end) if begin else self._noting_reducer(function)
+            wrapper = _timed(function, self._clock, begin, end) if begin else self._noting_reducer(function)
             vars(wrapper)["_torchdynamo_disable"] = True  # like what it wraps, it is no part of a graph
             hide_from_compiler(wrapper, with_callees=False)
             for ours in filter(None, (begin, end)):
@@ -133,11 +133,11 @@ class TimedCalls:
 
 
 def _timed(
-    function: Callable[..., Any], begin: Callable[[], Any], end: Callable[[Any], None]
+    function: Callable[..., Any], clock: StepClock, begin: Callable[[], Any], end: Callable[[Any], None]
 ) -> Callable[..., Any]:
     @functools.wraps(function)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        mark = begin()
+        mark = clock.thread and begin()  # most steps are not timed
         try:
             return function(*args, **kwargs)
         except BaseException as error:  # its traceback shows no frame of ours

@@ -123,10 +123,10 @@ def tally(runs: list[Run], *, is_even: bool) -> list[str]:
 
 
 def cost(ranks: int, seconds: int) -> list[str]:
-    """The job's meters cost something too, which a run with nothing inside the ranks shows."""
+    """The job's meters cost something too, which a run shows that -E keeps free of all hooks."""
     launcher, job = [program("dlaunch"), "--nproc", str(ranks)], str(JOBS / "step_cost.py")
     bare = records_of(
-        [*launcher, "--no-python", sys.executable, job, "0.5", "3", str(os.getpid())], "spent", ranks
+        [*launcher, "--no-python", sys.executable, "-E", job, "0.5", "3", str(os.getpid())], "spent", ranks
     )
     spent = records_of([*launcher, job, str(SETTLED), str(seconds), str(os.getpid())], "spent", ranks)
 
