@@ -19,9 +19,14 @@ def block_of(report, rank):
 
 
 def stall_report(nproc, *command):
+    """The one in which rank 0 sleeps. On a busy machine, a rank's imports may draw another before it."""
+
+    def last_report():
+        report = job.stderr.rpartition("dlaunch: stall")[2]
+        return "time.sleep" in report and "The job runs on" in report and report
+
     with Job("--nproc", nproc, "--stall-warn", 4, *command) as job:
-        job.expect("The job runs on", timeout=90)
-        return job.stderr
+        return eventually(last_report, 90, lambda: job.output)
 
 
 def test_what_only_reads_like_a_collective_is_no_stall():
