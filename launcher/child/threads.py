@@ -39,15 +39,16 @@ def past_timers(frame: FrameType) -> FrameType:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """As they would be if the rank were not watched."""
-    frames = sys._current_frames().items()
-    return {ident: past_timers(frame) for ident, frame in frames if ident not in WATCHERS}
+    """Of the other threads, as they would be if the rank were not watched."""
+    frames = sys._current_frames()
+    # This frame would hold itself, and so keep the script's dead locals until the next collection.
+    del frames[_thread.get_ident()]
+    return {ident: past_timers(frame) for ident, frame in frames.items() if ident not in WATCHERS}
 
 
 def survey(main: int) -> Message:
     """Of all threads but the caller's."""
     frames = current_frames()
-    del frames[_thread.get_ident()]
     main_files = _files(frames.pop(main, None))
     started = getattr(sys.modules.get("threading"), "enumerate", lambda: ())()
     awaited = {thread.ident for thread in started if not thread.daemon}

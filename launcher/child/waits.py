@@ -13,7 +13,7 @@ import sys
 
 from . import torch_progress
 from .callee import UNKNOWN, Call, attribute, current_call, variables
-from .threads import past_timers
+from .threads import current_frames, past_timers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _in_ours(innermost: FrameType | None, latest: str | None) -> Wait | None:
 def _of_torch_thread(latest: str | None) -> Wait:
     """The call that the thread of one of our back end's groups is in."""
     waits = []
-    for frame in sys._current_frames().values():
+    for frame in current_frames().values():
         path = [(_module(each), each.f_code.co_name) for each in _outwards(frame)]
         is_in_call = (_TORCH_QUEUE, "_serve") in path and (_TORCH_QUEUE, "_watched") in path
         if is_in_call and (wait := _in_ours(frame, latest)):
@@ -147,7 +147,7 @@ def _of_torch_thread(latest: str | None) -> Wait:
 
 def _of_awaited_thread(frame: FrameType, latest: str | None) -> Wait | None:
     """The call of the very thread whose end, or whose future's result, `frame` waits for."""
-    threads = sys._current_frames()
+    threads = current_frames()
     for each in itertools.takewhile(is_stdlib, _outwards(frame)):
         place = _module(each), each.f_code.co_name
         if place == ("threading", "_shutdown"):

@@ -1,0 +1,33 @@
+"""Looking at a rank's threads leaves no trace in it."""
+
+import gc
+import threading
+import weakref
+
+from dlaunch.launcher.child import threads, waits
+
+
+class Tensor:
+    pass
+
+
+def test_a_look_at_a_thread_keeps_none_of_its_locals_alive():
+    held, is_holding, may_end = [], threading.Event(), threading.Event()
+
+    def hold():
+        tensor = Tensor()
+        held.append(weakref.ref(tensor))
+        is_holding.set()
+        may_end.wait(30)
+
+    gc.disable()
+    try:
+        (thread := threading.Thread(target=hold)).start()
+        assert is_holding.wait(30)
+        waits.find(threads.current_frames()[thread.ident], None, on_device=True, may_call_mpi=False)
+        threads.survey(thread.ident)
+        may_end.set()
+        thread.join(30)
+        assert held[0]() is None
+    finally:
+        gc.enable()
