@@ -63,7 +63,8 @@ def from_status(status: int, tail: Sequence[str], stack: Sequence[Frame]) -> Fai
         )
         return Failure("startup", message, code, hint=_OPEN_MPI_HINT, retry=False)
     if status > 0:
-        return _judged(_exit(status, tail, ""), peer_errors.in_output(tail[-_LAST_WORDS:], tail))
+        of_abort = _since_terminate(tail) if status == 128 + signal.SIGABRT else ()  # as a shell reports one
+        return _judged(_exit(status, tail, ""), peer_errors.in_output(of_abort or tail[-_LAST_WORDS:], tail))
     lines = list(tail)
     if stack:
         lines = [
@@ -76,9 +77,13 @@ def from_status(status: int, tail: Sequence[str], stack: Sequence[Frame]) -> Fai
     )
     if status != -signal.SIGABRT:
         return failure
-    # An abort is how C++ ends on an uncaught error, which it prints first.
-    start = max((at for at, line in enumerate(tail) if line.startswith("terminate called")), default=0)
-    return _judged(failure, peer_errors.in_output(tail[start:], tail, stack))
+    return _judged(failure, peer_errors.in_output(_since_terminate(tail) or tail, tail, stack))
+
+
+def _since_terminate(tail: Sequence[str]) -> Sequence[str]:
+    """An abort is how C++ ends on an uncaught error, which it prints first."""
+    starts = [at for at, line in enumerate(tail) if line.startswith("terminate called")]
+    return tail[starts[-1] :] if starts else ()
 
 
 def with_evidence(

@@ -66,6 +66,12 @@ def test_a_programs_last_words_count_only_with_a_librarys_signature(line, blame)
     assert classify.from_status(1, [line], []).blame == blame
 
 
+@pytest.mark.parametrize("status", [-signal.SIGABRT, 134], ids=["itself", "behind a shell"])
+def test_a_timeout_that_was_caught_before_an_abort_is_not_its_cause(status):
+    tail = ["[W socket.cpp:494] [c10d] timed out after 50ms", "terminate called without an active exception"]
+    assert classify.from_status(status, tail, []).blame == "cause"
+
+
 def judged(*records):
     """One record for each rank, in their order of arrival."""
     log = FailureLog({}, 0)
