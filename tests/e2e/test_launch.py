@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import gc
 import os
 import signal
 import sys
@@ -66,6 +67,7 @@ def test_results_come_in_rank_order_and_the_caller_is_left_as_it_was(capsys, mon
         return Answer(comm.rank, comm.all_reduce(np.full(length, OFFSET + comm.rank * scale, np.float32)))
 
     def state():
+        gc.collect()  # of earlier tests' files
         handlers = [signal.getsignal(signum) for signum in signal.valid_signals()]
         return handlers, dict(os.environ), os.getcwd(), Answer.describe, psutil.Process().num_fds()
 

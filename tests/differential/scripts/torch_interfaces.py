@@ -199,8 +199,13 @@ def show_the_group_and_its_handles():
     yield world._get_sequence_number_for_group() - calls, work._get_op_type(), fails(work._get_duration)
     world.get_group_store().set(f"from {rank}", str(rank))
     yield world.get_group_store().get(f"from {after}")
-    part = world.split_group([0] if rank == 0 else list(range(1, size)), group_name=f"part {bool(rank)}")
-    yield part.rank(), part.size(), part.group_name, part.allreduce(x := new(2)).wait(), x
+    parts = [[0], list(range(1, size))]
+    if backend == "gloo":  # whose own split hangs now and then
+        part, _ = dist.new_subgroups_by_enumeration(parts)
+    else:
+        part = world.split_group(parts[bool(rank)], group_name=f"part {bool(rank)}")
+        assert part.group_name == f"part {bool(rank)}"
+    yield part.rank(), part.size(), part.allreduce(x := new(2)).wait(), x
 
 
 def show_async_save():

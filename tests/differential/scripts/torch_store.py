@@ -91,3 +91,4 @@ if rank > 0:
     value = torch.ones(1)
     dist.all_reduce(value, group=dist.new_group([1, 2], use_local_synchronization=True))
     show("without rank 0", value.item())
+dist.destroy_process_group()  # or a thread of gloo's may abort the exit

@@ -107,8 +107,7 @@ def test_an_overloaded_host_is_not_bad_and_hides_no_bad_one(wrong):
     assert (report["bad_nodes"], report["bad_links"], report["slow_nodes"]) == (list(wrong), [], ["busy"])
 
 
-def test_the_terminal_and_the_page_say_overloaded(tmp_path):
+def test_the_terminal_and_the_page_say_overloaded():
     findings = Findings(["a", "b"], [overload_warning("a", 0.9)], slow_nodes=["a", "b"])
     assert summary.culprits(findings) == [("warn", "Overloaded node", "a"), ("warn", "Slow node", "b")]
-    page.write_page(findings, tmp_path / "page.html")
-    assert "Overloaded node" in (tmp_path / "page.html").read_text()
+    assert "Overloaded node" in page.as_html(findings)
