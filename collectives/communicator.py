@@ -40,7 +40,8 @@ class Communicator(Operations):
         self._parts: dict[int, tuple[weakref.ref[Communicator], DeviceEngines]] = {}  # by the split's number
 
     def __repr__(self) -> str:
-        state = ", closed" if self._group.unusable else ", over shared memory" * self._host.shares_memory
+        transport = self._host.transport
+        state = ", closed" if self._group.unusable else transport and f", over {transport}"
         return f"<Communicator rank {self.rank} of {self.size}, {self.backend} on {self.device}{state}>"
 
     def __reduce__(self) -> str:

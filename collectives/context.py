@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from dlaunch.collectives.bootstrap.unified import GroupSpec, share_through_store
+from dlaunch.collectives.bootstrap.unified import GroupSpec, share_several, share_through_store
 from dlaunch.collectives.engines.mpi_loading import load_mpi
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, ENDPOINTS_KEY, USER_KEYS, JobEnvironment
 from dlaunch.collectives.flags import unified_comm
@@ -86,6 +86,12 @@ class RankContext:
         made = make_id() if spec.ranks[0] == self.rank else None
         return legacy.share(spec, made) if legacy else share_through_store(self._store, self.rank, spec, made)
 
+    def share_ids(self, spec: GroupSpec, make_id: Callable[[], bytes], count: int, *, is_able: bool) -> bytes:
+        """As `share_several`. The legacy bootstrap has one id for any group."""
+        if count == 1 or not unified_comm():
+            return self.share_id(spec, make_id)
+        return share_several(self._store, self.rank, spec, make_id, count, is_able=is_able)
+
     def close(self) -> None:
         self._opened.close()
 
@@ -95,8 +101,7 @@ class RankContext:
 
     def _connect(self) -> Store:
         if self._job:
-            store = self._opened.enter_context(connect(self._job.store_url, token=self._job.token))
-            return store.prefixed(self._job.key_prefix)
+            return self._opened.enter_context(_connect_to(self._job)).prefixed(self._job.key_prefix)
         from dlaunch.store.serve import serve
 
         token = secrets.token_hex(16)
@@ -111,3 +116,12 @@ class RankContext:
         endpoints = self._store.get(ENDPOINTS_KEY).decode().split(",")
         secret = f"{self._job.token}/{self._job.key_prefix}".encode()
         return process_bootstrap(tuple(endpoints), self.rank, secret)
+
+
+def _connect_to(job: JobEnvironment) -> Store:
+    if not job.relay:
+        return connect(job.store_url, token=job.token)
+    from dlaunch.store.relay.caller import RelayAccess
+    from dlaunch.store.relay.client import connect_through
+
+    return connect_through(RelayAccess.parse(job.relay), job.relay_token, job.store_url, job.token)

@@ -5,6 +5,7 @@ So a job that only sends host arrays loads no vendor's library, and an unused gr
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -119,7 +120,8 @@ class DeviceEngines:
         self.pinned = device
         try:
             spec = GroupSpec(f"{ccl.name}/{self._name}/{label}", ranks, self.timeout)
-            group_id, rank = context.share_id(spec, ccl.make_id), ranks.index(context.rank)
+            count, rank = math.ceil(len(ranks) / (ccl.ranks_per_id or len(ranks))), ranks.index(context.rank)
+            group_id = context.share_ids(spec, ccl.make_id, count, is_able=ccl.takes_several_ids)
             comm = CclComm(ccl, group_id, rank, len(ranks), device.index, self.timeout, self._peer_fault)
             return CclEngine(comm)
         except DlaunchError as error:

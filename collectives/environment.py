@@ -33,6 +33,8 @@ _VARIABLES = {
     "shm_prefix": PREFIX + "SHM",
     "device": PREFIX + "DEVICE",
     "layout": PREFIX + "LAYOUT",
+    "relay": PREFIX + "RELAY",
+    "relay_token": PREFIX + "RELAY_TOKEN",
 }
 
 
@@ -49,6 +51,8 @@ class JobEnvironment:
     shm_prefix: str  # files in /dev/shm whose names start with this are removed with the attempt
     device: str  # "cpu", "gpu" or "xpu"
     layout: list[list[int]]  # [nodes, ranks on each] for each run of equal nodes; empty if not known
+    relay: str = ""  # a `RelayAccess`, if the node relays the store
+    relay_token: str = field(default="", repr=False)
 
     def variables(self) -> dict[str, str]:
         return {variable: str(getattr(self, name)) for name, variable in _VARIABLES.items()}

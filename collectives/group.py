@@ -192,10 +192,8 @@ class Group:
             if on_device or asynchronous or not isinstance(fault, Exception):
                 timer.start()
             with suppress(DlaunchError):  # the peers' errors say that; here the fault says more
-                if asynchronous:
-                    self.host.refuse_async()
-                else:
-                    self.host.agree(self._device_calls_before, checking.refusal(name, fault))
+                join = self.host.refuse_async if asynchronous else self.host.agree
+                join(self._device_calls_before, checking.refusal(name, fault))
         finally:
             timer.cancel()
         mark_in_step(fault)

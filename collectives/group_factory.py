@@ -26,8 +26,8 @@ _ID_BYTES = 16
 # How often each group has formed, so that one made again does not get its old id. A failed try does not
 # count: the ranks that had not come yet know nothing of it.
 _generations: Counter[tuple[tuple[int, ...], int | str]] = Counter()
-# The job's ranks that see this one's /dev/shm. Empty until a group of all ranks has found that out.
-_same_machine: set[int] = set()
+# The machine of each of the job's ranks. Empty until a group of all ranks has found that out.
+_machines: dict[int, int] = {}
 
 
 def form_group(
@@ -55,7 +55,7 @@ def form_group(
 
     def connect() -> Group:
         mpi, topology = parent.subgroup(ranks, group_id), context.topology.subgroup(ranks)
-        host = _host_engine(context, mpi, ranks, topology, context.shm_prefix + group_id.hex())
+        host = _host_engine(context, mpi, ranks, context.shm_prefix + group_id.hex())
         if not once:
             _generations[key] += 1
         devices = DeviceEngines(context, ranks, name, timeout, mpi.device_fault)
@@ -98,17 +98,16 @@ def uninterrupted(form: Callable[[], T], give_up: Callable[[T], object] = lambda
         raise
 
 
-def _host_engine(
-    context: RankContext, mpi: MPIEngine, ranks: tuple[int, ...], topology: Topology, shm_name: str
-) -> Engine:
+def _host_engine(context: RankContext, mpi: MPIEngine, ranks: tuple[int, ...], shm_name: str) -> Engine:
     # These need MPI running.
     from dlaunch.collectives.engines.agreement import AgreeingEngine
-    from dlaunch.collectives.engines.shm.attach import try_shared_memory
+    from dlaunch.collectives.engines.shm.attach import try_shared_memory, without_sharing
 
-    shm = None
     # Every member decides alike. Nodes may share a machine, so only a probe can rule that out.
-    if topology.on_one_node or not _same_machine or _same_machine.issuperset(ranks):
-        shm, seen = try_shared_memory(mpi, shm_name, context.rank)
-        if len(ranks) == context.size and not _same_machine:
-            _same_machine.update([context.rank, *(ranks[rank] for rank in seen)])
-    return shm or AgreeingEngine(mpi, context.rank)
+    if _machines and len({_machines[rank] for rank in ranks}) == len(ranks):
+        engine = without_sharing(mpi, context.rank)
+    else:
+        engine, machines = try_shared_memory(mpi, shm_name, context.rank)
+        if engine and len(ranks) == context.size and not _machines:
+            _machines.update(zip(ranks, machines, strict=True))
+    return engine or AgreeingEngine(mpi, context.rank)

@@ -76,7 +76,7 @@ class LauncherEnv(NamedTuple):
 
     @property
     def has_pmix(self) -> bool:
-        return number_in("PMIX_RANK") == self.rank
+        return number_in("PMIX_RANK") == self.rank and _has_other_pmix()
 
     def variable(self, name: str) -> str:
         """One that the launcher must have set."""
@@ -116,7 +116,13 @@ def _is_present(launcher: Launcher) -> bool:
         return False
     if launcher is SRUN and (number_in("SLURM_STEP_ID") or 0) >= FIRST_SPECIAL_STEP:
         return False
+    if launcher is OPEN_MPI and STORE_URL in os.environ and not _has_other_pmix():
+        return False  # dlaunch stands in for it
     return bool(os.environ.get(launcher.size, "").strip())
+
+
+def _has_other_pmix() -> bool:
+    return not os.environ.get("PMIX_NAMESPACE", mpi_owner.PMIX_PREFIX).startswith(mpi_owner.PMIX_PREFIX)
 
 
 def _innermost(present: list[Launcher]) -> Launcher | None:
@@ -142,7 +148,7 @@ def _set_last(identities: tuple[tuple[Launcher, tuple[str | None, ...]], ...]) -
 def _is_as_dlaunch_left_it() -> bool:
     """The usual case, which should cost no look at other processes."""
     ranks = {(number_in(launcher.rank), number_in(launcher.size)) for launcher in (TORCHRUN, PADDLE, MPICH)}
-    nested = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or OPEN_MPI.size in os.environ
+    nested = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or _is_present(OPEN_MPI)
     return len(ranks) == 1 and not nested
 
 

@@ -23,23 +23,27 @@ _OWNER = "DLAUNCH_ATTEMPT_MPI_OWNER"
 _OUR_DESCRIPTOR = "200"  # where dlaunch, and no other launcher, puts the process manager
 _OPEN_MPI_FINALIZED = 5  # the last of its states
 
+# Open MPI finds dlaunch by variables alone: those of PMIx, whose namespace begins like this, and these.
+PMIX_PREFIX = "dlaunch-"
+OPEN_MPI_STARTER = "OMPI_MCA_schizo"
+OPEN_MPI_FOLDERS = tuple(f"OMPI_MCA_{part}_backing_directory" for part in ("btl_sm", "btl_vader", "osc_sm"))
+_PMIX_SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX")  # which a site's module may set
+
 
 def claim() -> None:
     """MPI has just started in this process. From now on a new program that starts MPI is a world of one."""
     _protect_forks()
     if os.environ.get(_DESCRIPTOR) == _OUR_DESCRIPTOR:
-        del os.environ[_DESCRIPTOR]
-        os.environ[_OWNER] = str(os.getpid())
+        hidden = _hide_from_children(os.getpid())
         os.set_inheritable(int(_OUR_DESCRIPTOR), False)
-        os.execv = _handing_over(os.execv)
-        os.execve = _handing_over(os.execve)
+        os.execv = _handing_over(os.execv, hidden)
+        os.execve = _handing_over(os.execve, hidden)
 
 
 def renounce_in_worker() -> None:
     """Before MPI is loaded. A worker of a pool or a data loader is a world of one, even if it comes first."""
     if _is_worker() and os.environ.get(_DESCRIPTOR) == _OUR_DESCRIPTOR:
-        del os.environ[_DESCRIPTOR]
-        os.environ[_OWNER] = str(os.getppid())
+        _hide_from_children(os.getppid())
 
 
 def is_child() -> bool:
@@ -59,12 +63,24 @@ def as_launched(variables: Mapping[str, str]) -> Mapping[str, str]:
     return {_DESCRIPTOR: _OUR_DESCRIPTOR, **variables} if _OWNER in variables else variables
 
 
+def is_pmix_identity(name: str) -> bool:
+    return name == OPEN_MPI_STARTER or (name.startswith("PMIX_") and not name.startswith(_PMIX_SETTINGS))
+
+
+def _hide_from_children(owner: int) -> dict[str, str]:
+    """Takes away, and returns, the variables that lead to the process manager."""
+    folders = [name for name in OPEN_MPI_FOLDERS if f"/{PMIX_PREFIX}" in os.environ.get(name, "")]
+    names = [_DESCRIPTOR, *filter(is_pmix_identity, os.environ), *folders]
+    os.environ[_OWNER] = str(owner)
+    return {name: os.environ.pop(name) for name in names}
+
+
 def _is_worker() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     return bool(multiprocessing and multiprocessing.current_process().daemon)
 
 
-def _handing_over(execute: Callable[..., Any]) -> Callable[..., Any]:
+def _handing_over(execute: Callable[..., Any], hidden: Mapping[str, str]) -> Callable[..., Any]:
     """An exec keeps the process, and so its place in the job. All of `os.exec*` end in these two."""
     owner = os.getpid()
 
@@ -72,7 +88,7 @@ def _handing_over(execute: Callable[..., Any]) -> Callable[..., Any]:
     def hand_over(path: Any, argv: Any, *given: Any, **named: Any) -> Any:
         if os.getpid() != owner:
             return execute(path, argv, *given, **named)
-        env = {**(given[0] if given else named.get("env", os.environ)), _DESCRIPTOR: _OUR_DESCRIPTOR}
+        env = {**(given[0] if given else named.get("env", os.environ)), **hidden}
         env.pop(_OWNER, None)
         os.set_inheritable(int(_OUR_DESCRIPTOR), True)
         try:

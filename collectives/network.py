@@ -17,6 +17,7 @@ _SOCKET_INTERFACES = (
     "FI_TCP_IFACE",
 )
 VARIABLES = (*_SOCKET_INTERFACES, "UCX_NET_DEVICES", "UCX_TCP_AF_PRIO", "NCCL_SOCKET_FAMILY")
+_FABRICS = ("/sys/class/infiniband/*", "/dev/cxi*", "/dev/hfi*", "/dev/ipath*", "/dev/kgni*")
 
 
 def interface_addresses() -> dict[str, list[str]]:
@@ -42,14 +43,20 @@ def rdma_ports(sysfs: str = "/sys/class") -> dict[str, str]:
     return ports
 
 
+def has_fabric() -> bool:
+    """Is there any such device, in whatever state?"""
+    return any(map(glob.glob, _FABRICS))
+
+
+def interface_of(address: str, interfaces: Mapping[str, list[str]]) -> str | None:
+    ours = ipaddress.ip_address(address.partition("%")[0])
+    return next((name for name, its in interfaces.items() if ours in map(ipaddress.ip_address, its)), None)
+
+
 def interface_variables(address: str, given: Mapping[str, str]) -> dict[str, str]:
     """What to add to an environment that holds `given`. A variable that the user set is left alone."""
     interfaces = interface_addresses()
-    ours = ipaddress.ip_address(address.partition("%")[0])
-    name = next(
-        (name for name, addresses in interfaces.items() if ours in map(ipaddress.ip_address, addresses)), None
-    )
-    if name is None:
+    if (name := interface_of(address, interfaces)) is None:
         return {}
     wanted = dict.fromkeys(_SOCKET_INTERFACES, name)
     if any(other != name and other.startswith(name) for other in interfaces):
@@ -57,7 +64,7 @@ def interface_variables(address: str, given: Mapping[str, str]) -> dict[str, str
     # This one lists every device that MPI may use, so naming an Ethernet port would shut out the fabric.
     if "ACTIVE" not in rdma_ports().values():
         wanted["UCX_NET_DEVICES"] = name.partition(":")[0]
-    if ours.version == 6:
+    if ":" in address:
         wanted["UCX_TCP_AF_PRIO"] = "inet6,inet"
         if not given.get("NCCL_SOCKET_IFNAME"):
             wanted["NCCL_SOCKET_FAMILY"] = "AF_INET6"

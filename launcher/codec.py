@@ -53,15 +53,19 @@ def build(kind: type[T], value: Any) -> T:
 def _reader(kind: Any) -> _Reader:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
-        fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        hints = typing.get_type_hints(kind)
+        fields = {name: _reader(hint) for name, hint in hints.items()}
+        plain = {name: _plain(hint) for name, hint in hints.items()}
         make = typing.cast(Callable[..., Any], kind)
-        return lambda value: make(**{k: fields[k](v) for k, v in value.items() if k in fields})
+        return lambda value: make(
+            **{k: v if type(v) in plain[k] else fields[k](v) for k, v in value.items() if k in fields}
+        )
     if origin in (typing.Union, types.UnionType):
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
     if origin is list:
-        item = _reader(arguments[0])
-        return lambda value: [item(entry) for entry in _checked(value, list)]
+        item, as_is = _reader(arguments[0]), _plain(arguments[0])
+        return lambda value: [v if type(v) in as_is else item(v) for v in _checked(value, list)]
     if origin is tuple and arguments[-1] is ...:
         item = _reader(arguments[0])
         return lambda value: tuple(map(item, _checked(value, list)))
@@ -69,12 +73,19 @@ def _reader(kind: Any) -> _Reader:
         items = [_reader(argument) for argument in arguments]
         return lambda value: tuple(read(v) for read, v in zip(items, _checked(value, list), strict=True))
     if origin is dict:
-        item = _reader(arguments[1])
-        return lambda value: {key: item(entry) for key, entry in value.items()}
+        item, as_is = _reader(arguments[1]), _plain(arguments[1])
+        return lambda value: {k: v if type(v) in as_is else item(v) for k, v in value.items()}
     if origin is typing.Literal:
         return lambda value: arguments[arguments.index(value)]
     accepted = (int, float) if kind is float else kind
     return lambda value: value if type(value) is kind else _checked(value, accepted)
+
+
+def _plain(kind: Any) -> frozenset[type]:
+    """The types of values that are of that kind as they are. Most are, and a call for each would add up."""
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    kinds = (typing.get_args(kind)[0], types.NoneType) if is_union else (kind,)
+    return frozenset(each for each in (str, int, float, bool, types.NoneType) if each in kinds)
 
 
 def _checked(value: Any, accepted: Any) -> Any:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.failure.outcome import Failure, Kind, Outcome
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Waiting:
     """The node waits, until the next `Joined`."""
 
     text: str  # any lines after the first are advice
+    is_spare: bool = field(default=False, compare=False)  # the job has begun without it
 
     @property
     def reason(self) -> str:
@@ -45,6 +48,36 @@ class AttemptStarted:
     preloaded: list[str]
     node_rank: int | None = None  # None where one stream speaks for all nodes
     ranks: list[int] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)  # a few words on each
+    names: RankNames = field(default_factory=RankNames)
+
+
+@dataclass(frozen=True)
+class RanksStarted:
+    """All of one node's."""
+
+    node_id: str
+
+
+@dataclass(frozen=True)
+class LogFile:
+    """A rank's output goes there too. Records hold these, so a field is never renamed or removed."""
+
+    path: str
+    attempt: int
+    label: str  # of the rank
+    stream: int  # stdout, if the file has both
+    prefix: str
+    is_shared: bool = False  # other runs add to the same file
+
+
+@dataclass(frozen=True)
+class Output:
+    """From a node of a detached job, for its launcher to keep."""
+
+    node_id: str
+    stream: int
+    chunk: str = field(repr=False)  # see logs/chunks.py; in base64
 
 
 @dataclass(frozen=True)
@@ -52,6 +85,14 @@ class AttemptFailed:
     """And another follows."""
 
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class RankRestarted:
+    """It has failed, and starts again within the attempt."""
+
+    text: str
+    kind: Kind
 
 
 @dataclass(frozen=True)
@@ -114,7 +155,17 @@ class JobEnded:
 
 
 Event = (StoreLocated | Waiting | Joined | AttemptStarted | AttemptFailed | Stalled | Slowed) | (
-    Notice | Message | Sampled | LoginsPending | NodesStarted | HostFailed | JobEnded
+    Notice
+    | RankRestarted
+    | Message
+    | Sampled
+    | LoginsPending
+    | NodesStarted
+    | HostFailed
+    | JobEnded
+    | RanksStarted
+    | LogFile
+    | Output
 )
 # It is called on the event loop, and must not block.
 Subscriber = Callable[[Event], None]

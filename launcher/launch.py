@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from dlaunch.launcher.agent.guardian_process import GuardianProcess
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
@@ -18,13 +19,18 @@ if TYPE_CHECKING:
 
 
 def run_node(
-    config: JobConfig, reporter: Reporter | None = None, handover: Handover | None = None
+    config: JobConfig,
+    reporter: Reporter | None = None,
+    handover: Handover | None = None,
+    guardian: GuardianProcess | None = None,
 ) -> Outcome:
     """The job's events go to `reporter`, or else to the user. The caller holds back the job's signals."""
     from dlaunch.launcher.agent.helpers import HelperProcesses
 
     # The fork server imports the script's modules while we import the rest of the agent.
-    with HelperProcesses(config, handover.node_id if handover else os.urandom(6).hex()) as helpers:
+    with HelperProcesses(
+        config, guardian or GuardianProcess(handover.node_id if handover else "")
+    ) as helpers:
         from dlaunch.launcher.agent.runtime import run_agent
 
         return run_agent(config, helpers, reporter, handover)

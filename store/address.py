@@ -10,10 +10,14 @@ from dlaunch.store.errors import StoreError
 
 DEFAULT_PORT = 29400
 _REDIS_PORT = 6379
+_SENTINEL_PORT = 26379
 _REDIS_FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]"
+_SENTINEL_FORM = "redis+sentinel://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/MASTER_NAME[/DATABASE]"
+_SENTINEL = "+sentinel"
 # As redis-py names them, so that one URL serves both.
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _REDIS_PARAMETERS = ("db", "expiry", *_TLS_FILES)
+_SENTINEL_PARAMETERS = (*_REDIS_PARAMETERS, "sentinel_username", "sentinel_password")
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -37,6 +41,16 @@ def split_host_port(text: str, default_port: int | None = None) -> tuple[str, in
     return host, int(port)
 
 
+class SentinelSettings(NamedTuple):
+    places: tuple[tuple[str, int], ...]
+    service: str  # the name by which they know the master
+    user: str
+    password: bytes
+
+    def __repr__(self) -> str:
+        return f"<SentinelSettings for {self.service}>"
+
+
 class RedisSettings(NamedTuple):
     user: str
     password: bytes
@@ -45,6 +59,7 @@ class RedisSettings(NamedTuple):
     ca_file: str | None
     certificate_file: str | None
     key_file: str | None
+    sentinel: SentinelSettings | None = None
 
     def __repr__(self) -> str:
         return f"<RedisSettings for database {self.database}>"
@@ -54,7 +69,7 @@ class StoreAddress(NamedTuple):
     """Neither `str` nor `repr` shows a secret, so neither gives back the URL."""
 
     scheme: str
-    host: str
+    host: str  # of the first, where there are several Sentinels
     port: int
     redis: RedisSettings | None = None
 
@@ -66,11 +81,13 @@ class StoreAddress(NamedTuple):
         scheme, separator, rest = url.strip().partition("://")
         if not separator:
             scheme, rest = "tcp", scheme
-        if scheme.lower() in ("redis", "rediss"):
+        if scheme.lower().removesuffix(_SENTINEL) in ("redis", "rediss"):
             return _parse_redis(scheme.lower(), rest)
         if scheme.lower() != "tcp":
-            named = f" {scheme}://" if scheme.isalnum() else ""
-            raise StoreError(f"unsupported store scheme{named}; use tcp://, redis:// or rediss://")
+            named = f" {scheme}://" if re.fullmatch(r"[\w+-]+", scheme) else ""
+            raise StoreError(
+                f"unsupported store scheme{named}; use tcp://, redis://, rediss:// or redis+sentinel://"
+            )
         if "@" in rest:
             raise StoreError(
                 "a tcp:// store URL takes no user or password; use --token-file or DLAUNCH_TOKEN"
@@ -83,8 +100,15 @@ class StoreAddress(NamedTuple):
             raise StoreError(f"bad address {rest!r}: nobody can connect to port 0; name a port")
         return cls("tcp", host, port)
 
+    def of_server(self, host: str, port: int) -> StoreAddress:
+        """One of the servers behind a Sentinel URL."""
+        return StoreAddress(self.scheme.removesuffix(_SENTINEL), host, port)
+
     def __str__(self) -> str:
         database = f"/{self.redis.database}" if self.redis and self.redis.database else ""
+        if self.redis and (sentinel := self.redis.sentinel):
+            places = ",".join(join_host_port(*place) for place in sentinel.places)
+            return f"{self.scheme}://{places}/{sentinel.service}{database}"
         return f"{self.scheme}://{join_host_port(self.host, self.port)}{database}"
 
 
@@ -92,26 +116,34 @@ def _parse_redis(scheme: str, rest: str) -> StoreAddress:
     """No error repeats a part of the URL: any could be a misplaced password."""
     from urllib.parse import unquote, unquote_to_bytes  # slow to import, and every process loads this module
 
+    has_sentinels = scheme.endswith(_SENTINEL)
+    form = _SENTINEL_FORM if has_sentinels else _REDIS_FORM
     login, _, rest = rest.rpartition("@")
     user, colon, password = login.partition(":")
     if login and (not colon or "?" in user or "/" in user or "password=" in password):
-        raise StoreError(
-            f"in a Redis URL a colon comes before the password, and a later @ is %40: {_REDIS_FORM}"
-        )
+        raise StoreError(f"in a Redis URL a colon comes before the password, and a later @ is %40: {form}")
     rest, _, query = rest.partition("?")
     place, _, database = rest.partition("/")
-    try:
-        host, port = split_host_port(place, _REDIS_PORT)
-    except StoreError:
-        host, port = "", 0
-    if not port:
-        raise StoreError(f"bad host or port in the Redis URL: expected {_REDIS_FORM}, with IPv6 in brackets")
-    given = {name: unquote(value) for name, value in _parameters(query).items()}
+    quoted = _parameters(query, _SENTINEL_PARAMETERS if has_sentinels else _REDIS_PARAMETERS, form)
+    given, sentinel = {name: unquote(value) for name, value in quoted.items()}, None
+    if has_sentinels:
+        places = tuple(_place(each, _SENTINEL_PORT, form) for each in place.split(","))
+        service, _, database = database.partition("/")
+        if not re.fullmatch(r"[\w.:-]+", service):
+            raise StoreError(f"the URL must name the master as its Sentinels do: {form}")
+        secret = unquote_to_bytes(quoted.get("sentinel_password", "").encode(errors="surrogateescape"))
+        if "sentinel_username" in given and not secret:
+            raise StoreError("the Redis URL has sentinel_username without sentinel_password; give both")
+        sentinel = SentinelSettings(places, service, given.get("sentinel_username", ""), secret)
+    host, port = sentinel.places[0] if sentinel else _place(place, _REDIS_PORT, form)
     if database and "db" in given:
         raise StoreError("the Redis URL names its database twice; keep either /N or db=N")
     ca_file, certificate_file, key_file = files = [given.get(name) for name in _TLS_FILES]
-    if any(files) and scheme != "rediss":
-        raise StoreError("the Redis URL names TLS files, but redis:// is not encrypted; write rediss://")
+    if any(files) and not scheme.startswith("rediss"):
+        secure = scheme.replace("redis", "rediss")
+        raise StoreError(
+            f"the Redis URL names TLS files, but {scheme}:// is not encrypted; write {secure}://"
+        )
     if key_file and not certificate_file:
         raise StoreError("the Redis URL has ssl_keyfile without ssl_certfile; give both")
     settings = RedisSettings(
@@ -122,16 +154,27 @@ def _parse_redis(scheme: str, rest: str) -> StoreAddress:
         ca_file,
         certificate_file,
         key_file,
+        sentinel,
     )
     return StoreAddress(scheme, host, port, settings)
 
 
-def _parameters(query: str) -> dict[str, str]:
+def _place(text: str, default_port: int, form: str) -> tuple[str, int]:
+    try:
+        host, port = split_host_port(text, default_port)
+    except StoreError:
+        host, port = "", 0
+    if not port:
+        raise StoreError(f"bad host or port in the Redis URL: expected {form}, with IPv6 in brackets")
+    return host, port
+
+
+def _parameters(query: str, known: tuple[str, ...], form: str) -> dict[str, str]:
     pairs = [pair.partition("=") for pair in query.split("&") if pair]
-    if any(name not in _REDIS_PARAMETERS or not value for name, _, value in pairs):
+    if any(name not in known or not value for name, _, value in pairs):
         raise StoreError(
-            f"the Redis URL has an unknown or empty parameter; there are {', '.join(_REDIS_PARAMETERS)}, "
-            f"and the rest is {_REDIS_FORM}"
+            f"the Redis URL has an unknown or empty parameter; there are {', '.join(known)}, "
+            f"and the rest is {form}"
         )
     return {name: value for name, _, value in pairs}
 

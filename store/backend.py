@@ -53,6 +53,10 @@ class Backend(ABC):
     def barrier(self, name: bytes, rank: int, size: int, timeout: float) -> None:
         """Raises `Missing`."""
 
+    def among(self, members: Sequence[int]) -> Backend:
+        """The same, for the barriers of just these ranks of the world. A relay can use that knowledge."""
+        return self
+
     @abstractmethod
     def post(self, messages: Sequence[tuple[bytes, bytes]]) -> None: ...
 
@@ -72,6 +76,10 @@ class Backend(ABC):
 
     @abstractmethod
     def addresses(self) -> tuple[str, str]: ...
+
+    def failover_seconds(self) -> float:
+        """How long the store may be out of reach while another server takes over; 0 if none would."""
+        return 0
 
     @abstractmethod
     def close(self) -> None:

@@ -36,6 +36,13 @@ class StoreUnavailable(StoreError):
         self.reason = reason
 
 
+class WritesLost(StoreUnavailable):
+    """Another server has taken over, without changes that this client has made or seen."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "gone")
+
+
 class ProtocolError(Exception):
     """The peer sent something that the protocol does not allow."""
 

@@ -23,6 +23,11 @@ def purge_batch(store: Store) -> bool:
     return backend.purge(prefix)
 
 
+def failover_seconds(store: Store) -> float:
+    backend, _ = unwrap(store)
+    return backend.failover_seconds()
+
+
 def addresses(store: Store) -> tuple[str, str]:
     """The IP addresses of our end of the connection, by which the store's host reaches us, and of its."""
     backend, _ = unwrap(store)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import resource
 import socket
@@ -20,6 +21,7 @@ def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(where[0]) for *_, where in found))
 
 
+@functools.lru_cache(maxsize=64)  # a store asks about its own for every client
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
@@ -58,6 +60,10 @@ def listen(host: str, port: int) -> socket.socket:
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def raise_file_limit(more: int = _MOST_FILES) -> None:

@@ -30,7 +30,7 @@ class Store:
         try:
             return self._backend.get((full_key(self._prefix, key),), checked_timeout(timeout))[0]
         except Missing as missing:
-            raise _keys_timeout([key], missing, timeout) from None
+            raise keys_timeout([key], missing, timeout) from None
 
     def multi_get(self, keys: Iterable[str], timeout: float = DEFAULT_WAIT) -> list[bytes]:
         """The keys' values in their order, once all of them exist."""
@@ -38,7 +38,7 @@ class Store:
         try:
             return self._backend.get([full_key(self._prefix, key) for key in keys], checked_timeout(timeout))
         except Missing as missing:
-            raise _keys_timeout(keys, missing, timeout) from None
+            raise keys_timeout(keys, missing, timeout) from None
 
     def wait(self, keys: Iterable[str], timeout: float = DEFAULT_WAIT) -> None:
         """Return once all of the keys exist."""
@@ -46,7 +46,7 @@ class Store:
         try:
             self._backend.wait([full_key(self._prefix, key) for key in keys], checked_timeout(timeout))
         except Missing as missing:
-            raise _keys_timeout(keys, missing, timeout) from None
+            raise keys_timeout(keys, missing, timeout) from None
 
     def add(self, key: str, amount: int = 1) -> int:
         """Add to a counter, which starts at 0 and is stored as decimal text. Returns the sum."""
@@ -121,6 +121,11 @@ def unwrap(store: Store) -> tuple[Backend, bytes]:
     return store._backend, store._prefix
 
 
+def among(store: Store, members: Sequence[int]) -> Store:
+    """A view for the barriers of these ranks of the world, so that each node knows whom to wait for."""
+    return Store(store._backend.among(members), store._prefix)
+
+
 def full_key(prefix: bytes, key: str) -> bytes:
     if not isinstance(key, str):
         raise StoreError(f"a key must be a str, not {type(key).__name__}")
@@ -170,7 +175,7 @@ def _checked_keys(keys: Iterable[str]) -> list[str]:
     return list(keys)
 
 
-def _keys_timeout(keys: Sequence[str], missing: Missing, timeout: float) -> StoreTimeout:
+def keys_timeout(keys: Sequence[str], missing: Missing, timeout: float) -> StoreTimeout:
     absent = list(dict.fromkeys(keys[position] for position in missing.numbers))
     what = f"timed out after {float(timeout):g}s waiting for" if timeout else "the store does not have"
     return StoreTimeout(f"{what} {_listed('key', absent)}", absent)

@@ -1,7 +1,7 @@
 """What torch's stores do, in terms of ours, without torch.
 
-Only a call that takes a timeout waits for other clients. The others return keys of `store` to wait for, which
-lets one thread serve many clients.
+`AsyncTorchKeys` never waits for other clients: it returns keys of its store to wait for, so that one event
+loop can serve many clients. `TorchKeys` is the same for a rank's own threads, with the waits.
 """
 
 from __future__ import annotations
@@ -10,13 +10,18 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Concatenate, ParamSpec, TypeVar, cast
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from dlaunch.store import limits
+from dlaunch.store.async_store import AsyncStore, BlockingStore
 from dlaunch.store.errors import StoreTimeout
 from dlaunch.store.retry import Deadline
-from dlaunch.store.store import Store, checked_value, full_key, unwrap
+from dlaunch.store.store import Store, checked_value
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _VALUES = "values/"
 _LONG_KEYS = "long/"  # by digest: keys that are too long to be ours
@@ -29,153 +34,194 @@ _PUSH_PATIENCE = 60.0
 _ROUND = 1.0
 
 
-class TorchKeys:
+class AsyncTorchKeys:
     """A key is any bytes. All that it touches stays under the prefix of `store`."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: AsyncStore) -> None:
+        self._store = store
 
     # Values
 
-    def set(self, key: bytes, value: bytes) -> None:
-        self.store.set(self._for_writing(key), value)
+    async def set(self, key: bytes, value: bytes) -> None:
+        await self._store.set(await self._for_writing(key), value)
 
-    def get(self, keys: Sequence[bytes]) -> list[bytes]:
+    async def get(self, keys: Sequence[bytes]) -> list[bytes]:
         """An absent key reads as empty."""
         names = [_VALUES + _name(key) for key in keys]
         try:
-            return self.store.multi_get(names, 0)
+            return await self._store.multi_get(names, 0)
         except StoreTimeout:
-            return [self._peek(name) or b"" for name in names]
+            return [await self._peek(name) or b"" for name in names]
 
-    def peek(self, key: bytes) -> bytes | None:
-        return self._peek(_VALUES + _name(key))
+    async def peek(self, key: bytes) -> bytes | None:
+        return await self._peek(_VALUES + _name(key))
 
-    def await_values(self, keys: Sequence[bytes], timeout: float) -> list[bytes]:
-        return self.store.prefixed(_VALUES[:-1]).multi_get(map(_name, keys), timeout)
+    async def add(self, key: bytes, amount: int) -> int:
+        return await self._store.add(await self._for_writing(key), amount)
 
-    def add(self, key: bytes, amount: int) -> int:
-        return self.store.add(self._for_writing(key), amount)
-
-    def compare_set(self, key: bytes, expected: bytes, desired: bytes) -> bytes:
+    async def compare_set(self, key: bytes, expected: bytes, desired: bytes) -> bytes:
         """As in torch, an empty `expected` also matches an absent key, and any other is handed back."""
-        name = self._for_writing(key)
-        present = None if expected else self.store.compare_set(name, None, desired)
+        name = await self._for_writing(key)
+        present = None if expected else await self._store.compare_set(name, None, desired)
         if not present:
-            present = self.store.compare_set(name, expected, desired)
+            present = await self._store.compare_set(name, expected, desired)
         return expected if present is None else present
 
-    def append(self, key: bytes, value: bytes) -> None:
-        backend, prefix = unwrap(self.store)
-        backend.append(full_key(prefix, self._for_writing(key)), checked_value(value))
+    async def append(self, key: bytes, value: bytes) -> None:
+        await self._store.append(await self._for_writing(key), value)
 
-    def delete(self, key: bytes) -> bool:
+    async def delete(self, key: bytes) -> bool:
         name = _name(key)
         if name.startswith(_DIGEST_MARK):
-            self.store.delete(_LONG_KEYS + name)
-        return self.store.delete(_VALUES + name)
+            await self._store.delete(_LONG_KEYS + name)
+        return await self._store.delete(_VALUES + name)
 
-    def list_keys(self) -> list[bytes]:
-        backend, prefix = unwrap(self.store)
-        names = [name.decode() for name in backend.keys(full_key(prefix, _VALUES))]
+    async def list_keys(self) -> list[bytes]:
         return [
-            self._peek(_LONG_KEYS + name) or b"" if name.startswith(_DIGEST_MARK) else unquote_to_bytes(name)
-            for name in names
+            await self._peek(_LONG_KEYS + name) or b""
+            if name.startswith(_DIGEST_MARK)
+            else unquote_to_bytes(name)
+            for name in map(bytes.decode, await self._store.keys(_VALUES))
         ]
 
-    def awaited(self, keys: Sequence[bytes], *, in_turn: bool = False) -> list[str]:
+    async def awaited(self, keys: Sequence[bytes], *, in_turn: bool = False) -> list[str]:
         """Nothing, if each key has a value or a queued item. Else ask again once any of these exists.
 
         torch wakes one waiter for each push, so a caller that has had to wait asks `in_turn`.
         """
-        names = [_name(key) for key in keys]
-        missing = self._missing([_HAS_QUEUES, *(_VALUES + name for name in names)])
+        if not (names := [_name(key) for key in keys]):
+            return []
+        missing = await self._missing([_HAS_QUEUES, *(_VALUES + name for name in names)])
         # For one key at a time. In this order n keys take about log n rounds, in whichever they come.
         absent = sorted((name for name in names if _VALUES + name in missing), key=_checksum)
         for name in absent:
             if _HAS_QUEUES in missing:
                 return [_VALUES + name, _HAS_QUEUES]
-            head, tail = self._ends(name)
-            places = range(head + 1, tail + 1)
-            if not any(not in_turn or self._takes_turn(name, place) for place in places):
+            head, tail = await self._ends(name)
+            for place in range(head + 1, tail + 1):
+                if not in_turn or await self._takes_turn(name, place):
+                    break
+            else:
                 return [_VALUES + name, f"items/{tail + 1}/{name}"]
         return []
 
-    def arrive(self, key: bytes, size: int) -> str | None:
+    async def arrive(self, key: bytes, size: int) -> str | None:
         """At a barrier, which is a counter. Returns the key to wait for, unless `size` callers have come."""
         name = _name(key)
-        passings = self._number(f"passings/{name}")  # the counter may be deleted, and used again
-        if self.add(key, 1) < size:
+        passings = await self._number(f"passings/{name}")  # the counter may be deleted, and used again
+        if await self.add(key, 1) < size:
             return f"passed/{passings + 1}/{name}"
-        self.store.set(f"passed/{self.store.add(f'passings/{name}')}/{name}", b"")
+        passings = await self._store.add(f"passings/{name}")
+        await self._store.set(f"passed/{passings}/{name}", b"")
         return None
 
     # Queues. Items have places from 1; the head is the last that was popped, the tail the last pushed.
 
-    def queue_push(self, key: bytes, value: bytes) -> None:
+    async def queue_push(self, key: bytes, value: bytes) -> None:
         name = _name(key)
         checked_value(value)
-        place = self.store.add(f"tails/{name}")
-        self.store.set(f"items/{place}/{name}", value)
-        self.store.set(_HAS_QUEUES, b"")
+        place = await self._store.add(f"tails/{name}")
+        await self._store.set(f"items/{place}/{name}", value)
+        await self._store.set(_HAS_QUEUES, b"")
 
-    def queue_pop(self, key: bytes) -> bytes | None:
+    async def queue_pop(self, key: bytes) -> bytes | None:
         name = _name(key)
         while True:
-            before = self._peek(f"heads/{name}")
+            before = await self._peek(f"heads/{name}")
             place = _leading_number(before) + 1
-            if place > self._number(f"tails/{name}"):
+            if place > await self._number(f"tails/{name}"):
                 return None
             claim = b"%d %s" % (place, os.urandom(12).hex().encode())  # tells whose swap it was
-            if self.store.compare_set(f"heads/{name}", before, claim) == claim:
-                value = self.store.get(f"items/{place}/{name}", _PUSH_PATIENCE)
-                self.store.delete(f"items/{place}/{name}")
-                self.store.delete(f"turns/{place}/{name}")
+            if await self._store.compare_set(f"heads/{name}", before, claim) == claim:
+                (value,) = await self._store.multi_get([f"items/{place}/{name}"], _PUSH_PATIENCE)
+                await self._store.delete(f"items/{place}/{name}")
+                await self._store.delete(f"turns/{place}/{name}")
                 return value
 
-    def await_item(self, key: bytes, timeout: float) -> bytes:
-        name, deadline = _name(key), Deadline(timeout)
-        while True:
-            tail = self._number(f"tails/{name}")
-            if (value := self.queue_pop(key)) is not None:
-                return value
-            try:  # in rounds, since another may pop the item before this sees it
-                self.store.wait([f"items/{tail + 1}/{name}"], min(deadline.left, _ROUND))
-            except StoreTimeout:
-                if not deadline.left:
-                    raise StoreTimeout(f"timed out after {timeout:g}s waiting for queue {name!r}") from None
-
-    def queue_len(self, key: bytes) -> int:
-        head, tail = self._ends(_name(key))
+    async def queue_len(self, key: bytes) -> int:
+        head, tail = await self._ends(_name(key))
         return tail - head
 
-    def _ends(self, name: str) -> tuple[int, int]:
-        return self._number(f"heads/{name}"), self._number(f"tails/{name}")
+    async def next_item(self, key: bytes) -> str:
+        """The key that the queue's next push sets."""
+        name = _name(key)
+        return f"items/{await self._number(f'tails/{name}') + 1}/{name}"
 
-    def _takes_turn(self, name: str, place: int) -> bool:
-        return self.store.add(f"turns/{place}/{name}") == 1 and self._number(f"heads/{name}") < place
+    async def _ends(self, name: str) -> tuple[int, int]:
+        return await self._number(f"heads/{name}"), await self._number(f"tails/{name}")
 
-    def _for_writing(self, key: bytes) -> str:
+    async def _takes_turn(self, name: str, place: int) -> bool:
+        is_first = await self._store.add(f"turns/{place}/{name}") == 1
+        return is_first and await self._number(f"heads/{name}") < place
+
+    async def _for_writing(self, key: bytes) -> str:
         name = _name(key)
         if name.startswith(_DIGEST_MARK):
-            self.store.set(_LONG_KEYS + name, key)
+            await self._store.set(_LONG_KEYS + name, key)
         return _VALUES + name
 
-    def _missing(self, names: Sequence[str]) -> frozenset[str]:
+    async def _missing(self, names: Sequence[str]) -> frozenset[str]:
         try:
-            self.store.wait(names, 0)
+            await self._store.wait(names, 0)
         except StoreTimeout as timeout:
             return frozenset(timeout.missing)
         return frozenset()
 
-    def _number(self, name: str) -> int:
-        return _leading_number(self._peek(name))
+    async def _number(self, name: str) -> int:
+        return _leading_number(await self._peek(name))
 
-    def _peek(self, name: str) -> bytes | None:
+    async def _peek(self, name: str) -> bytes | None:
         try:
-            return self.store.get(name, 0)
+            return (await self._store.multi_get([name], 0))[0]
         except StoreTimeout:
             return None
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncTorchKeys, P], Coroutine[None, None, T]],
+) -> Callable[Concatenate[TorchKeys, P], T]:
+    def call(keys: TorchKeys, /, *arguments: P.args, **named: P.kwargs) -> T:
+        try:
+            method(keys._async, *arguments, **named).send(None)
+        except StopIteration as done:
+            return cast(T, done.value)
+        raise AssertionError("over a store that blocks, nothing is ever suspended")
+
+    return call
+
+
+class TorchKeys:
+    def __init__(self, store: Store) -> None:
+        self.store, self._async = store, AsyncTorchKeys(BlockingStore(store))
+
+    set = _blocking(AsyncTorchKeys.set)
+    peek = _blocking(AsyncTorchKeys.peek)
+    add = _blocking(AsyncTorchKeys.add)
+    compare_set = _blocking(AsyncTorchKeys.compare_set)
+    append = _blocking(AsyncTorchKeys.append)
+    delete = _blocking(AsyncTorchKeys.delete)
+    list_keys = _blocking(AsyncTorchKeys.list_keys)
+    awaited = _blocking(AsyncTorchKeys.awaited)
+    queue_push = _blocking(AsyncTorchKeys.queue_push)
+    queue_pop = _blocking(AsyncTorchKeys.queue_pop)
+    queue_len = _blocking(AsyncTorchKeys.queue_len)
+    _next_item = _blocking(AsyncTorchKeys.next_item)
+
+    def await_values(self, keys: Sequence[bytes], timeout: float) -> list[bytes]:
+        return self.store.prefixed(_VALUES[:-1]).multi_get(map(_name, keys), timeout)
+
+    def await_item(self, key: bytes, timeout: float) -> bytes:
+        deadline = Deadline(timeout)
+        while True:
+            next_item = self._next_item(key)
+            if (value := self.queue_pop(key)) is not None:
+                return value
+            try:  # in rounds, since another may pop the item before this sees it
+                self.store.wait([next_item], min(deadline.left, _ROUND))
+            except StoreTimeout:
+                if not deadline.left:
+                    text = f"timed out after {timeout:g}s waiting for queue {_name(key)!r}"
+                    raise StoreTimeout(text) from None
 
 
 def _name(key: bytes) -> str:

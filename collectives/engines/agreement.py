@@ -1,4 +1,4 @@
-"""The host engine of a group without shared memory: MPI, once the ranks have agreed on the call.
+"""The host engine of a group that cannot use the C extension: MPI, once the ranks have agreed on the call.
 
 MPI pairs collectives by their order alone. So each begins with the same small all-reduce, whatever the
 call, and a rank that refuses a call takes part in that. A transfer that is small enough travels inside
@@ -159,7 +159,7 @@ class AgreeingEngine(Engine):
 
         return wait
 
-    def refuse_async(self) -> None:
+    def refuse_async(self, key: int, text: str) -> None:
         tally = bytearray(_Vote(refused_by=self.rank).packed())
         self._requests.run(self._mpi.comm.Iallreduce, *_counting(tally), memory=SCRATCH)
         vote = _Vote(*_VOTE.unpack_from(tally))

@@ -50,6 +50,18 @@ class _Call(NamedTuple):
     device_calls: int
 
 
+class Origin(NamedTuple):
+    """Where a call was made, which an error on another thread cannot find out."""
+
+    name: str | None
+    site: str
+    device_calls: int
+
+    @classmethod
+    def here(cls, mpi: MPIEngine) -> Origin:
+        return cls(progress.current, _site(), mpi.device_calls)
+
+
 def describe(
     host: Engine, name: str, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> str:
@@ -65,10 +77,10 @@ def refusal(name: str, fault: BaseException) -> str:
     return f"{name}{_REFUSED}{str(fault) or type(fault).__name__}"
 
 
-def current_call(reduction: tuple[int, str, str] | None, root: int | None) -> str:
+def current_call(reduction: tuple[int, str, str] | None, root: int | None, name: str | None = None) -> str:
     """As far as an engine knows it. `reduction` has the number of elements, the dtype and the op."""
     terms = ["{} of {}, op='{}'".format(*reduction)] if reduction else []
-    return f"{progress.current}({', '.join(terms + [f'root={root}'] * (root is not None))})"
+    return f"{name or progress.current}({', '.join(terms + [f'root={root}'] * (root is not None))})"
 
 
 def key_of(text: str) -> int:
@@ -80,16 +92,17 @@ def compare(host: Engine, text: str) -> None:
     host.agree(key_of(text), text)
 
 
-def disagreement(mpi: MPIEngine, text: str, job_rank: int) -> UsageError:
+def disagreement(mpi: MPIEngine, text: str, job_rank: int, origin: Origin | None = None) -> UsageError:
     """The error that shows each rank's call. All have seen the same disagreement, so all come here."""
-    own = json.dumps(_Call(text, _site(), job_rank, mpi.device_calls)).encode()
+    name, site, device_calls = origin or Origin.here(mpi)
+    own = json.dumps(_Call(text, site, job_rank, device_calls)).encode()
     lengths = _gather(mpi, _LENGTH.pack(len(own)), [_LENGTH.size] * mpi.size)
     calls = [_Call(*json.loads(call)) for call in _gather(mpi, own, [_LENGTH.unpack(n)[0] for n in lengths])]
     behind = min(range(mpi.size), key=lambda rank: calls[rank].device_calls)
     if any(call.device_calls != calls[behind].device_calls for call in calls):
         mpi.abort(Abort(behind, calls[behind].device_calls))  # the others have queued what it never will
     if all(call.text == text for call in calls):
-        return UsageError(f"the ranks disagree on {progress.current}: their arrays differ in shape")
+        return UsageError(f"the ranks disagree on {name}: their arrays differ in shape")
     by_peer = _REFUSED not in text and any(_REFUSED in call.text for call in calls)
     return (PeerRefused if by_peer else UsageError)(_report(calls))
 

@@ -19,7 +19,8 @@ from dlaunch.collectives.errors import CommunicationError
 # Before MPI 4 a count is an int, and later libraries still trip over 2 GiB. More goes in several calls.
 MAX_CALL_BYTES = 1 << 30
 
-_EXCHANGE_TAG, _FIRST_FREE_TAG = 1, 2  # 0 is for aborts
+# 0 is for aborts. The leaders of two-level collectives have those from theirs up to the free ones.
+_EXCHANGE_TAG, FIRST_LEADER_TAG, FIRST_FREE_TAG = 1, 2, 10
 _LEAST_TAG_BOUND = 32767  # every MPI allows this much
 
 # Asynchronous all-reduces that nobody waits for yet. MPI forbids two threads to use one request.
@@ -38,7 +39,7 @@ class MPIEngine(Engine):
         self.size = comm.Get_size()
         self.requests = Requests(comm)
         self.device_calls = 0  # the group's collectives that were queued on devices, with no agreement
-        self._message_tag = _FIRST_FREE_TAG
+        self._message_tag = FIRST_FREE_TAG
         self._closing = threading.RLock()
         self._threads_allowed = allows_threads()
 
@@ -54,12 +55,12 @@ class MPIEngine(Engine):
         self.comm.Allreduce(MPI.IN_PLACE, epoch, MPI.MAX)
         self.requests.epoch = int(epoch[0])
         _last_epoch = max(_last_epoch, self.requests.epoch)
-        tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or _LEAST_TAG_BOUND) - _FIRST_FREE_TAG
-        self._message_tag = _FIRST_FREE_TAG + self.requests.epoch % tags
+        tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or _LEAST_TAG_BOUND) - FIRST_FREE_TAG
+        self._message_tag = FIRST_FREE_TAG + self.requests.epoch % tags
 
     def subgroup(self, ranks: Sequence[int], group_id: bytes) -> MPIEngine:
         """Called by the members alone. The id keeps groups apart that form at the same time."""
-        tag = _FIRST_FREE_TAG + int.from_bytes(group_id, "big") % (_LEAST_TAG_BOUND - _FIRST_FREE_TAG)
+        tag = FIRST_FREE_TAG + int.from_bytes(group_id, "big") % (_LEAST_TAG_BOUND - FIRST_FREE_TAG)
         everyone = self.comm.Get_group()
         members = everyone.Incl(ranks)
         try:
@@ -186,9 +187,9 @@ class MPIEngine(Engine):
     def await_message(self, peer: int) -> None:
         self.requests.wait_until(partial(self.comm.Iprobe, peer, self._message_tag))
 
-    def abort(self, abort: Abort) -> None:
+    def abort(self, abort: Abort, *, tell_all: bool = True) -> None:
         if not MPI.Is_finalized():
-            self.requests.abort(abort)
+            self.requests.abort(abort, tell_all=tell_all)
 
     def aborted(self) -> Abort | None:
         return self.requests.poll() if self.comm and not MPI.Is_finalized() else self.requests.aborted

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
 
 NEEDS_PMI = (
-    "dlaunch starts MPI through PMI-1, which MPICH's family speaks and Open MPI does not; "
-    "`pip install mpich`, and call init() in the rank's own process"
+    "Call init() in the rank's own process, with the launcher's variables unchanged. Under torchrun and "
+    "Paddle's launcher it needs an MPI of MPICH's family (`pip install mpich`); dlaunch starts Open MPI too"
 )
 
 

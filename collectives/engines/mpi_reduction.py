@@ -4,6 +4,7 @@ MPI has no dependable 16-bit floats: they travel as float32 and are rounded once
 MPI's min and max keep or drop a NaN by the order of their operands: floats travel as integers that sort
 the same way, with NaN as the integer that wins.
 Open MPI's vectorised sums of 8- and 16-bit integers saturate: there they travel as int32, then wrap.
+Open MPI 4.1.4 compares MPI_UNSIGNED_LONG as if it had a sign, but not MPI_UINT64_T.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class MPIReduction:
         self._ordered = dtype.kind == "float" and op in ("min", "max")
         self.wire = np.dtype(f"i{self._number.itemsize}") if self._ordered else self._number
         self.direct = not (self._widened or self._ordered)  # MPI works on the caller's own memory
-        self.datatype = MPI.Datatype.fromcode(self.wire.char)
+        self.datatype = MPI.UINT64_T if self.wire == np.uint64 else MPI.Datatype.fromcode(self.wire.char)
         if self._ordered:  # as 0-d arrays, which NumPy takes faster than Python's integers
             limits = np.iinfo(self.wire)
             self._sign_shift = np.array(limits.bits - 1, self.wire)

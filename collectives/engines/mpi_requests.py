@@ -18,6 +18,7 @@ from typing import Any
 from mpi4py import MPI
 
 from dlaunch.collectives.engines.engine import Abort
+from dlaunch.collectives.shutdown import ExitStage, at_exit
 
 ABORT_TAG = 0
 
@@ -106,11 +107,11 @@ class Requests:
             self._hear(notice)
         return self.aborted
 
-    def abort(self, abort: Abort) -> None:
+    def abort(self, abort: Abort, *, tell_all: bool = True) -> None:
         if self.aborted:
             return
         notice = _NOTICE.pack(self.epoch, *abort)
-        if not self.has_lost_member:  # UCX can crash on a send to it
+        if tell_all and not self.has_lost_member:  # UCX can crash on a send to it
             with suppress(MPI.Exception):  # a peer may have died unnoticed
                 # This rank last: its notice ends another thread's wait, whose next call must not overtake.
                 ranks = sorted(range(self._comm.Get_size()), key=self._comm.Get_rank().__eq__)
@@ -122,6 +123,7 @@ class Requests:
         epoch, *abort = _NOTICE.unpack(notice)
         if epoch == self.epoch and not self.aborted:
             _aborted.append(self)
+            at_exit(ExitStage.WORK, _discard_late_messages)
             self._aborted_at = monotonic()
             self.aborted = Abort(*abort)
 
@@ -149,3 +151,11 @@ class Requests:
             # Not waited for, since a long message needs its sender.
             _discarding.append(message.Irecv(bytearray(status.Get_count(MPI.BYTE))))
         _discarding[:] = [request for request in _discarding if not request.Test()]
+
+
+def _discard_late_messages() -> None:
+    """Those of calls that an abort has ended. UCX would warn of each piece as MPI ends."""
+    for requests in list(_aborted):
+        if not MPI.Is_finalized() and not requests.has_lost_member:
+            with suppress(MPI.Exception):
+                requests.discard_messages()

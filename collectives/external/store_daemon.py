@@ -22,7 +22,7 @@ from dlaunch.collectives.pmi.server import PmiHooks, PmiServer
 from dlaunch.store import StoreError, connect, limits, net
 from dlaunch.store.address import join_host_port
 from dlaunch.store.serve import serve
-from dlaunch.store.tcp.server import HANDSHAKE_SECONDS
+from dlaunch.store.tcp.clients import HANDSHAKE_SECONDS
 
 _LONGEST_GREETING = 256
 
@@ -77,7 +77,7 @@ def _answer(
     def abort(rank: int, _code: int) -> None:
         server.hang_up(rank)
 
-    size, hooks = len(joined), PmiHooks(lambda _: server.release({}), abort, fail_barrier, on_hang_up=on_end)
+    size, hooks = len(joined), PmiHooks(lambda _: server.release(), abort, fail_barrier, on_hang_up=on_end)
     server: PmiServer = PmiServer(kvsname, size, size, blocks(joined[rank][0] for rank in range(size)), hooks)
     for rank, (_, sock) in joined.items():
         server.attach(rank, sock)

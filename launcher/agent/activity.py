@@ -11,12 +11,13 @@ import contextlib
 import os
 import signal
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 from dlaunch.launcher.agent.grace import Activity
 from dlaunch.launcher.child import system, threads
 from dlaunch.launcher.failure import frames
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -141,13 +142,20 @@ def _idleness_from_outside(pids: list[int], has_finished: bool) -> str:
     return _HUNG if has_finished and not runs_python else ""
 
 
+def session_of(leader: int) -> list[int]:
+    """The processes that are left of a rank."""
+    return _sessions({leader})[leader].pids
+
+
 def _sessions(leaders: set[int]) -> dict[int, _Session]:
     import psutil
 
     sessions: dict[int, _Session] = defaultdict(_Session)
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
-            if (leader := os.getsid(pid)) in leaders and not system.has_ended(pid):
+            # A rank with a controlling terminal is in its parent's session: see child/parent.py.
+            leader = os.getsid(pid) if os.getsid(pid) in leaders else os.getpgid(pid)
+            if leader in leaders and not system.has_ended(pid):
                 session, process = sessions[leader], psutil.Process(pid)
                 session.pids.append(pid)
                 session.cpu += sum(process.cpu_times()[:2])

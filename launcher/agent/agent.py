@@ -10,18 +10,22 @@ from __future__ import annotations
 import math
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.agent import interface as io
 from dlaunch.launcher.agent.grace import Grace, RanksExamined
-from dlaunch.launcher.agent.supervisor import RankReported, Supervisor, SupervisorInput
+from dlaunch.launcher.agent.supervisor import Supervisor
+from dlaunch.launcher.agent.supervisor_messages import RankReported, SupervisorInput
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.failure import classify
 from dlaunch.launcher.failure.outcome import Failure, Outcome, stopped_by
-from dlaunch.launcher.rendezvous.member import Finish, Member, MemberInput, RunPreflight, Start
+from dlaunch.launcher.rendezvous.member import Member
+from dlaunch.launcher.rendezvous.member_messages import Finish, MemberInput, RunPreflight, Start
 from dlaunch.launcher.rendezvous.messages import Halt, Node, RendezvousConfig
+from dlaunch.launcher.rendezvous.roles import RoleOrder, RoleStatus
 
 R = TypeVar("R", bound=io.Reply)
 
@@ -35,10 +39,10 @@ _LAST_TERM = 1.0
 
 
 class Agent:
-    def __init__(self, config: RendezvousConfig, node: Node, runtime: io.Runtime, *, is_python: bool) -> None:
-        self._config, self._node, self._runtime, self._is_python = config, node, runtime, is_python
+    def __init__(self, config: RendezvousConfig, node: Node, runtime: io.Runtime) -> None:
+        self._config, self._node, self._runtime = config, node, runtime
         self.member = Member(config, node, runtime.renew_ports(), runtime.now())
-        self._ranks = Supervisor(range(0), node.host, is_python=is_python)
+        self._ranks = Supervisor(node.host)
         self._order: Start | RunPreflight | Finish | None = None
         self._replies: dict[type, Any] = {}
         self._needs_sweep = False
@@ -102,7 +106,11 @@ class Agent:
     async def _stop(self) -> None:
         """The ranks' children too: they may be the real workers behind a shell script."""
         self._grace.watch(self._runtime.now())
-        ended = await self._within_grace(lambda: not self._ranks.living) and await self._end_leftovers()
+        ended = await self._within_grace(lambda: not self._ranks.living)
+        if ended and self._ranks.halt and self._ranks.halt.completes:
+            self._grace.stop_watching()
+            return  # what the ranks have left gets its time, as after any success
+        ended = ended and await self._end_leftovers()
         self._grace.stop_watching()
         if not (ended or self._killing) and self._ranks.halt:
             self._announce_kill(self._ranks.halt, self._ranks.living)
@@ -110,15 +118,16 @@ class Agent:
         await self._sweep()
 
     def _announce_kill(self, halt: Halt, living: list[int]) -> None:
-        if at_work := self._grace.at_work(living):
-            self.member.rank_failed(classify.cut_short(at_work))
+        describe = self._ranks.names.describe
+        for (offset, role), at_work in self._ranks.names.by_world(self._grace.at_work(living)).items():
+            self.member.rank_failed(replace(classify.cut_short(at_work), role=role, offset=offset))
         if halt.fenced and living:
-            self._say(f"killing {formatting.ranks(living)} now, since the job may go on without this node")
+            self._say(f"killing {describe(*living)} now, since the job may go on without this node")
         elif halt.after_failure:
             for reason, ranks in self._grace.idle(living).items():
-                self._say(f"killing {formatting.ranks(ranks)}: {reason}")
+                self._say(f"killing {describe(*ranks)}: {reason}")
         elif living:
-            names, grace = formatting.ranks(living), formatting.duration(halt.grace)
+            names, grace = describe(*living), formatting.duration(halt.grace)
             self._say(f"killing {names}: still running after --grace {grace}")
 
     async def _settle_commits(self) -> None:
@@ -206,6 +215,8 @@ class Agent:
         """A later halt moves its end, and a second Ctrl-C ends it."""
         if self._killing:
             return 0
+        if self._ranks.is_held_by_prompt:
+            return math.inf
         return self._grace.left(self._runtime.now(), all_blocked=self.member.all_blocked)
 
     async def _until(self, condition: Callable[[], object], left: Callable[[], float]) -> bool:
@@ -259,7 +270,7 @@ class Agent:
             at_work = self._grace.at_work(self._ranks.living)
             self.member.ranks_blocked(not at_work)
             if at_work and self._grace.extends_now(now):
-                names, grace = formatting.ranks(at_work), formatting.duration(self._config.grace)
+                names, grace = self._ranks.names.describe(*at_work), formatting.duration(self._config.grace)
                 self._say(f"the attempt has failed; waiting up to --grace {grace} for {names}, still at work")
 
     def _on_signal(self, event: io.Signalled) -> None:
@@ -277,10 +288,18 @@ class Agent:
         now = self._runtime.now()
         if self.member.all_blocked:
             self._ranks.spare_none()
+        was_held = self.member.status.at_prompt
+        self.member.at_prompt(self._ranks.is_held_by_prompt)
+        if self._ranks.halt and (was_held or self.member.status.at_prompt):
+            self._grace.begin_anew(self._ranks.halt, self._config.grace, now)
         while actions := self._ranks.step(now) or self.member.step(now) or self._grace.step(now):
             for action in actions:
                 if isinstance(action, Failure):
                     self.member.rank_failed(action)
+                elif isinstance(action, RoleStatus):
+                    self.member.roles_changed(action)
+                elif isinstance(action, RoleOrder):
+                    self._ranks.obey(action)
                 elif isinstance(action, Halt):
                     self._grace.halt(action, self._config.grace, now)
                     self._ranks.stop(action)
@@ -292,10 +311,14 @@ class Agent:
     def _take_order(self, order: Start | RunPreflight | Finish) -> None:
         self._order, self._has_finished = order, isinstance(order, Finish)
         if isinstance(order, Start):  # now, since a halt may follow before the ranks are started
-            first = order.assignment.first_rank
-            ranks = range(first, first + self._node.nproc)
-            self._ranks = Supervisor(ranks, self._node.host, is_python=self._is_python)
-            self._grace = Grace()
+            self._ranks, self._grace = self._new_supervisor(), Grace()
+
+    def _new_supervisor(self) -> Supervisor:
+        if not self._config.roles:
+            return Supervisor(self._node.host)
+        from dlaunch.launcher.agent.roles.supervisor import RoleSupervisor
+
+        return RoleSupervisor(self._node.host, self._config.max_restarts)
 
     def _say(self, text: str) -> None:
         self._runtime.perform(Notice(text))

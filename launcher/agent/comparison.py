@@ -13,7 +13,6 @@ from dlaunch.launcher.config.host_variables import is_host_specific
 from dlaunch.launcher.rendezvous.differences import POSITIONAL
 
 _MOST_ENTRIES, _LONGEST_TEXT = 100, 160
-_LONGEST_SEARCHED = 640  # the search for secrets takes quadratic time
 _OPTION = re.compile(r"(--?[A-Za-z_][\w.-]*)(?:=(.*))?", re.S)
 _OVERRIDE = re.compile(r"([+~]*[A-Za-z_][\w.-]*)=(.*)", re.S)  # as Hydra takes them
 _OWN_OPTION = re.compile(
@@ -28,7 +27,7 @@ _OWN_VARIABLE = re.compile(r".*_(FILE|GID_INDEX|HOME|ROOT|DIR|PATH|LOCAL_RANK|LO
 
 def options_to_compare(arguments: Sequence[str], env: Mapping[str, str], token: str) -> dict[str, str]:
     """By name. Those that rightly differ from node to node are left out."""
-    known = [token, *(value for name, value in env.items() if _holds_secret(name))]
+    known = [token, *(value for name, value in env.items() if redaction.holds_secret(name))]
     found = {
         name: value
         for name, value in sorted(env.items())
@@ -50,10 +49,6 @@ def _is_own(option: str) -> bool:
     return _OWN_OPTION.fullmatch(option.lstrip("-+").lower().replace("-", "_")) is not None
 
 
-def _holds_secret(variable: str) -> bool:
-    return redaction.names_secret(variable) and not is_host_specific(variable)
-
-
 def _by_name(arguments: Sequence[str]) -> dict[str, list[str]]:
     """Only the script knows its syntax, so the words after an option count as its value."""
     values: dict[str, list[str]] = {}
@@ -71,7 +66,7 @@ def _by_name(arguments: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _shown(text: str, secrets: Sequence[str]) -> str:
-    start = redaction.without_secrets(text[:_LONGEST_SEARCHED], secrets)
-    if len(start) <= _LONGEST_TEXT and len(text) <= _LONGEST_SEARCHED:
+    start = redaction.without_secrets(text[: redaction.LONGEST_SEARCHED], secrets)
+    if len(start) <= _LONGEST_TEXT and len(text) <= redaction.LONGEST_SEARCHED:
         return start
     return f"{start[:_LONGEST_TEXT]}... {redaction.checksum(text)}"

@@ -10,8 +10,8 @@ import socket
 import struct
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.store.connection import await_writable
 
 ESTABLISHED, SYN_SENT, LISTEN = 1, 2, 10

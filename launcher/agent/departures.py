@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure import frames, stalls
 from dlaunch.launcher.failure.outcome import Failure
-from dlaunch.launcher.failure.views import RankView, Wait
+from dlaunch.launcher.failure.views import RankView, Wait, described
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 
 # How long a rank must have been gone, and a wait quiet: what was sent last may still be on its way.
 PATIENCE = 2.5
@@ -36,7 +37,7 @@ class DepartureJudge:
         self._left_at: dict[int, float] = {}
 
     def observe(self, ranks: Sequence[RankView], now: float) -> Departure | None:
-        """`ranks` are all the job's."""
+        """`ranks` are all of one world, with those that it has spawned."""
         # One can come back: a shell script may run a second MPI program.
         self._left_at = {rank.rank: self._left_at.get(rank.rank, now) for rank in ranks if rank.has_left}
         gone = {number for number, since in self._left_at.items() if now - since >= PATIENCE}
@@ -90,12 +91,13 @@ def explain(departure: Departure, ranks: Sequence[RankView]) -> Failure:
     waiters = [rank for rank in ranks if rank.rank in departure.waits]
     calls = formatting.some(sorted(set(departure.waits.values())), limit=3)
     how = "exited with status 0" if left.state == "exited" else "finished without an error"
-    message = f"left early: it {how} while {formatting.ranks(departure.waits)} still needed it in {calls}"
+    names = RankNames.of(ranks).describe(*departure.waits)
+    message = f"left early: it {how} while {names} still needed it in {calls}"
     places = {frames.place(rank.stack) for rank in waiters}
     if len(places) == 1 and (frame := places.pop()):
         message += f", at {frame.file}:{frame.line} in {frame.function}"
     lines = stalls.grouped_stacks([rank for rank in waiters if rank.stack], _FRAMES_SHOWN)[:_LINES_SHOWN]
-    if others := [rank.rank for rank in ranks if rank.has_left and rank is not left and rank not in waiters]:
-        lines.append(f"{formatting.ranks(others)} had left too")
+    if others := [rank for rank in ranks if rank.has_left and rank is not left and rank not in waiters]:
+        lines.append(f"{described(others)} had left too")
     hint = "Look in it for an early return or exit, or for a loop that ends sooner than the other ranks'."
-    return Failure("exit", message, 1, left.host, left.rank, detail="\n".join(lines), hint=hint)
+    return Failure("exit", message, 1, detail="\n".join(lines), hint=hint).of_rank(left)

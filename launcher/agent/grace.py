@@ -4,15 +4,16 @@ Invariants:
 - After a failure every rank has the halt's few seconds. They become the whole grace for as long as any
   rank of the job is at work, since the blocked ones may be waiting for it.
 - A rank is at work until it has been seen not to be.
-- However many halts follow the first, all is over before the coordinator gives the node up.
+- However many halts follow the first, all is over before the coordinator gives the node up. Neither
+  counts the time at a prompt.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE, Halt
 
 # Ranks that simply end are gone before this, so an ordinary restart examines none.
@@ -53,6 +54,11 @@ class Grace:
         self._ends = self._ends_at_work = min(now + halt.grace, first + whole_grace + FAILURE_GRACE)
         if halt.after_failure and not halt.fenced:
             self._ends_at_work = max(self._ends, first + whole_grace)
+
+    def begin_anew(self, halt: Halt, whole_grace: float, now: float) -> None:
+        """A debugger's prompt has held the halt until now."""
+        self._first_halt = now
+        self.halt(halt, whole_grace, now)
 
     def left(self, now: float, *, all_blocked: bool) -> float:
         return (self._ends if all_blocked else self._ends_at_work) - now

@@ -1,4 +1,4 @@
-"""Starts the guardian and the fork server, and sees them end."""
+"""Sets the guardian and the fork server to work, and sees them end."""
 
 from __future__ import annotations
 
@@ -8,61 +8,55 @@ import os
 import resource
 import signal
 import socket
-import struct
 import sys
 
 from dlaunch.collectives import network
 from dlaunch.collectives.environment import NODE_MARK
-from dlaunch.launcher import child
+from dlaunch.launcher.agent.guardian_process import BOOT, GuardianProcess, socket_pair
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.config import rank_aliases, rank_env
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import KNOWN_PACKAGES, Preload
+from dlaunch.launcher.config.role import variable_names
 from dlaunch.launcher.errors import RequestError
 from dlaunch.store import net
 
-BOOT = os.path.join(os.path.dirname(child.__file__), "boot.py")
 FIRST_FORK_SERVER_TAG = -1  # later ones count down
 # They differ between ranks or attempts.
 RANK_VARIABLES = [*rank_env.IDENTITY, *network.VARIABLES]
 _FDS_PER_RANK = 11
 _FDS_SPARE = 64
-_SEND_PATIENCE = 60
 _EXIT_PATIENCE = 10.0  # the guardian gives up on a process after 5 s
 
 
 class HelperProcesses:
     """It imports little, so that it can run before the agent's own imports."""
 
-    def __init__(self, config: JobConfig, node_id: str) -> None:
-        self.node_id = node_id
+    def __init__(self, config: JobConfig, guardian: GuardianProcess) -> None:
+        self.node_id = guardian.node_id
         self.shm_prefixes: list[str] = []
-        self._program = config.program
         self._rank_variables = [*RANK_VARIABLES, *(rank_aliases.NAMES if config.rank_aliases else ())]
+        self._rank_variables += variable_names(role.spec for role in config.roles if role.spec)
         self.env = rank_env.node_environment(config, self.node_id, os.environ)
-        self.guardian, theirs = _socket_pair()
-        with theirs:
-            theirs.set_inheritable(True)
-            role = [BOOT, "guardian", str(theirs.fileno()), NODE_MARK]
-            self._pid: int | None = os.posix_spawn(
-                sys.executable,
-                [sys.executable, *system.GUARDIAN_FLAGS, *role],
-                self.env,
-                file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)],
-                setsid=system.IS_LINUX,  # not every libc can; elsewhere the guardian does it
-            )
+        self.guardian = guardian.socket
+        self._pid: int | None = guardian.pid
+        changed = {name: value for name, value in self.env.items() if guardian.env.get(name) != value}
+        with contextlib.suppress(OSError):  # the agent learns that it has gone
+            unset = list(guardian.env.keys() - self.env.keys())
+            channel.send(self.guardian, {"do": "environment", "set": changed, "unset": unset})
         # Only now, so that the ranks keep the limit that the user gave us.
         _raise_file_limit(config)
         self.fork_server: socket.socket | None = None
         self.fork_server_output = -1
         if config.preload.modules:
             self.fork_server_output, output = os.pipe()
-            self.fork_server = self.start_fork_server(config.preload, FIRST_FORK_SERVER_TAG, output)
+            self.fork_server = self.start_fork_server(config, config.preload, FIRST_FORK_SERVER_TAG, output)
 
-    def start_fork_server(self, preload: Preload, tag: int, output: int) -> socket.socket:
-        """It takes over the descriptor `output`."""
+    def start_fork_server(self, config: JobConfig, preload: Preload, tag: int, output: int) -> socket.socket:
+        """For the job, or for one role or program. It takes over the descriptor `output`."""
         setup = {
             "modules": preload.modules,
+            "libraries": preload.libraries,
             "fallback": preload.fallback,
             "auto": preload.auto,
             "assumed": preload.assumed,
@@ -72,9 +66,10 @@ class HelperProcesses:
             "known": KNOWN_PACKAGES,
         }
         role = ["-S", BOOT, "start_up", " ".join(self._rank_variables)]
-        argv = [self._program.python, *role, json.dumps(setup), *self._program.words]
-        request = {"do": "spawn", "tag": tag, "argv": argv, "env": {}, "keep": True}
-        ours, theirs = _socket_pair()
+        argv = [config.program.python, *role, json.dumps(setup), *config.program.words]
+        request = {"do": "spawn", "tag": tag, "argv": argv, "env": config.role_env, "keep": True}
+        request["cwd"] = config.program.cwd
+        ours, theirs = socket_pair()
         with theirs, contextlib.suppress(OSError):  # without a guardian, the server's end closes at once
             channel.send(
                 self.guardian,
@@ -128,8 +123,12 @@ class HelperProcesses:
         self.close()
 
 
+def files_needed(ranks: int) -> int:
+    return _FDS_PER_RANK * ranks + _FDS_SPARE
+
+
 def _raise_file_limit(config: JobConfig) -> None:
-    needed = _FDS_PER_RANK * config.nproc + _FDS_SPARE
+    needed = files_needed(config.nproc)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft <= channel.MEMORY_FD:
         raise RequestError(f"the open-file limit of {soft} is too low for ranks; raise it: ulimit -n 1024")
@@ -138,10 +137,3 @@ def _raise_file_limit(config: JobConfig) -> None:
             f"{config.nproc} ranks need {needed} open files, but the limit is {hard}; raise `ulimit -Hn`"
         )
     net.raise_file_limit(needed)
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Our end gives up sending to a helper that does not read."""
-    ours, theirs = socket.socketpair()
-    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_PATIENCE, 0))
-    return ours, theirs

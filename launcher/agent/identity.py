@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from dlaunch.collectives.flags import UNIFIED_COMM
 from dlaunch.launcher import formatting
+from dlaunch.launcher.config import redaction
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.rendezvous.messages import Node
 
@@ -28,19 +29,49 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
         "--node-timeout": formatting.duration(rendezvous.node_timeout),
         "--check-collectives": "on" if config.check_collectives else "off",
         "--preflight": "on" if rendezvous.preflight else "off",
-        "--device": f"{config.device} ({config.device_library})" if config.device_library else config.device,
+        "--device": _device(config),
         UNIFIED_COMM: str(config.unified_comm).lower(),
     }
     if rendezvous.state_dir:
         settings["--state-dir"] = "given"
     if config.master_port:
         settings["--master-port"] = str(config.master_port)
+    if config.programs:
+        settings["-n"] = " : ".join(str(each.count) for each in config.programs)
     node = Node(node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings)
-    return (
-        node
-        if rendezvous.max_nodes == 1
-        else replace(node, versions=_versions(config), options=_options(config))
-    )
+    if rendezvous.max_nodes == 1:
+        return node
+    if config.roles:
+        return _with_roles(node, config)
+    versions, options = _versions(config), _options(config)
+    for appnum, each in enumerate(config.per_program()[1:], 1):
+        versions[f"program {appnum}"] = _versions(each)["the script"]
+        options |= {f"{name} of program {appnum}": value for name, value in _options(each).items()}
+    return replace(node, versions=versions, options=options, role=config.role)
+
+
+def _with_roles(node: Node, config: JobConfig) -> Node:
+    """Their placement and rules must be the same on all nodes. What they run may differ, as in any job."""
+    settings = {name: value for name, value in node.settings.items() if name != "--device"}
+    settings = {"--roles": ", ".join(role.role for role in config.roles), **settings}
+    versions, options = dict[str, str](), dict[str, str]()
+    for role in config.roles:
+        assert role.spec
+        for key in ("nproc", "nodes", "service", "wait_for_port", "restart", "endpoints"):
+            settings[f"{role.role}.{key}"] = str(getattr(role.spec, key)).lower()[:200]
+        settings[f"{role.role}.nodes"] = str(role.spec.nodes or "all")
+        own = _versions(role)
+        versions |= {f"the script of {role.role}": own.pop("the script"), **own}
+        versions[f"{role.role}.env"] = (
+            f"variables with the checksum {redaction.checksum(repr(sorted(role.spec.env)))}"
+        )
+        options |= {f"{name} of {role.role}": value for name, value in _options(role).items()}
+    devices = {role.role: _device(role) for role in config.roles if not role.obstacle}
+    return replace(node, settings=settings, versions=versions, options=options, devices=devices)
+
+
+def _device(config: JobConfig) -> str:
+    return f"{config.device} ({config.device_library})" if config.device_library else config.device
 
 
 def _options(config: JobConfig) -> dict[str, str]:

@@ -42,12 +42,16 @@ class ImportHistory:
     excluded: list[str] = field(default_factory=list)  # the modules that were left out with those
     stamps: dict[str, str] = field(default_factory=dict)  # of those modules, and of the installation
     variables: dict[str, str] = field(default_factory=dict)  # the digest of each that the imports read
+    snapshot_folder: str = ""  # under --sync, the part of the paths that is another in each launch
 
     @classmethod
-    def begin(cls, program: Program) -> ImportHistory:
+    def begin(cls, program: Program, snapshot_folder: str) -> ImportHistory:
         sources = [os.path.abspath(path) for path in program.sources()]
-        identity = [_FORMAT, program.python, program.kind, program.folder, *map(_text, sources)]
-        return cls(_digest(identity), _digest(program.arguments), sources)
+        folder, *arguments = (
+            each.replace(snapshot_folder, "") for each in (program.folder, *program.arguments)
+        )
+        identity = [_FORMAT, program.python, program.kind, folder, *map(_text, sources)]
+        return cls(_digest(identity), _digest(arguments), sources, snapshot_folder=snapshot_folder)
 
     def add(self, name: str, changes: dict[str, str], stamps: dict[str, str], sources: list[str]) -> bool:
         """What any rank had changed counts. Returns whether this was news."""
@@ -100,6 +104,9 @@ class ImportHistory:
             if status.st_uid != os.getuid() or status.st_mode & 0o022 or checksum != _checksum(body):
                 return None
             earlier = codec.loads(ImportHistory, body)
+            if earlier.snapshot_folder:
+                moved = body.replace(earlier.snapshot_folder.encode(), self.snapshot_folder.encode())
+                earlier = codec.loads(ImportHistory, moved)
         except (OSError, ValueError):
             return None
         if earlier.key != self.key or files.first_changed(earlier.stamps):

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
-from dlaunch.launcher.agent.supervisor import PrepareStop, SignalRank, SpawnRank, SupervisorInput
+from dlaunch.launcher.agent.supervisor_messages import (
+    ClearRank,
+    PrepareStop,
+    SignalRank,
+    SpawnRank,
+    SupervisorInput,
+)
 from dlaunch.launcher.events import Event
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
-from dlaunch.launcher.rendezvous.member import Elect, MemberInput, Reconnect, RunPreflight, Send
+from dlaunch.launcher.rendezvous.member_messages import Elect, MemberInput, Reconnect, RunPreflight, Send
 from dlaunch.launcher.rendezvous.messages import Assignment
 
 
@@ -127,7 +133,7 @@ Input = (
 Action = (
     (Send | Elect | Reconnect | RunPreflight | PrepareAttempt | SpawnRank | PrepareStop | SignalRank)
     | (ExamineRanks | SignalLeftovers | Sweep | WakeHelpers | KillHelpers | CommitOrder | SettleCommits)
-    | Event
+    | (ClearRank | Event)
 )
 
 

@@ -14,9 +14,10 @@ import time
 from pathlib import Path
 
 # The files of their code. Not libmpir, or a user's libmpi_tools.
-MPI = re.compile(r"/libp?mpi(ch|fort|cxx|_(abi|cray|cxx|gnu|intel|mpifh|nvidia)\w*)?[-.][^/]*$")
+MPI = re.compile(r"/lib(p?mpi(ch|fort|cxx|_(abi|cray|cxx|gnu|intel|mpifh|nvidia)\w*)?|open-pal)[-.][^/]*$")
 TRANSPORT = re.compile(
-    r"/(lib(uc[mpst]|fabric|\w+-fi\b|open-pal|psm|nccl|ibverbs|rdmacm|mlx|efa|cxi|xpmem)|mca_)[^/]*$"
+    r"/(lib(uc[mpst]|fabric|\w+-fi\b|psm|nccl|ibverbs|rdmacm|mlx|efa|cxi|xpmem"
+    r"|open-rte|pmix|event_(core|pthreads))|mca_)[^/]*$"  # Open MPI's own parts
 )
 SYSTEM = re.compile(r"/(libc|libpthread|librt|ld-musl)[-.][^/]*$|^\[vdso\]$")
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207

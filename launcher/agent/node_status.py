@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import re
 import signal
-import threading
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from dlaunch.launcher import codec, events
 from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import Attempt
+from dlaunch.launcher.agent.code import CodeUpdater
 from dlaunch.launcher.agent.interface import RestartRequested, StopRequested
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.step_monitor import StepMonitor
@@ -22,15 +21,16 @@ from dlaunch.launcher.agent.work_monitor import WorkMonitor
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.outcome import stopped_by
 from dlaunch.launcher.failure.views import NodeView, RankView
-from dlaunch.launcher.rendezvous import queries, wire
+from dlaunch.launcher.rendezvous import queries
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.launcher.rendezvous.queries import Query
-from dlaunch.launcher.tasks import Tasks, in_thread
+from dlaunch.launcher.tasks import Inbox, Tasks, in_thread
 from dlaunch.store import Store, StoreError
 from dlaunch.store.mailbox import Mailboxes
 
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.usage import UsageMeter
+    from dlaunch.launcher.logs.service import NodeLogs
 
 _FIRST_SAMPLE, _SAMPLE_PERIOD = 4.0, 10.0
 _MOST_PROFILES = 4
@@ -49,11 +49,17 @@ class NodeStatus:
         self._node, self._post, self._publish = node, post, publish
         self._config, self._steps = config, steps
         self._verifier = queries.RequestVerifier(config.store.control_key)
+        self._debug_verifier = queries.RequestVerifier(config.store.prompt_key)
+        self.open_debug_link: Callable[[], str] = str  # once a rank has been at a prompt
         self._waits_for = ""
+        self._meters: dict[str, UsageMeter] = {}  # by role
         self._profiles = 0  # that are being taken
         self._next_sample: asyncio.TimerHandle | None = None
+        self.queries: Inbox[bytes] = Inbox()
         self.attempt: Attempt | None = None  # the latest
         self.work: WorkMonitor | None = None
+        self.code: CodeUpdater | None = None
+        self.logs: NodeLogs | None = None
 
     def ranks(self) -> Collection[Rank]:
         return self.attempt.ranks.values() if self.attempt else ()
@@ -70,20 +76,20 @@ class NodeStatus:
         output = {str(rank.number): rank.recent_output() for rank in self.ranks()}
         self._publish(events.Sampled(self._with_history(self._view()), output))
 
-    async def answer_queries(self, store: Store) -> None:
-        """Until the store is closed or lost."""
-        messages = wire.listen(store, queries.box(self._node.id), threading.Event())
+    async def answer_queries(self, job_store: Callable[[], Store]) -> None:
         slow_replies = Tasks(lambda _: None)  # a short outage of the store
-        with contextlib.suppress(StoreError), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             stack.callback(slow_replies.cancel)
             while True:
-                data = await in_thread(messages.__next__)
+                data = await self.queries.get() or b""
                 with contextlib.suppress(
                     ValueError, RecursionError, StoreError
                 ):  # no query, or a short outage
-                    query = codec.loads(Query, data)
+                    query, store = codec.loads(Query, data), job_store()
                     if query.kind == "profile":
                         slow_replies.start(self._reply(store, query))
+                    elif query.kind == "logs" and self.logs:
+                        slow_replies.start(self.logs.answer(store, query))
                     else:
                         await self._reply(store, query)
 
@@ -97,6 +103,10 @@ class NodeStatus:
             await in_thread(lambda: Mailboxes(store).post([(query.reply_to, codec.dumps(view))]))
 
     async def _answer(self, query: Query) -> NodeView:
+        if query.kind == "debug":
+            if not self._debug_verifier.admits(query.kind, query.reply_to, query.proof):
+                return dataclasses.replace(self._view([]), refusal=queries.REFUSAL)
+            return dataclasses.replace(self._view([]), link=self.open_debug_link())
         if not self._verifier.admits(query.kind, query.reply_to, query.proof):
             return dataclasses.replace(await self._answer(Query("progress")), refusal=queries.REFUSAL)
         if query.kind == "stall":
@@ -109,8 +119,16 @@ class NodeStatus:
             self._publish(events.Notice(query.text))
         elif query.kind == "port":
             return await self._with_port(query.text)
+        elif query.kind == "spawn" and self.attempt:
+            self.attempt.tasks.start(self.attempt.dynamic.obey(query))
+        elif query.kind == "restart" and self.code and self.attempt:
+            sources = [path for each in self._config.per_program() for path in each.program.sources()]
+            problem = await self.code.renew(query.text, self.attempt.assignment, sources)
+            refusal = f"{problem}; it goes on with the old code" if problem else ""
+            return dataclasses.replace(self._view(), refusal=refusal, ask_again=problem is None)
         elif query.kind == "restart":
-            if problem := await in_thread(self._config.program.syntax_error):
+            errors = (each.program.syntax_error() for each in self._config.per_program())
+            if problem := await in_thread(lambda: next(filter(None, errors), "")):
                 return dataclasses.replace(self._view(), refusal=f"{problem}; it goes on with the old code")
             self._post(RestartRequested())
         elif query.kind == "stop":
@@ -123,7 +141,12 @@ class NodeStatus:
         elif self.attempt and query.kind == "profile":
             return await self._with_profiles(self.attempt, query)
         elif self.attempt and self.work and query.kind == "work":
-            work = await self.work.summarise(self.attempt, *query.steps, named=query.ranks)
+            world = next((world for world in self.attempt.worlds if world.role == query.role), None)
+            work = (
+                await self.work.summarise(self.attempt, world, *query.steps, named=query.ranks)
+                if world
+                else None
+            )
             return NodeView(self._node.id, self._node.host, self.attempt.assignment.attempt, "", work=work)
         elif self.attempt and query.kind == "waits":
             return self._view(await rank_status.wait_views(self.attempt))
@@ -133,7 +156,7 @@ class NodeStatus:
             views = await rank_status.fresh_views(attempt, stacks=False)
             if query.kind != "status":
                 return self._view(views)
-            views = await self._meter.added_to(views, attempt)  # the steps go on meanwhile
+            views = await self._with_usage(views, attempt)  # the steps go on meanwhile
             view = self._view([self._steps.with_steps(each, attempt.held_up) for each in views])
             return self._with_history(view) if attempt.assignment.nnodes <= _MOST_HISTORIES else view
         return self._view()
@@ -141,11 +164,18 @@ class NodeStatus:
     def _with_history(self, view: NodeView) -> NodeView:
         return dataclasses.replace(view, history=self._steps.history())
 
-    @functools.cached_property
-    def _meter(self) -> UsageMeter:
+    async def _with_usage(self, views: list[RankView], attempt: Attempt) -> list[RankView]:
         from dlaunch.launcher.agent.usage import UsageMeter
 
-        return UsageMeter(self._config)
+        by_world = await asyncio.gather(
+            *(
+                self._meters.setdefault(world.role, UsageMeter(world.config)).added_to(
+                    [view for view in views if view.rank in world.numbers], world.numbers.start
+                )
+                for world in attempt.worlds
+            )
+        )
+        return [view for own in by_world for view in own]
 
     async def _with_stacks(self, attempt: Attempt) -> NodeView:
         from dlaunch.launcher.agent import sampler

@@ -21,6 +21,11 @@ _ALL_PAGES, _FILE_PAGES, _FLUSH = "1", "3", "4"
 _NOISE_KB, _NOISE_KB_PER_SECOND = 128, 4096
 _MAPPING = re.compile(r"^\S+-\S+ (\S+) \S+ \S+ \S+ *(.*)\n(?:.*\n)*?Referenced: +(\d+)", re.MULTILINE)
 _RUNTIME = re.compile(r"/(ld|lib(m|z|dl|stdc\+\+|gcc_s|gfortran|crypto))[-.][^/]*$")
+# Open MPI loads these to survey the host. Any process that uses one of them marks its pages.
+_LOADED_BY_MPI = re.compile(
+    r"/(hwloc_|pmix_mca_|lib(mca_common|hwloc|nl-|munge|udev|pciaccess|OpenCL|X[A-Za-z1]+\.|xcb|xml2|icu|lzma"
+    r"|bsd\.|md\.|ltdl))[^/]*$"
+)
 
 
 class _Reading(NamedTuple):
@@ -121,7 +126,7 @@ def _tcp_queues(pid: int) -> dict[str, str]:
 
 
 def _is_beneath_mpi(file: str) -> bool:
-    return any(pattern.search(file) for pattern in (TRANSPORT, SYSTEM, _RUNTIME))
+    return any(pattern.search(file) for pattern in (TRANSPORT, SYSTEM, _RUNTIME, _LOADED_BY_MPI))
 
 
 def _has_mpi(pid: int) -> bool:

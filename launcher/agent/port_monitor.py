@@ -50,6 +50,9 @@ class PortMonitor:
         attempt = self._attempt
         seen, looks_again = connections.setbacks(), False
         shortest = period = max(_PERIOD, attempt.assignment.nnodes / _LOOKS_PER_SECOND)
+        await asyncio.sleep(
+            (shortest - _PERIOD) * attempt.assignment.node_rank / attempt.assignment.nnodes
+        )  # in turn
         while not attempt.is_stopping:
             await asyncio.sleep(period)
             if not looks_again and connections.setbacks() <= seen:

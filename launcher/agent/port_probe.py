@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.agent import connections
@@ -11,6 +10,7 @@ from dlaunch.launcher.agent.attempt import AgentServices
 from dlaunch.launcher.agent.connections import ESTABLISHED, SYN_SENT, Connection
 from dlaunch.launcher.failure import firewalls
 from dlaunch.launcher.failure.firewalls import BlockedPort
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.rendezvous.queries import Query

@@ -7,7 +7,6 @@ import contextlib
 import os
 import signal
 import sys
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.agent import load
@@ -17,6 +16,7 @@ from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice, Subscriber
 from dlaunch.launcher.failure.outcome import Failure, signal_name
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.messages import Node
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import net
@@ -80,9 +80,11 @@ class Preflight:
     async def _check(self, node: Node) -> list[_Finding]:
         config, loop = self._services.config, asyncio.get_running_loop()
         limit = config.rendezvous.preflight_timeout
+        on_devices = (role for role in config.roles if role.device != "cpu")
+        checked = max(on_devices, key=lambda role: role.nproc, default=config)
         setting = {
-            "nproc": config.nproc,
-            "device": config.device,
+            "nproc": checked.nproc,
+            "device": checked.device,
             "store": self._services.store.url,
             "token": config.store.token,
             # The store's host may reach it over loopback; it is then given another address to advertise.

@@ -41,12 +41,13 @@ class Preloader:
         self._config, self._env, self._start, self._say, self._tasks = config, env, start, say, tasks
         self.choice = self._sound_choice = config.preload  # the second lacks what has proved unsafe
         self.problem = ""  # why it does
+        self.program = config.program
         self._current = first
         self._standby: ForkServer | None = None
         self._history: ImportHistory | None = None
         self._has_given_up = self._is_learning = False
         self._is_preparing = True
-        self._prepared = asyncio.Event()
+        self.prepared = asyncio.Event()
         self._spoiled = 0
         self._unsaved = False
         self._saving: BlockingCall[None] | None = None
@@ -73,13 +74,12 @@ class Preloader:
         server = self.server
         return preload.packages_of(server.preloaded or list(server.learned)) if server else []
 
-    async def prepare(self) -> None:
-        """Before each attempt. The work goes on if the attempt is called off."""
+    def begin_preparing(self) -> None:
+        """Before each attempt; then wait for `prepared`. The work goes on if the attempt is called off."""
         if not self._is_preparing and not self._has_given_up:
             self._is_preparing = True
-            self._prepared.clear()
+            self.prepared.clear()
             self._tasks.start(self._prepare(is_first=False))
-        await self._prepared.wait()
 
     def hear(self, report: ChildMessage) -> None:
         """From a rank."""
@@ -106,7 +106,7 @@ class Preloader:
         if self._current:
             self._current.close()
         self._drop_standby()
-        self._prepared.set()
+        self.prepared.set()
 
     def close(self) -> None:
         self.give_up(self.problem)
@@ -125,7 +125,7 @@ class Preloader:
                 self._tell(f"preloading what ranks imported before: {formatting.some(list(server.learned))}")
         finally:
             self._is_preparing = False
-            self._prepared.set()
+            self.prepared.set()
         self._learn_in_background()
 
     async def _refresh_history(self) -> None:
@@ -134,7 +134,7 @@ class Preloader:
         program, known = self._config.program, self._history
         stamps = dict(known.stamps) if known else {}
         history, changed = await in_thread(
-            lambda: (ImportHistory.begin(program), files.first_changed(stamps))
+            lambda: (ImportHistory.begin(program, self._config.snapshot_folder), files.first_changed(stamps))
         )
         if known and known.key == history.key and not changed:
             return
@@ -146,7 +146,7 @@ class Preloader:
             self._tell(f"not learning {name}: {reason}")
         if known:
             self._drop_standby()
-            choice = preload.choose("auto", program, forks_once=False)
+            choice = preload.choose("auto", program, forks_once=False, env=self._env)
             is_another = (choice.modules, choice.assumed) != (self.choice.modules, self.choice.assumed)
             if is_another or (self._current and self._current.learned):
                 self._tell(f"importing anew: {changed or program.target} has changed")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
-import json
 import socket
 import threading
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Protocol
 
-from dlaunch.collectives.pmi.protocol import segment_prefixes
+from dlaunch.collectives.pmi.exchange import PmiExchange
+from dlaunch.collectives.pmi.protocol import WorldAttributes, segment_prefixes
 from dlaunch.collectives.pmi.server import PmiHooks, PmiServer
 from dlaunch.launcher.child.channel import PMI_FD
 from dlaunch.launcher.config import rank_env
@@ -18,6 +19,9 @@ from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
 from dlaunch.store.retry import persist
+
+if TYPE_CHECKING:
+    from dlaunch.collectives.pmi.dynamic import DynamicRequest
 
 _EXCHANGE_WAIT = 5.0
 
@@ -59,7 +63,7 @@ class NodeExchange:
     def all_gather(self, value: bytes) -> list[bytes]:
         """It blocks as long as the slowest node takes to get here; the stall monitor covers that."""
         number = next(self._rounds)
-        keys = [f"pmi/{number}/{node_rank}" for node_rank in range(self._assignment.nnodes)]
+        keys = [f"gather/{number}/{node_rank}" for node_rank in range(self._assignment.nnodes)]
         persist(lambda: self._store.set(keys[self._assignment.node_rank], value), self.cancelled)
         while not self.cancelled.is_set():
             with contextlib.suppress(StoreTimeout):
@@ -68,7 +72,7 @@ class NodeExchange:
 
 
 class PmiManager:
-    """PMI-1, for MPICH's family. At each barrier, what the ranks put reaches the other nodes."""
+    """PMI-1, for MPICH's family. What the ranks put before a barrier, those of all nodes can get after it."""
 
     def __init__(
         self,
@@ -78,18 +82,27 @@ class PmiManager:
         nproc: int,
         tasks: Tasks,
         *,
+        attributes: WorldAttributes,
+        serve: Callable[[int, DynamicRequest], Awaitable[str | None]],
         on_abort: Callable[[int, int], None],
         on_finalize: Callable[[], None],
         on_error: Callable[[str], None],
     ) -> None:
         self._assignment, self._nproc, self._on_error = assignment, nproc, on_error
-        self._exchange = NodeExchange(store, assignment)
+        self._exchange = PmiExchange(store.prefixed("pmi"), assignment.node_rank, assignment.nnodes)
+        self._exchanging, self._serve, self._tasks = asyncio.Lock(), serve, tasks
         firsts = itertools.accumulate((nodes for nodes, _ in assignment.layout), initial=0)
         blocks = [
             (first, nodes, each) for first, (nodes, each) in zip(firsts, assignment.layout, strict=False)
         ]
-        hooks = PmiHooks(lambda put: tasks.start(self._pass_barrier(put)), on_abort, on_finalize=on_finalize)
-        self._server = PmiServer(kvsname, assignment.world_size, nproc, blocks, hooks)
+        hooks = PmiHooks(
+            lambda put: tasks.start(self._pass_barrier(put)),
+            on_abort,
+            on_finalize=on_finalize,
+            on_request=lambda rank, request: tasks.start(self._conclude(rank, request)),
+            on_get=self._get,
+        )
+        self._server = PmiServer(kvsname, assignment.world_size, nproc, blocks, hooks, attributes)
         self.shm_prefixes = segment_prefixes(kvsname)
 
     def attach(self, rank: int) -> tuple[dict[str, str], dict[int, int]]:
@@ -104,6 +117,9 @@ class PmiManager:
     def is_running(self, rank: int) -> bool:
         return self._server.is_running(rank)
 
+    def has_started(self, rank: int) -> bool:
+        return self._server.has_started(rank)
+
     def call_of(self, rank: int) -> str:
         return self._server.call_of(rank)
 
@@ -117,12 +133,31 @@ class PmiManager:
         self._exchange.cancelled.set()
         self._server.close()
 
+    async def _conclude(self, rank: int, request: DynamicRequest) -> None:
+        self._server.conclude(rank, request, await self._serve(rank, request))
+
     async def _pass_barrier(self, put: dict[str, str]) -> None:
+        if await self._use_store(lambda: self._exchange.pass_barrier(put)):
+            self._server.release()
+
+    def _get(self, rank: int, key: str) -> None:
+        if not self._exchanging.locked() and self._exchange.knows(key):
+            self._server.answer_get(rank, self._exchange.value(key))
+        else:
+            self._tasks.start(self._fetch(rank, key))
+
+    async def _fetch(self, rank: int, key: str) -> None:
+        if await self._use_store(lambda: self._exchange.fetch(key)):
+            self._server.answer_get(rank, self._exchange.value(key))
+
+    async def _use_store(self, call: Callable[[], None]) -> bool:
+        """One at a time, so that ranks which ask for the same find it fetched."""
         try:
-            published = await in_thread(lambda: self._exchange.all_gather(json.dumps(put).encode()))
+            async with self._exchanging:
+                await in_thread(call)
         except StoreUnavailable:
-            return  # it has gone for good, which the rendezvous reports
+            return False  # it has gone for good, which the rendezvous reports; or the attempt has ended
         except StoreError as error:
             self._on_error(f"cannot pass its ranks' MPI addresses through the store: {error}")
-            return
-        self._server.release({key: value for each in published for key, value in json.loads(each).items()})
+            return False
+        return True

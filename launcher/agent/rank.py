@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from dlaunch.launcher.agent import supervisor
+from dlaunch.launcher.agent import supervisor_messages as messages
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
+from dlaunch.launcher.agent.world import World
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.errors import EXIT_LAUNCHER
@@ -18,28 +22,33 @@ from dlaunch.launcher.failure import classify, memory, peer_errors
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.output import repeats
-from dlaunch.launcher.output.console import STDERR, Console
+from dlaunch.launcher.output.console import STDERR
 from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.sampling.offers import Offers
+from dlaunch.launcher.terminal.node import RankTerminals
+
+_TIME_TO_PROMPT = 10.0  # with --post-mortem
 
 
 class Rank:
     def __init__(
         self,
         number: int,
+        world: World,
         host: str,
-        log: str,
         oom: memory.OomWatch,
-        post: Callable[[supervisor.SupervisorInput], None],
-        node_ranks: Mapping[int, Rank] | None = None,
-        uses_mpi: Callable[[], bool] = bool,
+        post: Callable[[messages.SupervisorInput], None],
+        node_ranks: Mapping[int, Rank],
     ) -> None:
-        self._node_ranks, self._uses_mpi = {} if node_ranks is None else node_ranks, uses_mpi
-        self.number, self._host, self.log, self._oom, self._post = number, host, log, oom, post
+        self.number, self.world, self.log = number, world, world.log_path(number)
+        self._host, self._oom, self._post, self._node_ranks = host, oom, post, node_ranks
         self.streams: list[RankStream] = []  # stdout, stderr
         self.monitor: RankMonitor | None = None  # of a Python rank
         self.offers = Offers()
+        self.failure: Failure | None = None  # its first
+        self.failed_at = 0.0
+        self.is_at_prompt = self._holds_halt = self.was_signalled = False  # see debugger/service.py
         self.pid = 0
         self.status: int | None = None  # an exit code, or minus a signal's number
         self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
@@ -49,11 +58,11 @@ class Rank:
     def is_running(self) -> bool:
         return self.pid != 0 and self.status is None
 
-    def open_stream(self, console: Console, stream: int, route: Route, *, has_stdin: bool) -> int:
+    def open_stream(self, terminals: RankTerminals, stream: int, route: Route, *, has_stdin: bool) -> int:
         """Returns the rank's end."""
-        ours, theirs = os.pipe()
+        ours, theirs = terminals.open_stream(stream, route, has_stdin=has_stdin)
         self._is_on_console |= stream == STDERR and route.shown
-        self.streams.append(RankStream(console, ours, stream, has_stdin=has_stdin, **vars(route)))
+        self.streams.append(ours)
         return theirs
 
     def open_monitor(self, on_import: Callable[[ChildMessage], None]) -> dict[int, int]:
@@ -81,11 +90,11 @@ class Rank:
         self.pid = pid
         if self.monitor:
             self.monitor.pid = pid
-        self._post(supervisor.RankStarted(self.number, self.log))
+        self._post(messages.RankStarted(self.number, self.log))
 
     def not_started(self, reason: str) -> None:
         failure = Failure("startup", f"could not be started: {reason}", EXIT_LAUNCHER)
-        self._post(supervisor.RankExited(self.number, self._explain(failure)))
+        self._post(messages.RankExited(self.number, self._explain(failure)))
 
     def exited(self, status: int) -> None:
         if self.monitor:
@@ -96,13 +105,24 @@ class Rank:
         if status:
             stack = self.monitor.crash_stack() if self.monitor else []
             failure = self._explain(classify.from_status(status, self._last_lines(), stack))
-        self._post(supervisor.RankExited(self.number, failure))
+        elif fault := self.world.fault_in_leaving(self.number, script_ended=self._has_succeeded):
+            failure = self._as_own(fault)
+        self._post(messages.RankExited(self.number, failure))
 
-    def aborted(self, code: int) -> None:
+    def aborted(self, code: int, last_words: Sequence[str] = ()) -> None:
         if self._has_only_failed_to_finalize():
             return
-        failure = self._explain(classify.from_abort(code, self._last_lines()))
-        self._post(supervisor.RankReported(self.number, failure, script_ended=False))
+        failure = self._explain(classify.from_abort(code, last_words or self._last_lines()))
+        self._post(messages.RankReported(self.number, failure, script_ended=False))
+
+    def refused(self, what: str, hint: str) -> None:
+        """It has asked for what it cannot have. The error that it gets may be lost in a thread."""
+        failure = self._as_own(Failure("startup", what, 1, hint=hint, retry=False))
+        self._post(messages.RankReported(self.number, failure, script_ended=False))
+
+    def cannot_go_on(self, message: str) -> None:
+        failure = self._as_own(Failure("startup", message, EXIT_LAUNCHER))
+        self._post(messages.RankReported(self.number, failure, script_ended=False))
 
     def _has_only_failed_to_finalize(self) -> bool:
         """After the script has succeeded. Across hosts MPICH aborts there if a peer took `os._exit(0)`."""
@@ -114,39 +134,57 @@ class Rank:
 
     def _reported(self, report: ChildMessage) -> None:
         if report["event"] == "exit-handlers-ran":
-            self._post(supervisor.ExitHandlersRan(self.number))
+            self._post(messages.ExitHandlersRan(self.number))
             return
         if report.get("prints") and self._is_on_console:
             self._expect_traceback(report["traceback"])
         failure, self._has_succeeded = None, report["event"] == "finished"
         if not self._has_succeeded:
             failure = self._explain(classify.from_report(report, self._last_lines()))
-        self._post(supervisor.RankReported(self.number, failure, saving=report.get("saving", False)))
+        if failure and failure.blame == "cause" and self.world.config.post_mortem:
+            self.hold_halt(True)  # however short the grace
+            asyncio.get_running_loop().call_later(_TIME_TO_PROMPT, self._give_up_prompt)
+        self._post(messages.RankReported(self.number, failure, saving=report.get("saving", False)))
+
+    def hold_halt(self, holds: bool) -> None:
+        """For a debugger's prompt."""
+        if holds != self._holds_halt:
+            self._holds_halt = holds
+            self._post(messages.RankPrompted(self.number, holds))
+
+    def _give_up_prompt(self) -> None:
+        if not self.is_at_prompt:
+            self.hold_halt(False)
 
     def check_presence(self) -> None:
         if self.is_running and system.has_ended(self.pid):
-            self._post(supervisor.RankVanished(self.number))
+            self._post(messages.RankVanished(self.number))
 
     def found_at(self, view: RankView) -> None:
         """Where it is, or the exception that it is in the middle of, may explain why its peers fail."""
         if self.status != 0 and (ending := classify.giving_up(view, self._last_lines())):
-            self._post(supervisor.RankSuspected(self.number, self._as_own(ending)))
+            self._post(messages.RankSuspected(self.number, self._as_own(ending)))
         elif self.is_running and view.state != "finishing":
             for record in classify.observed(view, self.monitor.handling if self.monitor else None):
-                self._post(supervisor.RankSuspected(self.number, self._as_own(record)))
+                self._post(messages.RankSuspected(self.number, self._as_own(record)))
 
     def _explain(self, failure: Failure) -> Failure:
         full = (self.monitor and self.monitor.full_shared_memory) or memory.full_shared_memory()
-        small = memory.too_small_for_mpi(len(self._node_ranks)) if self._uses_mpi() else ""
-        return self._as_own(classify.with_evidence(failure, self._oom.evidence(), full, small))
+        small = memory.too_small_for_mpi(len(self._node_ranks)) if self.world.uses_mpi() else ""
+        failure = self._as_own(classify.with_evidence(failure, self._oom.evidence(), full, small))
+        if self.failure is None:
+            self.failure, self.failed_at = failure, time.monotonic()
+        return failure
 
     def _as_own(self, failure: Failure) -> Failure:
-        view = failure.view and dataclasses.replace(failure.view, rank=self.number, host=self._host)
+        place: dict[str, Any] = {"host": self._host, "rank": self.number}
+        place |= {"role": self.world.role, "offset": self.world.offset}
+        place["program"] = self.world.account(self.number)
+        view = failure.view and dataclasses.replace(failure.view, **place)
         printed = failure.kind == "exit" and bool(peer_errors.printed_stack(self.streams[1].tail()))
         shown = self._is_on_console and (self._prints_traceback or printed)
-        return dataclasses.replace(
-            failure, host=self._host, rank=self.number, log=self.log, view=view, shown=shown
-        )
+        peers = tuple(self.world.offset + peer for peer in failure.ranks)
+        return dataclasses.replace(failure, log=self.log, view=view, shown=shown, ranks=peers, **place)
 
     # Signals
 
@@ -159,6 +197,7 @@ class Rank:
                     os.kill(self.pid, signum)
 
     def stop(self, signum: int, *, to_group: bool) -> None:
+        self.was_signalled = True
         self.send(signum, to_group=to_group)
         self.send(signal.SIGCONT, to_group=True)  # a stopped process handles no signal
 

@@ -10,6 +10,7 @@ from dlaunch.collectives.pmi.server import FINALIZE, INIT
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.agent.rank_monitor import RankMonitor
+from dlaunch.launcher.agent.torch_gateway import JOIN
 from dlaunch.launcher.child import channel, system
 from dlaunch.launcher.failure import frames
 from dlaunch.launcher.failure.views import Frame, RankView, State, Wait
@@ -60,6 +61,7 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
     collective, since = _call_of(attempt, rank)
     state: State = "finishing" if collective == FINALIZE else "waiting" if collective else "running"
     state = "exited" if rank.status is not None else monitor.state() if monitor else state
+    state = "debugger" if rank.is_at_prompt and rank.is_running else state
     view = RankView(
         rank.number,
         attempt.host,
@@ -71,20 +73,23 @@ def _view(attempt: Attempt, rank: Rank) -> RankView:
         collectives=(monitor.count or monitor.advances) if monitor else 0,
         idle=now - max(attempt.held_up, monitor.advanced if monitor else 0),
         has_left=state == "exited" or collective == FINALIZE or bool(monitor and monitor.has_retired),
+        role=rank.world.role,
+        offset=rank.world.offset,
+        program=rank.world.program_name(rank.number),
+        ended_with_job=state == "exited" and rank.was_signalled and attempt.is_complete,
     )
     return attempt.steps.with_steps(view, attempt.held_up)
 
 
 def _call_of(attempt: Attempt, rank: Rank) -> tuple[str, float]:
     """Where it waits for other ranks, and since when."""
-    monitor, mpi_call = rank.monitor, attempt.mpi_call(rank.number)
+    monitor, mpi_call = rank.monitor, rank.world.mpi_call(rank.number)
     if mpi_call and (monitor is None or monitor.collective == mpi_call):
-        return mpi_call, attempt.in_mpi_call_since(rank.number)
-    return (
-        (monitor.collective, monitor.waiting_since)
-        if monitor
-        else attempt.torch_join(rank.number) or ("", 0.0)
-    )
+        return mpi_call, rank.world.in_mpi_call_since(rank.number)
+    if monitor:
+        return monitor.collective, monitor.waiting_since
+    since = rank.world.joining_torch_since(rank.number)
+    return ("", 0.0) if since is None else (JOIN, since)
 
 
 def _with_call(view: RankView, monitor: RankMonitor) -> RankView:
@@ -112,9 +117,9 @@ async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
         now, (name, since) = asyncio.get_running_loop().time(), _call_of(attempt, rank)
         pages = attempt.page_watches.setdefault(rank.number, PageWatch(rank.pid))
         # A Python rank's MPI_Finalize waits for no exited one.
-        if name == attempt.mpi_call(rank.number) == INIT or (name and monitor is None):
+        if name == rank.world.mpi_call(rank.number) == INIT or (name and monitor is None):
             wait = Wait(name, now - since, now - since, needs_all=name == INIT)
-        elif monitor is None and attempt.uses_mpi():
+        elif monitor is None and rank.world.uses_mpi():
             if (seconds := await in_thread(lambda: pages.in_one_mpi_call(now))) is not None:
                 wait = Wait("an MPI call", seconds, seconds)
         elif monitor and name not in ("", FINALIZE, "a commit") and not monitor.wait.get("may_end"):
@@ -123,9 +128,11 @@ async def _wait_view(attempt: Attempt, rank: Rank) -> RankView:
             if monitor.collective and now - (since := monitor.waiting_since) >= _BRIEF_PATIENCE:
                 quiet = await in_thread(lambda: pages.quiet_for(now, since))
                 peers, needs_all = monitor.wait.get("peers"), monitor.wait.get("needs_all", False)
-                is_everyone = peers and len(peers) == attempt.assignment.world_size
+                is_everyone = peers and len(peers) == rank.world.assignment.world_size
+                peers = peers and [rank.world.offset + peer for peer in peers]
                 peers, has_threads = None if is_everyone else peers, monitor.threads.get("has_own", False)
                 wait = Wait(monitor.collective, now - since, quiet, peers, needs_all, has_threads)
+                wait = dataclasses.replace(wait, is_remote=monitor.wait.get("is_remote", False))
     is_frozen = wait and system.is_stopped(rank.pid)
     return dataclasses.replace(_view(attempt, rank), wait=None if is_frozen else wait)
 

@@ -11,7 +11,8 @@ import signal
 import socket
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import field
+from typing import TYPE_CHECKING
 
 from dlaunch.collectives.ports import Ports
 from dlaunch.launcher import events
@@ -19,7 +20,10 @@ from dlaunch.launcher.agent import inquiry
 from dlaunch.launcher.agent import interface as io
 from dlaunch.launcher.agent.activity import RankExaminer
 from dlaunch.launcher.agent.agent import Agent
+from dlaunch.launcher.agent.announcements import announcements
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.code import CodeSource, CodeUpdater
+from dlaunch.launcher.agent.debugger_socket import DebuggerSocket
 from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
 from dlaunch.launcher.agent.helpers import HelperProcesses
 from dlaunch.launcher.agent.identity import describe_node
@@ -32,20 +36,30 @@ from dlaunch.launcher.agent.stall_monitor import StallMonitor
 from dlaunch.launcher.agent.step_monitor import StepMonitor
 from dlaunch.launcher.agent.step_timeout import NEVER_GUARDED
 from dlaunch.launcher.agent.store_host import StoreHost
-from dlaunch.launcher.agent.supervisor import PrepareStop, RankStarted, SignalRank, SpawnRank, StopPrepared
+from dlaunch.launcher.agent.supervisor_messages import (
+    ClearRank,
+    PrepareStop,
+    RankStarted,
+    SignalRank,
+    SpawnRank,
+    StopPrepared,
+)
 from dlaunch.launcher.agent.work_monitor import WorkMonitor
 from dlaunch.launcher.child import system
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.logs.service import NodeLogs
 from dlaunch.launcher.output import log
 from dlaunch.launcher.output.console import FLUSH_PATIENCE, Console
 from dlaunch.launcher.output.reporter import Reporter, StatusReporter
 from dlaunch.launcher.record.recorder import Recorder
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder
-from dlaunch.launcher.rendezvous.member import (
+from dlaunch.launcher.rendezvous.member_driver import MemberDriver
+from dlaunch.launcher.rendezvous.member_messages import (
     Connected,
     Elect,
     Paused,
@@ -54,11 +68,16 @@ from dlaunch.launcher.rendezvous.member import (
     Send,
     StatusStored,
 )
-from dlaunch.launcher.rendezvous.member_driver import MemberDriver
 from dlaunch.launcher.rendezvous.messages import Halt, Order
-from dlaunch.launcher.rendezvous.state import MASTER_PORTS
+from dlaunch.launcher.rendezvous.roles import MASTER_PORTS
 from dlaunch.launcher.tasks import Inbox, Tasks, first_of, in_thread
+from dlaunch.launcher.terminal.launcher import Terminal
+from dlaunch.launcher.terminal.messages import TerminalLink
+from dlaunch.launcher.terminal.node import RankTerminals
 from dlaunch.store import net
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.agent.debugger.service import Debuggers
 
 _log = logging.getLogger("dlaunch.agent")
 _HEARTBEATS = (Send, StatusStored, Order, events.Waiting, events.Notice)  # logged only when they change
@@ -71,7 +90,9 @@ class Handover:
     node_id: str
     launch_id: str = ""  # tells that their records belong together
     listener: socket.socket | None = None  # to serve the store on
+    code: CodeSource | None = None  # unless the ranks run the files as they find them
     inbox: Inbox[io.Input | Exception] = field(default_factory=Inbox)
+    terminal: TerminalLink | None = None  # to that program's
 
 
 class NodeRuntime:
@@ -84,6 +105,10 @@ class NodeRuntime:
             config.rendezvous.heartbeat_interval, on_pause=lambda seconds: self._inbox.post(Paused(seconds))
         )
         self._console = Console()
+        self._terminal = Terminal(self._console)
+        self._terminals = RankTerminals(
+            self._console, handover.terminal or self._terminal.link(), self.perform
+        )
         if config.verbose > 1:
             log.show_on(self._console, node.host)
         self._logged: dict[type, object] = {}
@@ -96,14 +121,26 @@ class NodeRuntime:
         self._recorder = Recorder.of_node(config, node, handover.launch_id) if config.record else None
         self._steps = StepMonitor()
         self._status = NodeStatus(config, node, self._steps, self._inbox.post, self.perform)
-        self._events = events.EventStream(
+        self._logs = NodeLogs(
+            config,
+            node.id,
+            self._console,
+            self._recorder,
+            lambda event: self._events.publish(event),  # past `perform`, whose log would be output in turn
+            has_launcher=bool(handover.launch_id),
+        )
+        self._status.logs = self._logs
+        self._events: events.EventStream = events.EventStream(
             (reporter or StatusReporter)(self._console),
             self._recorder,
+            self._logs,
             metrics,
             self._status.on_event,
             self._steps.on_event,
         )
-        self._store = StoreHost(config.store, config.job_id, handover.listener)
+        self._store = StoreHost(config.store, config.job_id, handover.listener, config.rendezvous.min_nodes)
+        if handover.code:
+            self._status.code = CodeUpdater(handover.code, self._store, self._inbox.post)
         self._spawner = Spawner(
             config, helpers, self._console, self._inbox.post, self.perform, self._node_tasks
         )
@@ -119,14 +156,21 @@ class NodeRuntime:
             self._inbox.post,
             self.perform,
             self._steps,
+            self._terminals,
+            DebuggerSocket(self._on_prompt, post_mortem=config.post_mortem),
         )
         self._status.work = self._work = WorkMonitor(self._services)
-        self._slow = SlowMonitor(self._services, self._work, self.perform)
+        self._slow: dict[str, SlowMonitor] = {}  # by role
         self._preflight = Preflight(self._services, self.perform)
+        self._debuggers: Debuggers | None = None  # from the first prompt on
         self._examiner: RankExaminer | None = None  # once the attempt halts
         self._ports = Ports(0)
-        self._driver = MemberDriver(config.rendezvous, node, self._store.open, self._inbox.post)
+        self._driver = MemberDriver(
+            config.rendezvous, node, self._store.open, self._inbox.post, self._status.queries.post
+        )
+        self._node_tasks.start(self._status.answer_queries(lambda: self._store.job_store))
         self._signals = Signals(self._services, self._status.ranks, self._node_tasks)
+        self._node_tasks.start(self._terminals.run(on_resize=self._signals.pass_on_resize))
 
     def _serve_metrics(self, host: str, port: int) -> events.Subscriber:
         from dlaunch.launcher.metrics.collector import NodeMetrics, NodeReading
@@ -147,9 +191,20 @@ class NodeRuntime:
         self._node_tasks.start(serve())
         return metrics
 
+    def _on_prompt(self, number: int, pid: int, sock: socket.socket) -> None:
+        from dlaunch.launcher.agent.debugger import service
+
+        self._debuggers = self._debuggers or service.Debuggers(self._services, self._node_tasks)
+        self._status.open_debug_link = self._debuggers.open_link
+        self._debuggers.connect(self._attempt, number, pid, sock)
+
+    def _review_prompts(self) -> None:
+        if self._debuggers:
+            self._debuggers.review()
+
     async def run(self) -> Outcome:
         config = self._config
-        agent = Agent(config.rendezvous, self._node, self, is_python=config.program.is_python)
+        agent = Agent(config.rendezvous, self._node, self)
         self._status.sample()
         try:
             outcome = await agent.run()
@@ -158,12 +213,18 @@ class NodeRuntime:
         for tasks in (self._watch_tasks, self._attempt_tasks):
             tasks.cancel()
         self._spawner.close()
+        self._terminals.close_input()
+        if self._debuggers:
+            self._debuggers.close()
+        self._services.debugger.close()
+        self._terminal.close()
         outcome = self._steps.conclude(await self._save_commits(outcome))
         if config.step_timeout and not (outcome.progress or outcome.cause):
             self.perform(events.Notice(NEVER_GUARDED))
         outcome = self._recorder.with_hint(outcome) if self._recorder else outcome
         self._status.sample()
         self.perform(events.JobEnded(config.job_id, outcome))
+        await self._logs.close()
         await in_thread(lambda: self._disconnect(outcome))
         self._node_tasks.cancel()
         if outcome.cause is None and not agent.signals:
@@ -208,11 +269,11 @@ class NodeRuntime:
         if isinstance(event, Connected):
             self._node = event.node
             self.perform(events.StoreLocated(self._store.url, self._store.server_id))
-            self._node_tasks.start(self._status.answer_queries(self._store.job_store))
         elif isinstance(event, Order):
             self._steps.hear(event.steps)
         elif isinstance(event, RankStarted) and self._attempt.has_started_all:
             self._status.sample(soon_again=True)
+            self.perform(events.RanksStarted(self._node.id))
         return event
 
     def perform(self, action: io.Action) -> None:
@@ -238,11 +299,16 @@ class NodeRuntime:
                     self._attempt_tasks.start(self._watch_ports(self._attempt))
             case SpawnRank(rank):
                 self._attempt.spawn(rank)
+            case ClearRank():
+                from dlaunch.launcher.agent.roles.restart import clear_rank
+
+                self._watch_tasks.start(clear_rank(self._services, self._attempt, action))
             case PrepareStop(halt):
                 self._watch_tasks.cancel()
                 self._attempt_tasks.start(self._prepare_stop(halt))
             case SignalRank(rank, signum, to_group):
                 self._attempt.ranks[rank].stop(signum, to_group=to_group)
+                self._review_prompts()
             case ExamineRanks():
                 self._attempt_tasks.start(self._examine())
             case io.SignalLeftovers(signum, except_groups):
@@ -266,10 +332,10 @@ class NodeRuntime:
 
     def renew_ports(self) -> list[int]:
         self._watch_tasks.cancel()
-        if self._status.attempt:
-            self._attempt.release_stdin()
+        self._terminals.close_input()
         # Reserved before the old ones go, so that a stale rank cannot reach the next attempt.
-        used, self._ports = self._ports, Ports(MASTER_PORTS + self._config.nproc)
+        worlds = self._config.roles or [self._config]
+        used, self._ports = self._ports, Ports(sum(MASTER_PORTS + world.nproc for world in worlds))
         used.release()
         return self._ports.numbers
 
@@ -281,15 +347,23 @@ class NodeRuntime:
         return self._status.attempt
 
     async def _prepare_and_watch(self, attempt: Attempt) -> None:
-        await attempt.prepare(self._ports.numbers[MASTER_PORTS:])
-        for event in attempt.announcements():
+        if code := self._status.code:
+            await code.update(attempt.assignment, self._spawner.prepare)
+        await attempt.prepare(self._ports.numbers)
+        for event in announcements(self._services, attempt):
             self.perform(event)
-        if failure := attempt.obstacle() or await self._commits.begin_attempt(attempt.assignment):
+        if failure := attempt.obstacle() or await self._commits.begin_attempt(attempt.commit_assignment):
             self._inbox.post(io.AttemptFault(failure))
             return
         self._inbox.post(io.AttemptPrepared())
-        attempt.tasks.start(self._slow.run(attempt))
-        await StallMonitor(self._services, attempt).run()
+        if any(role.is_awaited for role in self._config.rendezvous.roles):
+            from dlaunch.launcher.agent.roles.ports import watch_ports
+
+            self._watch_tasks.start(watch_ports(self._services, attempt))
+        for world in attempt.worlds:
+            slow = self._slow.setdefault(world.role, SlowMonitor(self._services, self._work, self.perform))
+            attempt.tasks.start(slow.run(attempt, world))
+            self._watch_tasks.start(StallMonitor(self._services, attempt, world).run())
 
     async def _watch_ports(self, attempt: Attempt) -> None:
         if not net.is_loopback(attempt.assignment.address):  # else all nodes are on this machine
@@ -300,7 +374,8 @@ class NodeRuntime:
 
     async def _prepare_stop(self, halt: Halt) -> None:
         if attempt := self._status.attempt:
-            attempt.is_stopping = True
+            attempt.note_halt(halt)
+            self._review_prompts()
             self._examiner = self._examiner or RankExaminer(attempt, halt.signal)
             if halt.inquire:
                 await inquiry.inquire(attempt)
@@ -312,6 +387,8 @@ class NodeRuntime:
 
     async def _sweep(self) -> None:
         survivors = await self._spawner.sweep()
+        if self._debuggers:
+            self._debuggers.close()
         if self._status.attempt:
             self._attempt.close()
         self._inbox.post(io.Swept(survivors))

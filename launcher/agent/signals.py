@@ -13,6 +13,7 @@ from dlaunch.launcher.agent.interface import Signalled
 from dlaunch.launcher.agent.rank import Rank
 from dlaunch.launcher.child import system
 from dlaunch.launcher.tasks import Tasks
+from dlaunch.launcher.terminal.messages import FromNode
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SCHEDULERS_TURN = 0.3
@@ -57,8 +58,13 @@ class Signals:
             if rank.is_running and system.handles(rank.pid, signum):  # any other would die of it
                 rank.send(signum, to_group=False)
 
+    def pass_on_resize(self) -> None:
+        for rank in self._ranks():
+            rank.send(signal.SIGWINCH, to_group=True)
+
     def _suspend(self, _: int) -> None:
-        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
+        """Ctrl-Z. The terminal does not reach the ranks, which are in other sessions."""
+        self._services.terminals.link.send(FromNode("suspend"))
         for rank in self._ranks():
             rank.send(signal.SIGSTOP, to_group=True)
         os.kill(os.getpid(), signal.SIGSTOP)

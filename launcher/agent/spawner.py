@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import json
 import os
@@ -12,15 +13,16 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from dlaunch.launcher.agent.fork_server import ForkServer
-from dlaunch.launcher.agent.helpers import BOOT, FIRST_FORK_SERVER_TAG, RANK_VARIABLES, HelperProcesses
+from dlaunch.launcher.agent.guardian_process import BOOT
+from dlaunch.launcher.agent.helpers import FIRST_FORK_SERVER_TAG, RANK_VARIABLES, HelperProcesses
 from dlaunch.launcher.agent.interface import Input, Leftovers, LeftoversEnded, NodeFault
 from dlaunch.launcher.agent.preloader import Preloader
-from dlaunch.launcher.agent.supervisor import ParentDied
+from dlaunch.launcher.agent.supervisor_messages import ParentDied
 from dlaunch.launcher.child import channel, jax_cluster, system
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
-from dlaunch.launcher.config.former_launcher import with_local_rank
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.config.preload import LEARNING_RULES, Preload
+from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.failure.outcome import Failure
@@ -30,6 +32,13 @@ from dlaunch.launcher.tasks import Tasks
 
 # What dlaunch itself sets in a rank is not a change of the script's.
 _LEARNING = json.dumps({**LEARNING_RULES, "rank_variables": [*RANK_VARIABLES, *jax_cluster.RANK_VARIABLES]})
+
+
+_Owner = tuple[str, int | None]  # of fork servers: a role, or one of a world's several programs
+
+
+def _owner(config: JobConfig) -> _Owner:
+    return config.role_name, config.appnum
 
 
 class Child(Protocol):
@@ -52,8 +61,8 @@ class Spawner:
         publish: Callable[[Notice], None],
         tasks: Tasks,
     ) -> None:
-        self._program, self._helpers, self._post = config.program, helpers, post
-        self._local_rank_flag = config.local_rank_flag
+        self._helpers, self._console, self._post, self._tasks = helpers, console, post, tasks
+        self._say: Callable[[str], None] = lambda text: publish(Notice(text))
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
         self._guardian = ChildChannel(helpers.guardian.dup(), self._on_message, self._on_guardian_gone)
         self._starting_servers: dict[int, ForkServer] = {}  # by tag
@@ -63,38 +72,72 @@ class Spawner:
         self._running: dict[int, tuple[ChildChannel, Child]] = {}  # by pid
         self._replies: dict[str, asyncio.Future[ChildMessage]] = {}
         self.signals_seen: dict[int, float] = {}  # when the guardian last got each
-        self._import_output: RankStream | None = None
+        self._import_outputs: dict[_Owner, RankStream] = {}
+        self._preloaders: dict[_Owner, Preloader] = {}
         first = None
         if helpers.fork_server:
             first = self._adopt(helpers.fork_server, FIRST_FORK_SERVER_TAG)
-            self._import_output = RankStream(
-                console, helpers.fork_server_output, STDERR, prefix=b"", log="", shown=True, has_stdin=False
-            )
-        self.preloader = Preloader(
-            config, helpers.env, first, self._start_fork_server, lambda text: publish(Notice(text)), tasks
+            self._show_imports(config, helpers.fork_server_output)
+        if not (config.roles or config.programs):  # theirs begin once they are known to run here
+            self._add_preloader(config, first)
+
+    def preloader_of(self, config: JobConfig) -> Preloader:
+        """`config` is a rank's. Each role or program has fork servers with its interpreter and variables."""
+        return self._preloaders.get(_owner(config)) or self._add_preloader(config, None)
+
+    def _add_preloader(self, config: JobConfig, first: ForkServer | None) -> Preloader:
+        env, start = (
+            {**self._helpers.env, **config.role_env},
+            functools.partial(self._start_fork_server, config),
+        )
+        self._preloaders[_owner(config)] = Preloader(config, env, first, start, self._say, self._tasks)
+        return self._preloaders[_owner(config)]
+
+    def _show_imports(self, config: JobConfig, output: int) -> None:
+        self._import_outputs[_owner(config)] = RankStream(
+            self._console, output, STDERR, prefix=b"", log="", shown=True, has_stdin=False
         )
 
-    async def prepare(self) -> None:
-        """Before each attempt: until its ranks can be started, with the code as it is now."""
-        await self.preloader.prepare()
-        if self._import_output:
-            self._import_output.drain()
+    @property
+    def _servers(self) -> list[ForkServer]:
+        """Those that this attempt's ranks are forked from."""
+        return [preloader.server for preloader in self._preloaders.values() if preloader.server]
 
-    def spawn_rank(self, child: Child, env: dict[str, str], fds: dict[int, int]) -> None:
-        """`fds` are {its number: ours}."""
-        program = with_local_rank(self._program, self._local_rank_flag, int(env.get("LOCAL_RANK", 0)))
-        argv = [program.python, BOOT, "runner", *program.words] if program.is_python else program.words
-        if self.preloader.choice.learns:
+    @property
+    def _importing(self) -> list[int]:
+        return [preloader.importing_pid for preloader in self._preloaders.values()]
+
+    async def prepare(self, *configs: JobConfig) -> None:
+        """Before each attempt: until its ranks can be started, with the code as it is now."""
+        for config in configs:
+            self.preloader_of(config)
+        for preloader in list(self._preloaders.values()):
+            preloader.begin_preparing()
+        for preloader in list(self._preloaders.values()):
+            await preloader.prepared.wait()
+        for output in self._import_outputs.values():
+            output.drain()
+
+    def spawn_rank(
+        self, child: Child, config: JobConfig, program: Program, env: dict[str, str], fds: dict[int, int]
+    ) -> None:
+        """`config` is its own, and `fds` are {its number: ours}."""
+        runner = [program.python, *program.python_options, BOOT, "runner"] if program.is_python else []
+        argv = [*runner, *program.words]
+        preloader = self.preloader_of(config) if config.preload.modules or config.preload.learns else None
+        if preloader and preloader.choice.learns:
             env = {**env, channel.LEARNING_VARIABLE: _LEARNING}
-        server = self.preloader.server
-        self._spawn(server.channel if server else self._guardian, child, argv, env, fds)
+        if preloader and (server := preloader.server):
+            self._spawn(server.channel, child, argv, env, fds)
+        else:
+            self._spawn(self._guardian, child, argv, config.role_env | env, fds, program.cwd)
 
     def spawn_program(self, child: Child, argv: list[str], env: dict[str, str], fds: dict[int, int]) -> None:
         """One of our own, which ends with the next sweep at the latest."""
         self._spawn(self._guardian, child, argv, env, fds)
 
     def own_shared_memory(self, prefixes: list[str]) -> None:
-        self._helpers.shm_prefixes = prefixes
+        self._helpers.shm_prefixes += prefixes
         self._send(self._guardian, {"do": "own-shm", "prefixes": prefixes})
 
     async def count_processes(self) -> None:
@@ -104,18 +147,19 @@ class Spawner:
 
     def signal_leftovers(self, signum: int, except_groups: Collection[int]) -> None:
         request = {"do": "await-leftovers", "signal": signum, "except_groups": list(except_groups)}
-        self._send(self._guardian, {**request, "importing": self.preloader.importing_pid})
+        self._send(self._guardian, {**request, "importing": self._importing})
         if not self._guardian.is_open:
             self._report_no_leftovers()
 
     async def sweep(self) -> list[int]:
         """Returns what would not die."""
-        server = self.preloader.server
-        if server and any(parent is server.channel for parent, _ in self._starting.values()):
-            server.end()  # or it might start those ranks in the next attempt
-            self._give_up_forking(server.channel, "the process that holds the imports did not answer")
+        for server in (servers := self._servers):
+            if any(parent is server.channel for parent, _ in self._starting.values()):
+                server.end()  # or it might start those ranks in the next attempt
+                self._give_up_forking(server.channel, "the process that holds the imports did not answer")
         survivors: list[int] = (await self._ask("sweep", "swept")).get("survivors", [])
-        if server:
+        self._helpers.shm_prefixes = []
+        for server in servers:
             server.channel.drain()
         for child in self._take(self._running):
             child.exited(-signal.SIGKILL)
@@ -123,7 +167,7 @@ class Spawner:
 
     def wake_helpers(self) -> None:
         self._helpers.signal_guardian(signal.SIGCONT)
-        for server in self.preloader.servers:
+        for server in (server for preloader in self._preloaders.values() for server in preloader.servers):
             server.send_signal(signal.SIGCONT)
 
     def kill_helpers(self) -> None:
@@ -139,24 +183,31 @@ class Spawner:
         self._report_no_leftovers()
 
     def close(self) -> None:
-        self.preloader.close()
+        for preloader in self._preloaders.values():
+            preloader.close()
         self._guardian.close()
 
     def _spawn(
-        self, parent: ChildChannel, child: Child, argv: list[str], env: dict[str, str], fds: dict[int, int]
+        self,
+        parent: ChildChannel,
+        child: Child,
+        argv: list[str],
+        env: dict[str, str],
+        fds: dict[int, int],
+        cwd: str = "",
     ) -> None:
         if not parent.is_open:
             child.not_started("the process that starts the ranks died")
             return
         self._starting[tag := next(self._tags)] = parent, child
         request = {"do": "spawn", "tag": tag, "argv": argv, "env": env, "fds": list(fds), "keep": False}
-        self._send(parent, request, list(fds.values()))
+        self._send(parent, {**request, "cwd": cwd}, list(fds.values()))
 
     async def _ask(self, request: str, answer: str) -> ChildMessage:
         if not self._guardian.is_open:
             return {}
         reply = self._replies.setdefault(answer, self._loop.create_future())
-        self._send(self._guardian, {"do": request, "importing": self.preloader.importing_pid})
+        self._send(self._guardian, {"do": request, "importing": self._importing})
         return await asyncio.shield(reply)
 
     def _send(self, parent: ChildChannel, request: ChildMessage, fds: Collection[int] = ()) -> None:
@@ -190,15 +241,20 @@ class Spawner:
             reply.set_result(message)
 
     def _on_exit(self, pid: int, status: int) -> None:
-        if server := self.preloader.server:
+        for server in self._servers:
             server.channel.drain()  # its death must be known before those that follow from it
         if pid in self._running:
             self._running.pop(pid)[1].exited(status)
 
-    def _start_fork_server(self, preload: Preload) -> ForkServer:
-        """What its imports print has been shown once."""
-        tag, output = next(self._server_tags), os.open(os.devnull, os.O_WRONLY)
-        return self._adopt(self._helpers.start_fork_server(preload, tag, output), tag)
+    def _start_fork_server(self, config: JobConfig, preload: Preload) -> ForkServer:
+        """What its imports print is shown once."""
+        if (config.spec or config.appnum is not None) and _owner(config) not in self._import_outputs:
+            ours, output = os.pipe()
+            self._show_imports(config, ours)
+        else:
+            output = os.open(os.devnull, os.O_WRONLY)
+        tag = next(self._server_tags)
+        return self._adopt(self._helpers.start_fork_server(config, preload, tag, output), tag)
 
     def _adopt(self, sock: socket.socket, tag: int) -> ForkServer:
         server = self._starting_servers[tag] = ForkServer(sock, self._on_message, self._on_fork_server_gone)
@@ -216,7 +272,9 @@ class Spawner:
         self.kill_helpers()
 
     def _give_up_forking(self, server: ChildChannel, problem: str) -> None:
-        self.preloader.give_up(problem)
+        for preloader in self._preloaders.values():
+            if any(each.channel is server for each in preloader.servers):
+                preloader.give_up(problem)
         for child in self._take(self._starting, of=server):
             child.not_started("the process that starts the ranks died")
 

@@ -1,4 +1,4 @@
-"""Watches an attempt for stalls.
+"""Watches one world of an attempt for stalls.
 
 Every node follows its own ranks. One that sees a rank wait too long, or no step finish, asks all nodes,
 so a job that runs well sends nothing for this.
@@ -14,12 +14,15 @@ from dlaunch.launcher.agent import rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.departure_monitor import DepartureMonitor
 from dlaunch.launcher.agent.interface import AttemptFault
+from dlaunch.launcher.agent.prompt_count import PromptCount
 from dlaunch.launcher.agent.step_timeout import StepTimeout
+from dlaunch.launcher.agent.world import World
 from dlaunch.launcher.failure import stalls, verdict
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.output.console import STDERR, STDOUT
-from dlaunch.launcher.rendezvous import queries, wire
+from dlaunch.launcher.rank_names import origin
+from dlaunch.launcher.rendezvous import pace, queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import StoreError
@@ -28,10 +31,11 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.1, 3.0
 
 
 class StallMonitor:
-    def __init__(self, services: AgentServices, attempt: Attempt) -> None:
+    def __init__(self, services: AgentServices, attempt: Attempt, world: World) -> None:
         config, self._store, self._post = services.config, services.store.job_store, services.post
-        self._attempt, self._console = attempt, services.console
-        self._departures = DepartureMonitor(services, attempt)
+        self._attempt, self._world, self._console = attempt, world, services.console
+        self._departures = DepartureMonitor(services, attempt, world)
+        self._prompts = PromptCount(self._store, attempt)
         self._control_key = config.store.control_key
         self._warn, self._timeout = config.stall_warn, config.stall_timeout
         self._threshold = min(self._warn, self._timeout or self._warn)
@@ -41,10 +45,13 @@ class StallMonitor:
         self._longest_pause = self._period + min(_LONGEST_PERIOD, self._steps.seconds / 2)
         self._loop = asyncio.get_running_loop()
         self._forced: dict[int, float] = {}
+        self._stretch = max(self._period, self._shortest / 10, pace.round_seconds(attempt.assignment.nnodes))
+        self._last_stretch = -1  # in which this node has offered to ask
 
     async def run(self) -> None:
         attempt = self._attempt
-        attempt.tasks.start(self._departures.run())  # it goes on after this node's ranks have ended
+        if not self._world.is_service:
+            attempt.tasks.start(self._departures.run())  # it goes on after this node's ranks have ended
         while True:
             before = self._loop.time()
             await asyncio.sleep(self._period)
@@ -54,18 +61,25 @@ class StallMonitor:
                 attempt.held_up = self._loop.time()
             attempt.oom.refresh()
             await self._probe()
-            self._steps.watch(own := rank_status.known_views(attempt))
-            if stalls.stalled_for(own) >= self._threshold or self._steps.symptom(own):
+            if self._world.is_service:  # it may wait for its clients for ever
+                continue
+            own = self._of_world(rank_status.known_views(attempt))
+            is_suspect = stalls.stalled_for(own) >= self._threshold or self._steps.symptom(own)
+            if (is_suspect or self._steps.is_warning_due(own)) and await self._prompts.had_any():
+                attempt.held_up = self._loop.time()
+                continue
+            self._steps.watch(own)
+            if is_suspect:
                 with contextlib.suppress(StoreError):  # the rendezvous judges the store
                     if failure := await in_thread(self._investigate):
-                        log = attempt.log_path(failure.rank or 0)
+                        log = self._attempt.log_path(failure)
                         self._post(AttemptFault(dataclasses.replace(failure, log=log)))
                         return
 
     async def _probe(self) -> None:
         """A rank that waits with the GIL held cannot say so: its stack is taken, but seldom."""
         silent, now = [], self._loop.time()
-        for rank in self._attempt.ranks.values():
+        for rank in (rank for rank in self._attempt.ranks.values() if origin(rank.world) == self._world.role):
             rank.check_presence()
             if rank.monitor and rank.is_running:
                 rank.monitor.ask()
@@ -76,9 +90,12 @@ class StallMonitor:
         await asyncio.gather(*silent)
 
     def _investigate(self) -> Failure | None:
-        store = self._store.prefixed(f"{self._attempt.assignment.key_prefix}/stalls")
+        store = self._store.prefixed(f"{self._world.assignment.key_prefix}/stalls")
         # Many nodes suspect the same stall. The first in each stretch of time asks for all.
-        stretch = int((self._loop.time() - self._attempt.began) / max(self._period, self._shortest / 10))
+        stretch = int((self._loop.time() - self._attempt.began) / self._stretch)
+        if stretch == self._last_stretch:
+            return None
+        self._last_stretch = stretch
         state = wire.read_state(self._store) if store.add(f"asked/{stretch}", 1) == 1 else None
         if state is None or state.attempt != self._attempt.assignment.attempt:
             return None
@@ -109,4 +126,9 @@ class StallMonitor:
         ours = dict.fromkeys(node_ids, self._control_key)  # on an open store, the others withhold stacks
         answers = queries.ask(self._store, node_ids, query, control_keys=ours).values()
         current = [view for view in answers if view.attempt == self._attempt.assignment.attempt]
-        return [rank for view in current for rank in view.ranks] if len(current) == len(node_ids) else []
+        ranks = [rank for view in current for rank in view.ranks] if len(current) == len(node_ids) else []
+        return self._of_world(ranks)
+
+    def _of_world(self, ranks: list[RankView]) -> list[RankView]:
+        """With those that it has spawned, and any at a prompt, since it may be waiting for that."""
+        return [rank for rank in ranks if origin(rank) == self._world.role or rank.state == "debugger"]

@@ -38,7 +38,7 @@ class StandbyStore:
 
     def _server_at(self, address: StoreAddress, timeout: float) -> str:
         with connect_with_reserve(str(address), token=self._token, timeout=timeout) as store:
-            return wire.served_by(store).id
+            return wire.served_by(wire.server_facts(store)).id
 
     def _await_member(self) -> None:
         """Or the server's end."""

@@ -81,6 +81,8 @@ class StepMonitor:
 
     def attach(self, rank: int) -> dict[int, int]:
         """Returns the rank's page, by the number that it is to know it by."""
+        if earlier := self._ranks.pop(rank, None):
+            os.close(earlier.fd)
         try:
             with open(system.anonymous_file("steps"), "r+b", buffering=0) as file:
                 file.write(step_page.blank())

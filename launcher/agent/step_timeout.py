@@ -9,6 +9,7 @@ from dlaunch.launcher import events, formatting
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.failure import stalls
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.rank_names import is_spawned
 
 _SOURCES = "Steps are those of dlaunch.State, of torch's or Paddle's optimizer, or of regular collectives"
 NEVER_GUARDED = f"warning: no step was counted, so --step-timeout did not guard this job. {_SOURCES}"
@@ -28,9 +29,12 @@ class StepTimeout:
             starts = _STARTS_TO_RESTART * attempt.steps.longest_start
             self._start_limit = _TIMEOUTS_TO_RESTART * self.seconds + starts
 
+    def is_warning_due(self, own: Sequence[RankView]) -> bool:
+        return not self._has_warned and self._starting_for(own) >= self.seconds
+
     def watch(self, own: Sequence[RankView]) -> None:
         """Says once that the timeout is not yet in force."""
-        if self._has_warned or self._starting_for(own) < self.seconds:
+        if not self.is_warning_due(own):
             return
         self._has_warned, text = True, _UNGUARDED
         if self._start_limit < math.inf:
@@ -50,4 +54,6 @@ class StepTimeout:
         """0 once any rank has finished a step."""
         if self._attempt.steps.has_counted or any(rank.pace or rank.state == "debugger" for rank in ranks):
             return 0.0
-        return min((rank.since_step for rank in ranks if rank.is_in_script), default=0.0)
+        return min(
+            (rank.since_step for rank in ranks if rank.is_in_script and not is_spawned(rank)), default=0.0
+        )

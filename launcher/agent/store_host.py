@@ -16,14 +16,17 @@ from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import ADVICE_DELAY, Node
 from dlaunch.store import Store, StoreDenied, StoreUnavailable
 from dlaunch.store.address import StoreAddress
-from dlaunch.store.housekeeping import addresses, connect_with_reserve
-from dlaunch.store.net import LOOPBACK, is_loopback, listen, own_address, source_for
+from dlaunch.store.housekeeping import addresses, connect_with_reserve, failover_seconds
+from dlaunch.store.net import LOOPBACK, file_limit, is_loopback, listen, own_address, source_for
 from dlaunch.store.retry import Deadline
 from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import ServerUsage, StoreServer
 
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
 _CONNECT_TRY = 1.0
+_NODES_PER_SECOND = 1000  # that a store surely serves, when all come at once
+# A node listens, sends, and relays. More are open while requests overlap.
+_LEAST_FILES_PER_NODE, _FILES_PER_NODE = 3, 8
 # Every node has been sent the outcome by now, and needs only to read it.
 _LINGER = 2.0
 # The port may be held by an earlier job that is ending, or by a node of this one that is starting.
@@ -31,7 +34,8 @@ _BUSY_PATIENCE = 3.0
 
 
 class StoreHost:
-    def __init__(self, choice: StoreChoice, job_id: str, listener: socket.socket | None) -> None:
+    def __init__(self, choice: StoreChoice, job_id: str, listener: socket.socket | None, nodes: int) -> None:
+        self._nodes = nodes
         self._token, self._job_id, self._listener = choice.token, job_id, listener
         self._choice = choice
         self._server: StoreServer | None = None
@@ -66,14 +70,16 @@ class StoreHost:
             # Once another has served the store, its port is left free for it to come back to.
             if self._server is None and self._job_store is None:
                 self._serve_if_ours(node)
-            store = connect_with_reserve(self.url, token=self._token, timeout=_CONNECT_TRY)
+            timeout = max(_CONNECT_TRY, self._nodes / _NODES_PER_SECOND)
+            store = connect_with_reserve(self.url, token=self._token, timeout=timeout)
         except StoreUnavailable as error:
             self._check_port()
             raise StoreUnavailable(f"{error}\n{self._advise(node, error)}".rstrip(), error.reason) from None
         try:
-            served_for = self._job_id if self._server else wire.served_for(store)
-            self._check_job_id(served_for)
-            server = node if self._server else wire.served_by(store)
+            facts = wire.server_facts(store)
+            self._check_job_id(facts.get(wire.SERVED_FOR_KEY))
+            self._check_file_limit(facts.get(wire.FILE_LIMIT_KEY, ""))
+            server = node if self._server else wire.served_by(facts)
             ours, theirs = addresses(store)
         except BaseException:
             store.close()
@@ -88,6 +94,7 @@ class StoreHost:
             serves_store=self._server is not None,
             store_host=server.host,
             if_alone=self._if_alone,
+            failover_seconds=failover_seconds(store),
         )
         self.server_id = "" if self._is_private else server.id
         self._job_store = wire.job_store(store, self._job_id)
@@ -145,6 +152,7 @@ class StoreHost:
             wire.SERVED_FOR_KEY: self._job_id,
             wire.SERVED_BY_KEY: node.host,
             wire.SERVER_ID_KEY: node.id,
+            wire.FILE_LIMIT_KEY: str(file_limit()),
         }
         initial = {key: os.fsencode(value) for key, value in facts.items()}
         return serve(self._token, listener, initial=initial, address_key=wire.SERVER_ADDRESS_KEY)
@@ -171,6 +179,14 @@ class StoreHost:
         self._busy_until = self._busy_until or Deadline(_BUSY_PATIENCE)
         if not self._busy_until.left:
             raise RequestError(f"cannot serve the store at {address}: the port is in use; {self._if_busy}")
+
+    def _check_file_limit(self, limit: str) -> None:
+        """Or the store would stop accepting, and the nodes that are left over would wait in vain."""
+        if limit.isdecimal() and int(limit) < _LEAST_FILES_PER_NODE * self._nodes:
+            raise RequestError(
+                f"the store at {StoreAddress.parse(self.url)} may open {limit} files, too few for "
+                f"{self._nodes} nodes; raise `ulimit -Hn` on its host to {_FILES_PER_NODE * self._nodes}"
+            )
 
     def _check_job_id(self, served_for: str | None) -> None:
         if self._job_id != SHARED_JOB_ID:

@@ -51,11 +51,10 @@ class Throttling:
         self._folders, self._stopped, self._read_at = folders, stopped, now
         return {rank: (shares[group], group) for rank, group in groups.items()}
 
-    async def of_gpus(self, attempt: Attempt) -> dict[int, GpuClock]:
+    async def of_gpus(self, ranks: list[int]) -> dict[int, GpuClock]:
         """A driver that hangs is not asked again meanwhile, and one that fails never again."""
         if not self._has_gpus or (self._reading and not self._reading.done()):
             return {}
-        ranks = sorted(attempt.ranks)
         self._reading = asyncio.ensure_future(in_thread(lambda: self._read_gpus(ranks)))
         await asyncio.wait([self._reading], timeout=_PATIENCE)
         return self._reading.result() if self._reading.done() else {}

@@ -10,15 +10,18 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from dlaunch.launcher.agent.store_relay import StoreRelay
 from dlaunch.launcher.child import torch_rendezvous
 from dlaunch.launcher.config.job import JobConfig
+from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.rendezvous.messages import Assignment
-from dlaunch.store import connect, limits
 from dlaunch.store.net import LOOPBACK, listen
+from dlaunch.store.relay.caller import Caller, world_id
 
 if TYPE_CHECKING:
     from dlaunch.launcher.torch_store.gateway import Gateway
+    from dlaunch.store.relay.relay import Relay
 
 JOIN = "init_process_group"
 _KEYS = "tcpstore"
@@ -33,13 +36,14 @@ class TorchGateway:
         self,
         config: JobConfig,
         assignment: Assignment,
-        store_url: str,
+        relay: StoreRelay,
         key_prefix: str,
         publish: Callable[[Notice], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         self._config, self._assignment, self._publish, self._on_error = config, assignment, publish, on_error
-        self._url, self._prefix = store_url, f"{key_prefix}/{_KEYS}"
+        self._relay, self._prefix, self._world = relay, f"{key_prefix}/{_KEYS}", world_id(key_prefix)
+        self.is_used = False
         self._master = (
             config.master_address or assignment.master_address,
             config.master_port or assignment.master_ports[0],
@@ -50,13 +54,13 @@ class TorchGateway:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._listener, self._start)
 
-    def variables(self, rank: int, shared: Mapping[str, str]) -> dict[str, str]:
+    def variables(self, rank: int, program: Program, shared: Mapping[str, str]) -> dict[str, str]:
         host, port = self._master
         aliases = _THIS_MACHINE if self._assignment.nnodes == 1 else ()
         words = [*self._address, rank, port, host, host.lower(), *aliases]  # torch lowers a tcp:// name
         env = {torch_rendezvous.VARIABLE: " ".join(map(str, words))}
-        program, path = self._config.program, shared.get("PYTHONPATH")
-        if program.is_python or self._assignment.world_size == 1:
+        path = shared.get("PYTHONPATH")
+        if program.is_python or (self._assignment.world_size == 1 and not self._config.spec):
             return env
         if path:
             env["PYTHONPATH"] = _SITE + os.pathsep + path
@@ -68,30 +72,30 @@ class TorchGateway:
         return self._gateway.joining.get(rank) if self._gateway else None
 
     def close(self) -> None:
-        if self._gateway:
-            self._gateway.close()
+        if self.is_used:
+            self._relay.run(lambda _: self._gateway.close() if self._gateway else None)
         elif self._listener.fileno() >= 0:
             self._loop.remove_reader(self._listener)
             self._listener.close()
 
     def _start(self) -> None:
-        from dlaunch.launcher.torch_store.gateway import Gateway, GatewayHooks
-
         self._loop.remove_reader(self._listener)
+        self.is_used = True
+        self._relay.run(self._serve)
+
+    def _serve(self, relay: Relay) -> None:
+        """On the relay's thread."""
+        from dlaunch.launcher.torch_store.gateway import Gateway, GatewayHooks
+        from dlaunch.store.relay.view import RelayView
+
+        first, nproc = self._assignment.first_rank, self._config.nproc
         hooks = GatewayHooks(
-            # Without the agents' reserve. How long the store may be away is for the rendezvous to say.
-            lambda: connect(
-                self._url, token=self._config.store.token, timeout=limits.SESSION_SECONDS
-            ).prefixed(self._prefix),
-            lambda text: self._from_thread(lambda: self._publish(Notice(text))),
-            lambda error: self._from_thread(lambda: self._on_error(error)),
+            lambda rank: Caller(self._world, rank - first, nproc) if 0 <= rank - first < nproc else None,
+            lambda text: self._relay.to_agent(lambda: self._publish(Notice(text))),
+            lambda error: self._relay.to_agent(lambda: self._on_error(error)),
             verbose=bool(self._config.verbose),
         )
-        self._gateway = Gateway(self._listener, self._master, hooks)
-
-    def _from_thread(self, call: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(call)
+        self._gateway = Gateway(RelayView(relay).prefixed(self._prefix), self._listener, self._master, hooks)
 
 
 def _listen_on_loopback() -> socket.socket:

@@ -13,7 +13,6 @@ from typing import Any, Generic, TypeVar
 import psutil
 
 from dlaunch.collectives.device import nvidia
-from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.sampling import search
@@ -36,8 +35,8 @@ class UsageMeter:
         self._may_use_gpus = self._has_own_gpus or bool(config.device_notice)
         self._memory, self._gpus = _Slow[int | None](), _Slow[GpuUse]()
 
-    async def added_to(self, views: Sequence[RankView], attempt: Attempt) -> list[RankView]:
-        first = attempt.assignment.first_rank
+    async def added_to(self, views: Sequence[RankView], first: int) -> list[RankView]:
+        """`views` are of one world, whose ranks here begin with `first`."""
         local = {view.pid: view.rank - first for view in views if view.pid and view.status is None}
         before = await in_thread(lambda: search.families(local))
         cpu, memory, gpus = await asyncio.gather(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
+from dlaunch.launcher.agent.world import World
 from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.output.console import STDERR, STDOUT
 from dlaunch.launcher.steps.work import NodeWork, StepWork
@@ -33,8 +34,9 @@ class WorkMonitor:
         self._services, self._loop = services, asyncio.get_running_loop()
         self._attempt = -1
         self._ranks: dict[int, _RankSteps] = {}
-        self._throttling: Throttling | None = None
-        self._summed_at = self._congested_at = 0.0
+        self._throttling: dict[str, Throttling] = {}  # by role
+        self._summed_at: dict[str, float] = {}
+        self._first_heard = self._congested_at = 0.0
         self.has_news = asyncio.Event()
         services.steps.subscribe(self._hear)
 
@@ -42,7 +44,12 @@ class WorkMonitor:
         if attempt < self._attempt or "work" not in batch:
             return
         if attempt > self._attempt:
-            self._attempt, self._ranks, self._summed_at = attempt, {}, self._loop.time()
+            self._attempt, self._ranks, self._summed_at, self._first_heard = (
+                attempt,
+                {},
+                {},
+                self._loop.time(),
+            )
         steps = [StepWork(row[0], row[1], *[time / 1e6 for time in row[2:]]) for row in batch["work"]]
         own = self._ranks.get(rank) or self._ranks.setdefault(rank, _RankSteps())
         if own.steps and steps[0].step <= own.steps[-1].step:  # the count has begun anew
@@ -61,32 +68,35 @@ class WorkMonitor:
             self._congested_at = own.heard_at
         self.has_news.set()
 
-    def timed_steps(self, attempt: Attempt) -> list[int]:
+    def timed_steps(self, world: World) -> list[int]:
         """The numbers of those that are kept, up to the last of which all ranks have told."""
-        if attempt.assignment.attempt != self._attempt:
+        if world.assignment.attempt != self._attempt:
             return []
-        latest = max(own.heard_at for own in self._ranks.values())
-        current = [
-            own.steps for own in self._ranks.values() if own.steps and own.heard_at > latest - _LEFT_BEHIND
-        ]
+        ranks = self._of(world).values()
+        latest = max((own.heard_at for own in ranks), default=0.0)
+        current = [own.steps for own in ranks if own.steps and own.heard_at > latest - _LEFT_BEHIND]
         return [step.step for step in min(current, key=lambda steps: steps[-1].step, default=())]
 
+    def _of(self, world: World) -> dict[int, _RankSteps]:
+        return {rank: own for rank, own in self._ranks.items() if rank in world.numbers}
+
     async def summarise(
-        self, attempt: Attempt, after: int, last: int, *, named: Collection[int]
+        self, attempt: Attempt, world: World, after: int, last: int, *, named: Collection[int]
     ) -> NodeWork | None:
         """None if these steps say nothing of the job, since a debugger or dlaunch itself has held a rank."""
         from dlaunch.launcher.agent.throttling import Throttling
         from dlaunch.launcher.slow import blocks
 
-        since, self._summed_at = self._summed_at, self._loop.time()
-        self._throttling = self._throttling or Throttling(self._services.config)
-        quotas, gpus = self._throttling.of_cpus(attempt), await self._throttling.of_gpus(attempt)
+        role = world.role
+        since, self._summed_at[role] = self._summed_at.get(role, self._first_heard), self._loop.time()
+        throttling = self._throttling[role] = self._throttling.get(role) or Throttling(world.config)
+        quotas, gpus = throttling.of_cpus(attempt), await throttling.of_gpus(list(world.numbers))
         states = [rank.monitor.state() for rank in attempt.ranks.values() if rank.monitor]
         is_held = max(attempt.held_up, self._congested_at) > since or "debugger" in states
         if is_held or attempt.assignment.attempt != self._attempt:
             return None
         by_rank = {}
-        for rank, own in self._ranks.items():
+        for rank, own in self._of(world).items():
             steps = [step for step in own.steps if after < step.step <= last]
             while len(own.steps) > 1 and own.steps[0].step <= after:
                 own.steps.popleft()

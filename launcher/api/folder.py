@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from dlaunch.launcher.failure.outcome import Outcome
+from dlaunch.launcher.frozen import dataclass
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import io
 import pickle
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import cloudpickle
+
+from dlaunch.launcher.frozen import dataclass
 
 
 def dump(value: object, file: BinaryIO, classes: Sequence[type]) -> None:

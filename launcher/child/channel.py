@@ -20,6 +20,8 @@ CONTROL_FD = 201
 STACK_FD = 202
 STATE_FD = 203
 STEPS_FD = 204
+DEBUGGER_FD = 206
+TERMINAL_FD = 207  # it becomes the controlling terminal, and is closed
 MEMORY_FD = 209
 
 # What the agent asks of a rank's probe: a sample, also with torch's unfinished call, or with MPI's peers.
@@ -27,6 +29,9 @@ SAMPLE, WITH_CALL, WITH_PEERS = b"?", b"!", b"@"
 
 # It holds the rules by which a rank reports its imports, and is gone before the script starts.
 LEARNING_VARIABLE = "_DLAUNCH_LEARNING"
+
+# Ctrl-C at a debugger's prompt. Should it come too late, it is ignored.
+INTERRUPT = signal.SIGURG
 
 # People and schedulers aim these at the job. Its helpers must outlast them.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

@@ -79,7 +79,8 @@ class _Calls:
             return False
         now = monotonic()
         self._calls, self._began = self._calls + 1, self._began or now
-        if not counter.admits(_SOURCE) or (self._calls - _FREE_CALLS) * _LEAST_INTERVAL > now - self._began:
+        is_too_fast = (self._calls - _FREE_CALLS) * _LEAST_INTERVAL > now - self._began
+        if is_too_fast or self._rhythm.is_bare_loop or not counter.admits(_SOURCE):
             self._stop()
         return self.is_on
 

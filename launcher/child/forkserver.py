@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -125,6 +126,9 @@ def main(text: str, program: list[str], start_up_problem: str, command: Command)
     except Unsafe as unsafe:
         _start_over(setup, program, command, unsafe)
         problem = str(unsafe)
+    for library in setup["libraries"]:
+        with contextlib.suppress(OSError):  # the ranks will say why
+            ctypes.CDLL(library, os.RTLD_LAZY)
     # Collections in the ranks, the last one above all, would copy every page of these objects.
     gc.freeze()
     gc.enable()

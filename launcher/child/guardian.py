@@ -29,7 +29,7 @@ class Guardian:
         self._family = system.Family(mark)
         self._parent = Parent(fd)
         self._kept: set[int] = set()  # the fork servers, which outlive attempts
-        self._importing = 0  # the process group of one of them, whose imports may be running programs
+        self._importing: list[int] = []  # the process groups of those whose imports may be running programs
         self._shm_prefixes: list[str] = []
         self._awaited = False
 
@@ -47,13 +47,17 @@ class Guardian:
                     self._awaited = False
                     self._parent.tell({"event": "alone"})
         finally:
-            self._kept, self._importing = set(), 0
+            self._kept, self._importing = set(), []
             self._sweep()
 
     def _obey(self, request: Message, fds: list[int]) -> None:
         self._importing = request.get("importing", self._importing)
         if request["do"] == "spawn":
             self._spawn(request, fds)
+        elif request["do"] == "environment":  # for all that it starts
+            for name in request["unset"]:
+                os.environ.pop(name, None)
+            os.environ.update(request["set"])
         elif request["do"] == "own-shm":
             self._shm_prefixes += request["prefixes"]
         elif request["do"] == "count":
@@ -78,7 +82,7 @@ class Guardian:
         errors, report = os.pipe()
         try:
             if (pid := self._parent.fork(request, fds)) == 0:
-                _execute(request["argv"], report)
+                _execute(request["argv"], request.get("cwd", ""), report)
         except OSError as error:
             self._parent.tell({**reply, "error": error.strerror})
             return
@@ -94,7 +98,7 @@ class Guardian:
     def _others(self) -> dict[int, int]:
         living = self._family.living()
         self._kept &= living.keys()
-        spared = self._kept & {self._importing}
+        spared = self._kept.intersection(self._importing)
         return {pid: group for pid, group in living.items() if pid not in self._kept and group not in spared}
 
     def _sweep(self) -> list[int]:
@@ -111,8 +115,11 @@ class Guardian:
         return list(others)
 
 
-def _execute(argv: list[str], report: int) -> None:
+def _execute(argv: list[str], cwd: str, report: int) -> None:
     try:
+        if cwd:
+            os.chdir(cwd)
+            os.environ["PWD"] = cwd
         for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself
             signal.signal(signum, signal.SIG_DFL)
         os.execvp(argv[0], argv)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # JAX only looks whether it is set, since JAX_COORDINATOR_ADDRESS gives the address.
 MARK = "OMPI_MCA_orte_hnp_uri"
+_ADDRESS = "0.0;dlaunch"  # Open MPI 4 fails unless it has this form
 RANK_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 # Not "jax", which libraries look up just to learn whether it is installed.
 TRIGGER = "jax._src"
@@ -22,7 +23,7 @@ TRIGGER = "jax._src"
 
 def variables(rank_environment: Mapping[str, str]) -> dict[str, str]:
     values = (rank_environment[name] for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
-    return {MARK: "dlaunch", **dict(zip(RANK_VARIABLES, values, strict=True))}
+    return {MARK: _ADDRESS, **dict(zip(RANK_VARIABLES, values, strict=True))}
 
 
 class _ImportWatcher:

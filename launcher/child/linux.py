@@ -127,7 +127,11 @@ def remove_shared_memory(prefixes: list[str]) -> None:
     for name in names:
         if name.startswith(tuple(prefixes)):
             try:
-                os.unlink(os.path.join(_SHM, name))
+                os.unlink(path := os.path.join(_SHM, name))
+            except IsADirectoryError:
+                import shutil
+
+                shutil.rmtree(path, ignore_errors=True)
             except OSError:
                 continue
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
 import socket
+import termios
 
 from . import channel, system
 
@@ -47,8 +49,14 @@ class Parent:
         return self.socket.fileno() in ready, [signum for signum in signals if signum != signal.SIGCHLD]
 
     def fork(self, request: Message, fds: list[int]) -> int:
-        """The child gets a session of its own, the asked-for descriptors and variables, and none of ours."""
+        """The child gets a session of its own, the asked-for descriptors and variables, and none of ours.
+
+        With a controlling terminal it gets a process group in our session.
+        """
         parent = os.getpid()
+        has_terminal = channel.TERMINAL_FD in request["fds"] and _take_terminal(
+            fds[request["fds"].index(channel.TERMINAL_FD)]
+        )
         signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
         try:
             pid = os.fork()
@@ -62,7 +70,10 @@ class Parent:
                     os.close(fd)
         if pid:
             return pid
-        os.setsid()
+        if has_terminal:
+            os.setpgid(0, 0)
+        else:
+            os.setsid()
         system.die_with(parent)
         signal.set_wakeup_fd(-1)
         self.socket.close()
@@ -71,8 +82,23 @@ class Parent:
         for fd, target in zip(fds, request["fds"], strict=True):
             os.dup2(fd, target)
             os.close(fd)
+        if has_terminal:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+            with contextlib.suppress(OSError):  # the agent has gone
+                os.tcsetpgrp(channel.TERMINAL_FD, os.getpid())
+        if channel.TERMINAL_FD in request["fds"]:
+            os.close(channel.TERMINAL_FD)
         os.environ.update(request["env"])
         for signum, handler in self._handlers.items():
             signal.signal(signum, handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         return 0
+
+
+def _take_terminal(fd: int) -> bool:
+    """As a shell does for its commands: if the rank led the session, its exit would hang up its children."""
+    try:
+        fcntl.ioctl(fd, termios.TIOCSCTTY, 0)
+    except OSError:
+        return False
+    return True

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 LEAST_WORK = 0.0005  # seconds between the calls of two steps. A loop over tensors needs less.
 LEAST_STEPS = 6
 _MOST_CALLS = 2048  # in which a place must show its rhythm
+_LONGEST_STEP = _MOST_CALLS // (LEAST_STEPS - 1)
 _MOST_PLACES = 256
 _STEPS_CHECKED = 64  # until then, a call of another shape shows that the true step is longer
 
@@ -64,10 +65,19 @@ class Rhythm:
         self._work = 0.0
         self.steps = 0  # it falls when a rhythm turns out to be false
         self.first_at = 0.0
+        self._last_shape: Hashable = None
+        self._repeats = 0  # of the shape before, since the rank last worked
+
+    @property
+    def is_bare_loop(self) -> bool:
+        """Equal reductions with no work between them, more than any step has: this is no training."""
+        return self._repeats >= _LONGEST_STEP
 
     def call(self, where: Hashable, shape: Hashable, worked: float, now: float) -> None:
         """`worked` is the time since the call before it returned."""
         self._work += worked
+        is_repeat = shape is not None and shape == self._last_shape
+        self._last_shape, self._repeats = shape, self._repeats + is_repeat if worked < LEAST_WORK else 0
         if (place := self._places.get(where)) is None:
             if len(self._places) >= _MOST_PLACES:
                 return

@@ -15,11 +15,14 @@ from . import (
     channel,
     children,
     collective_steps,
+    debugger,
     exceptions,
     jax_cluster,
     main_module,
     optimizer_steps,
     origins,
+    paddle_gloo,
+    role_port,
     slurm,
     threads,
     title,
@@ -58,7 +61,9 @@ def prepare_path(program: list[str]) -> str:
 
 
 def reopen_streams() -> None:
-    """After a fork: stdin's buffer remembers what the fork server's was (seekable, not a terminal)."""
+    """After a fork: the buffers remember what the fork server's streams were (seekable, not a terminal)."""
+    if os.isatty(1) and sys.__stdout__ and not sys.__stdout__.write_through:
+        sys.__stdout__.reconfigure(line_buffering=True)
     old = sys.stdin
     stdin = open(0, encoding=old.encoding, errors=old.errors, closefd=False, newline="\n")  # noqa: SIM115
     stdin.reconfigure(write_through=old.write_through)  # type: ignore[union-attr, unused-ignore]
@@ -66,8 +71,16 @@ def reopen_streams() -> None:
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
 
 
+def _write_whole_lines() -> None:
+    """Unbuffered, `print` writes word by word, which is slow on a terminal. Only rank 0 has its
+    unfinished lines shown, and a carriage return flushes too."""
+    if os.isatty(1) and os.environ["RANK"] != "0":
+        sys.__stdout__.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+
+
 def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     os.set_inheritable(channel.CONTROL_FD, False)
+    os.set_inheritable(channel.DEBUGGER_FD, False)
     pid, control, stderr = os.getpid(), os.fstat(channel.CONTROL_FD), os.fstat(2)
     reporting = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
@@ -86,8 +99,11 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
         report({**message, "saving": threads.is_saving()})
 
     title.show_rank(program)
+    _write_whole_lines()
     if "SLURM_JOB_ID" in os.environ:
         slurm.shield()
+    role_port.share_on_import()
+    paddle_gloo.choose_interface_on_import()
     if rules := os.environ.pop(channel.LEARNING_VARIABLE, ""):
         from .import_watch import ImportWatch
 
@@ -98,6 +114,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     counter.subscribe(StepTimer())
     jax_cluster.announce_on_import()
     children.keep_from_mpi()
+    debugger.install_on_import()
     torch_checks.install_on_import()
     torch_rendezvous.install_on_import()
     atexit.register(report, {"event": "exit-handlers-ran"})  # the first registered runs last
@@ -110,6 +127,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
             code, said = 1, str(leaving.code)[: exceptions.TEXT_LIMIT]
         if code := int(code) % 256:
             report_failure({**exceptions.describe(leaving), "event": "exit", "code": code, "message": said})
+            debugger.post_mortem(leaving.__context__)
         else:
             report({"event": "finished"})
         raise
@@ -129,6 +147,7 @@ def _show_later(error: BaseException, trace: TracebackType | None) -> None:
         sys.excepthook = hook
         sys.last_traceback = trace
         hook(type(error), error.with_traceback(trace), trace)
+        debugger.post_mortem(error)
 
     sys.excepthook = show
 

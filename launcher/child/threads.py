@@ -19,9 +19,11 @@ _THREAD_WAITS = tuple(
 _COLLECTIVES = (
     "/torch/distributed/distributed_c10d.py",
     "/paddle/distributed/communication/",
+    "/mpi4py/futures/",  # its threads poll for their peers
     "/dlaunch/torch/",
     os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "collectives", ""),
 )
+_AWAITS_A_CALL = "_next_queued_call"  # a communicator's thread, between asynchronous calls
 # Their saves need every rank to the end.
 _CHECKPOINTS = ("/torch/distributed/checkpoint/", "/paddle/distributed/checkpoint/", "/orbax/checkpoint/")
 _TIMERS = tuple(
@@ -52,7 +54,10 @@ def survey(main: int) -> Message:
     main_files = _files(frames.pop(main, None))
     started = getattr(sys.modules.get("threading"), "enumerate", lambda: ())()
     awaited = {thread.ident for thread in started if not thread.daemon}
-    doing = {ident: activity(frame.f_code.co_filename) for ident, frame in frames.items()}
+    doing = {
+        ident: "idle" if frame.f_code.co_name == _AWAITS_A_CALL else activity(frame.f_code.co_filename)
+        for ident, frame in frames.items()
+    }
     is_over = all(file in _THREAD_WAITS for file in main_files)
     return {
         "main": "over" if is_over else activity(main_files[0]),

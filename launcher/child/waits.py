@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 MPI_CALLS = re.compile(
     r"barrier|bcast|(all)?reduce|reduce_scatter(_block)?|(neighbor_)?((all)?gatherv?|alltoall[vw]?)|scatterv?"
     r"|(ex)?scan|s?send|recv|sendrecv(_replace)?|m?probe|wait(all|any|some)?|split(_type)?|dup|fence|merge"
-    r"|create(_cart|_group|_intercomm|_graph|_dist_graph(_adjacent)?)?|(read|write)(_at)?_all|init(_thread)?",
+    r"|create(_cart|_group|_intercomm|_graph|_dist_graph(_adjacent)?)?|(read|write)(_at)?_all|init(_thread)?"
+    r"|spawn(_multiple)?|disconnect",
     re.IGNORECASE,
 )
 # No other library has native methods of these names.
@@ -51,7 +52,8 @@ def find(frame: FrameType, ours: str | None, *, on_device: bool, may_call_mpi: b
 
     A wait has a "name". It may have "peers" (ranks in the job), "needs_all" of them, and have been
     "called_at" another line. It "is_counted" if dlaunch's counter tells of its end. It "may_end" without
-    any peer, by a timeout for example, and then says nothing against one that has left.
+    any peer, by a timeout for example, and then says nothing against one that has left. It "is_remote" if
+    its communicator reaches beyond the rank's world.
     """
     if wait := _in_ours(frame, ours):
         return wait
@@ -196,13 +198,16 @@ def _main_spins() -> bool:
 
 
 def _in_mpi(call: Call, may_call_mpi: bool) -> Wait:
-    if _has_type(call.receiver, "mpi4py", "File"):  # it may wait for the disk
+    # It may wait for the disk, or for a program to start.
+    if _has_type(call.receiver, "mpi4py", "File") or call.name.startswith("Spawn"):
         return {"name": call.name, "may_end": True}
     if not may_call_mpi or not _has_type(call.receiver, "mpi4py", "Intracomm"):
-        return {"name": call.name}
+        return {"name": call.name, "is_remote": _has_type(call.receiver, "mpi4py", "Intercomm")}
     position, keyword = _MPI_PEERS.get(call.name.lower(), (-1, ""))
     peer = call.arguments.get(position, call.arguments.get(keyword))
     peers = _members(call.receiver, peer if type(peer) is int and peer >= 0 else None)
+    if peers and sys.modules["mpi4py.MPI"].UNDEFINED in peers:  # it was merged with another world
+        return {"name": call.name, "is_remote": True}
     return {"name": call.name, "peers": peers, "needs_all": bool(peers and _NEEDS_ALL.fullmatch(call.name))}
 
 

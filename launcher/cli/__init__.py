@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import io
 import os
@@ -22,13 +23,17 @@ if TYPE_CHECKING:
 _COMMANDS = {
     "health-check": ("health_check", "command"),
     "status": ("job_commands", "status_command"),
+    "list": ("job_commands", "list_command"),
+    "logs": ("job_commands", "logs_command"),
     "stacks": ("job_commands", "stacks_command"),
+    "debug": ("job_commands", "debug_command"),
     "profile": ("profile", "command"),
     "restart": ("job_commands", "restart_command"),
     "stop": ("job_commands", "stop_command"),
     "store": ("serve", "command"),
 }
-_ADDED_LATER = ("profile", "restart")
+_ADDED_LATER = ("debug", "list", "logs", "profile", "restart")
+_COLLECT_AFTER = 10_000  # new objects. Python's 700 make 150 collections of the agent's imports, to no end
 _COMPLETE = "_DLAUNCH_COMPLETE"
 
 _ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
@@ -42,6 +47,7 @@ Options stop at the script. Each has a variable too: --log-dir is DLAUNCH_LOG_DI
 
 
 def _run(foreign: TypedFlags | None, /, **values: Any) -> int:
+    gc.set_threshold(_COLLECT_AFTER)
     from dlaunch.launcher.cli import run
     from dlaunch.launcher.config.request import LaunchRequest
 
@@ -56,9 +62,16 @@ def _run(foreign: TypedFlags | None, /, **values: Any) -> int:
         request, notes = reading.translate(request, foreign, click.get_current_context())
         for note in () if schedulers.in_our_own_step() else notes:  # whoever started it has said them
             click.echo(f"dlaunch: {note}", err=True)
+    if request.roles_file is not None:
+        from dlaunch.launcher.cli import roles
+
+        typed = [given.source for _, given in foreign or ()]
+        request = roles.settle_options(request, typed, click.get_current_context())
     if (script := request.command[:1]) and redact.masked(script[0]) != script[0]:
         raise click.UsageError(f"expected a script, not the URL {script[0]}; is --store missing before it?")
-    return run.show_plan(request) if values["dry_run"] else run.run(request, values["report"])
+    status = run.show_plan(request) if values["dry_run"] else run.run(request, values["report"])
+    gc.freeze()  # or Python would search everything for garbage, several times, on its way out
+    return status
 
 
 def _show_version(context: click.Context, _: click.Parameter, asked: bool) -> None:

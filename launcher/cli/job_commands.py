@@ -1,9 +1,11 @@
-"""`dlaunch status`, `stacks`, `restart` and `stop`."""
+"""`dlaunch status`, `list`, `logs`, `stacks`, `debug`, `restart` and `stop`."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +14,7 @@ import click
 from click.core import ParameterSource
 from rich.live import Live
 
-from dlaunch.launcher import formatting
+from dlaunch.launcher import formatting, launch
 from dlaunch.launcher.cli import options, redact
 from dlaunch.launcher.control import display, snapshot
 from dlaunch.launcher.control.client import JobUnreachable
@@ -24,6 +26,7 @@ from dlaunch.launcher.control.lookup import (
     NoSingleJob,
     NoSuchJob,
     find,
+    find_or_latest,
 )
 from dlaunch.launcher.control.page import document
 from dlaunch.launcher.control.snapshot import Snapshot
@@ -51,9 +54,44 @@ def status_command() -> click.Command:
     )
 
 
+def list_command() -> click.Command:
+    about = "List the jobs that have a record in your home folder, the newest first."
+    as_json = options.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    return click.Command("list", None, _list, [as_json], about)
+
+
+def logs_command() -> click.Command:
+    return job_command(
+        "logs",
+        _logs,
+        "Print a job's output, from all its nodes. With no job running, print the latest's.",
+        options.option("--follow", "-f", is_flag=True, help="Keep printing it until the job has ended."),
+        options.option(
+            "--rank",
+            type=options.Parsed("rank", _parse_rank),
+            metavar="R",
+            help="Only this rank's. With roles: ROLE:R, or ROLE for all of its ranks.",
+        ),
+    )
+
+
 def stacks_command() -> click.Command:
     return job_command(
         "stacks", _stacks, "Print every rank's and worker's Python stack, the equal ones once."
+    )
+
+
+def debug_command() -> click.Command:
+    return job_command(
+        "debug",
+        _debug,
+        "Attach to the ranks that wait at a debugger's prompt, one after another.",
+        options.option(
+            "--rank",
+            type=options.Parsed("rank", _parse_rank),
+            metavar="R",
+            help="Only to this one. With roles: ROLE:R, or ROLE for any of its ranks.",
+        ),
     )
 
 
@@ -97,12 +135,7 @@ def _status(selector: JobSelector, *, watch: bool, as_json: bool, html: str | No
 def _find_for_page(selector: JobSelector, path: str) -> FoundJob:
     """A page shows one job: with none running, the latest."""
     document.require_writable(path)
-    try:
-        return find(selector)
-    except NoSingleJob as error:
-        if error.running or not error.runs:
-            raise
-        return FoundJob(error.runs[0].job_id, error.now, error.runs[0])
+    return find_or_latest(selector)
 
 
 def _writing_pages(snapshots: Iterable[Snapshot], path: str) -> Iterator[Snapshot]:
@@ -134,6 +167,42 @@ def _show(snapshots: Iterable[Snapshot], others: Sequence[Snapshot], *, in_place
         console.print(display.status(job, others, console.width))
 
 
+def _list(*, as_json: bool) -> None:
+    from dlaunch.launcher.control import history
+
+    _tolerate_any_text()
+    runs = history.recent_runs()
+    if as_json:
+        click.echo(json.dumps(history.as_json(runs), indent=2))
+    elif runs:
+        console = display.console()
+        with console.capture() as table:
+            console.print(history.table(runs, one_line_each=not sys.stdout.isatty()))
+        click.echo("\n".join(map(str.rstrip, table.get().splitlines())))  # or each is as long as the longest
+    else:
+        click.echo("no job of yours has a record")
+
+
+def _logs(selector: JobSelector, *, follow: bool, rank: str | None) -> None:
+    from dlaunch.launcher.control.logs.show import show
+
+    launch.fill_standard_descriptors()
+    found = find_or_latest(selector)
+    if found.run and found.others:
+        say(f"this is the run {found.run.name}; `dlaunch list` names the others under that id")
+    with contextlib.suppress(BrokenPipeError):  # as after `| head`
+        show(found, follow=follow, rank=rank or "")
+
+
+def _parse_rank(text: str) -> str:
+    role, colon, rank = text.rpartition(":")
+    if rank.isdecimal():
+        return f"{role}{colon}{int(rank)}"
+    if colon or not re.match(r"[^\W\d]", text):
+        raise ValueError("one rank, as in 3 or rollout:1, or a role")
+    return text
+
+
 def _stacks(selector: JobSelector) -> None:
     job = snapshot.take(find(selector), "stacks")
     if job.is_over:
@@ -154,6 +223,13 @@ def _stacks(selector: JobSelector) -> None:
     click.echo("\n".join(map(display.one_line, [*lines, *display.silent_nodes(job)])))
 
 
+def _debug(selector: JobSelector, *, rank: str | None) -> None:
+    from dlaunch.launcher.control.debug import debug
+
+    launch.fill_standard_descriptors()
+    debug(find(selector), rank or "", say)
+
+
 def _stop(selector: JobSelector) -> None:
     click.echo(display.block(stop(find(selector), say)))
 
@@ -164,8 +240,7 @@ def job_command(name: str, act: Callable[..., None], about: str, *flags: click.O
     def callback(
         job_id: str | None, store: str | None, token_file: str | None, no_auth: bool, **given: object
     ) -> int:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # ranks may print what this locale cannot
-            sys.stdout.reconfigure(errors="replace")
+        _tolerate_any_text()
         try:
             selector = JobSelector(job_id or "", store or "", token_file, no_auth)
             _check(selector)
@@ -183,6 +258,11 @@ def job_command(name: str, act: Callable[..., None], about: str, *flags: click.O
     return click.Command(name, None, callback, parameters, f"{about}\n\n{_WHICH_JOB}")
 
 
+def _tolerate_any_text() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # ranks may print what this locale cannot
+        sys.stdout.reconfigure(errors="replace")
+
+
 def say(text: str) -> None:
     click.echo(f"dlaunch: {display.block(redact.masked(text))}", err=True)
 
@@ -193,7 +273,7 @@ def _check(selector: JobSelector) -> None:
         raise RequestError(f"expected a job's id, not the URL {job_id}; is --store missing before it?")
     for name in ("token_file", "no_auth"):
         typed = click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
-        if typed and (not store or store.lower().startswith(("redis://", "rediss://"))):
+        if typed and (not store or store.lower().startswith(("redis://", "rediss://", "redis+", "rediss+"))):
             raise RequestError(f"--{name.replace('_', '-')} goes with --store tcp://HOST:PORT")
 
 

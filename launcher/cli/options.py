@@ -97,7 +97,8 @@ def store_options() -> list[click.Parameter]:
         option(
             "--store",
             metavar="URL",
-            help="Where nodes meet: tcp://HOST:PORT, served by the node that is HOST; or redis://HOST:PORT.",
+            help="Where nodes meet: tcp://HOST:PORT, served by the node that is HOST; redis://HOST:PORT; "
+            "or redis+sentinel://HOST:PORT,.../NAME.",
         ),
         option("--token-file", metavar="FILE", help="The TCP store's secret; or set DLAUNCH_TOKEN."),
         option("--no-auth", is_flag=True, help="Let anyone who reaches the TCP store use it."),
@@ -157,7 +158,9 @@ def run_options() -> list[click.Parameter]:
             show_default=True,
             help="Import once, then fork the ranks.",
         ),
+        option("--roles", "roles_file", metavar="FILE", help="Run several commands, as this TOML file says."),
         *cluster_options(),
+        option("--sync", is_flag=True, help="Run on --hosts from a snapshot of this folder, sent to each."),
         duration("--join-timeout", "10m", "Wait this long for nodes."),
         duration("--last-call", "5s", "With MIN nodes present, wait this long for more.", DURATION),
         duration("--node-timeout", "15s", "Silence after which a node is lost."),
@@ -180,6 +183,13 @@ def run_options() -> list[click.Parameter]:
             is_flag=True,
             help="Compare each of dlaunch's and torch's collectives between ranks.",
         ),
+        option(
+            "--detach", is_flag=True, help="Print the job's id once it has started, and leave it running."
+        ),
+        option(
+            "--post-mortem", is_flag=True, help="Give the rank that fails the job a prompt where it raised."
+        ),
+        duration("--debug-timeout", "10m", "Wait this long for a user at a debugger's prompt."),
         option("--no-prefix", is_flag=True, help="Do not put the rank in front of its lines."),
         option("--log-dir", metavar="DIR", help="Also keep a file for each rank and attempt."),
         option(

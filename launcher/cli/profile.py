@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 
 import click
@@ -13,6 +12,7 @@ from dlaunch.launcher.cli import job_commands, options
 from dlaunch.launcher.control import display, flame_graph, profile, speedscope
 from dlaunch.launcher.control.lookup import ControlError, JobSelector, NoSuchJob, find
 from dlaunch.launcher.control.page import document
+from dlaunch.launcher.control.selection import Selection
 from dlaunch.launcher.errors import RequestError
 
 _FORMATS = {".svg": flame_graph.render, ".json": speedscope.render}
@@ -28,7 +28,7 @@ def command() -> click.Command:
             "--ranks",
             type=options.Parsed("ranks", _parse_ranks),
             metavar="0,2-3",
-            help="Which.  [default: all]",
+            help="Which; with roles, as in trainer:0,rollout.  [default: all]",
         ),
         options.duration("--seconds", "10", "For how long.", options.Parsed("duration", _parse_seconds)),
         options.option(
@@ -40,16 +40,16 @@ def command() -> click.Command:
     )
 
 
-def _parse_ranks(text: str) -> list[int]:
-    ranks: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
-        if not match or not (run := range(int(match[1]), int(match[2] or match[1]) + 1)):
-            raise ValueError("numbers and rising ranges, such as 0,2-3")
-        ranks.update(run[: profile.MOST_RANKS + 1])
-    if len(ranks) > profile.MOST_RANKS:
+def _parse_ranks(text: str) -> Selection:
+    selection = Selection.parse(text)
+    named = {
+        (role, rank)
+        for role, ranks in selection.parts
+        for rank in (ranks or range(0))[: profile.MOST_RANKS + 1]
+    }
+    if len(named) > profile.MOST_RANKS:
         raise ValueError(f"at most {profile.MOST_RANKS} ranks")
-    return sorted(ranks)
+    return selection
 
 
 def _parse_seconds(text: str) -> float:
@@ -58,7 +58,7 @@ def _parse_seconds(text: str) -> float:
     return seconds
 
 
-def _profile(selector: JobSelector, *, ranks: list[int] | None, seconds: float, output: str | None) -> None:
+def _profile(selector: JobSelector, *, ranks: Selection | None, seconds: float, output: str | None) -> None:
     output = None if output is None else os.path.expanduser(output)
     if not (render := _FORMATS.get(".svg" if output is None else os.path.splitext(output)[1].lower())):
         raise RequestError(
@@ -72,7 +72,7 @@ def _profile(selector: JobSelector, *, ranks: list[int] | None, seconds: float, 
     except KeyboardInterrupt:
         recording.cut_short, was_interrupted = "interrupted", True
     for caveat, about in recording.caveats.items():
-        job_commands.say(f"{formatting.ranks(about)}: {caveat}")
+        job_commands.say(f"{recording.names.describe(*about)}: {caveat}")
     if recording.processes:
         if recording.cut_short:
             job_commands.say(f"{recording.cut_short} after {formatting.duration(recording.seconds)}")

@@ -20,7 +20,7 @@ def leave_command_line(command: click.Command, arguments: Sequence[str], as_pars
     The process keeps its id.
     """
     others, urls = _without_store(command, as_parsed)
-    if not any("@" in url for url in urls):
+    if not any("@" in url or "password=" in url for url in urls):
         return
     ours = sys.argv[1:]
     started_by = sys.orig_argv[1 : len(sys.orig_argv) - len(ours)]

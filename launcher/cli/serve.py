@@ -14,6 +14,7 @@ import click
 
 from dlaunch.launcher.cli.options import Parsed, option
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
+from dlaunch.launcher.rendezvous.wire import FILE_LIMIT_KEY
 from dlaunch.store import formatting, limits, net
 from dlaunch.store.address import DEFAULT_PORT, join_host_port, split_host_port
 from dlaunch.store.errors import DlaunchError, StoreError
@@ -80,7 +81,8 @@ def _serve(listen: tuple[str, int], token_file: str | None, no_auth: bool, memor
         print(f"dlaunch: {error}", file=sys.stderr)
         sys.exit(EXIT_LAUNCHER if isinstance(error, _CannotListen) else EXIT_USAGE)
     net.raise_file_limit()  # each agent holds a few connections, and the usual limit is 1,024
-    with contextlib.closing(serve(token, listener, memory_limit=memory_limit)) as server:
+    facts = {FILE_LIMIT_KEY: b"%d" % net.file_limit()}
+    with contextlib.closing(serve(token, listener, initial=facts, memory_limit=memory_limit)) as server:
         for number in _STOPS:
             signal.signal(number, lambda *_: sys.exit(0))
         print(f"tcp://{join_host_port(host, server.port)}", flush=True)

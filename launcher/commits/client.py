@@ -13,13 +13,13 @@ import signal
 import socket
 import stat
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.launcher import formatting
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.failure import memory
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.store.errors import DlaunchError
 
 _LONG_WAIT = 60.0
@@ -45,6 +45,10 @@ class CommitClient:
                 raise OSError
             self._socket = socket.socket(fileno=os.dup(channel.STATE_FD))
         except OSError:
+            if os.environ.get("PMI_SPAWNED"):
+                raise StateError(
+                    "a spawned process cannot keep a State; only the job's own ranks can"
+                ) from None
             raise StateError(
                 f"dlaunch.State needs descriptor {channel.STATE_FD}, which this process has not inherited "
                 "from its rank; make the State in the rank's own process, or pass the descriptor on"

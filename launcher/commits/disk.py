@@ -14,18 +14,20 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import shutil
 import stat
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.commits.memory import Buffer, Digest, Part
+from dlaunch.launcher.commits.memory import Buffer, Digest, Part, holding_of
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.rendezvous.commit_messages import Commit
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rendezvous.commit_messages import Commit, Holding
 
 FORMAT = 1
 _FOLDER = re.compile(r"step-(\d{8,18})-([\w.-]+)-(\d{1,18})", re.ASCII)
@@ -55,6 +57,11 @@ class SavedCommit:
     commit: Commit  # without a layout if its description cannot be read
     parts: dict[str, Digest] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)  # that have been read; they never change
+
+    @functools.cached_property
+    def holding(self) -> Holding:
+        """Once it has been scanned."""
+        return holding_of(self.commit, self.parts, on_disk=True)
 
 
 class StateFolder:

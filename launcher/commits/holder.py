@@ -18,6 +18,7 @@ from dlaunch.launcher.commits.transfer import PeerConnection, Transfer
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.events import Notice, Subscriber
 from dlaunch.launcher.failure import memory
+from dlaunch.launcher.rendezvous import pace
 from dlaunch.launcher.rendezvous.commit_messages import Commit, CommitOrder, CommitStatus, Save
 from dlaunch.launcher.tasks import Tasks, in_thread
 from dlaunch.store import Store, StoreError, net
@@ -42,7 +43,7 @@ class CommitHolder:
     ) -> None:
         self.config, self.job_store, self._report = config, job_store, report
         self.publish, self._tasks, self._host = publish, tasks, os.uname().nodename
-        self.patience = 2 * config.rendezvous.node_timeout  # so that the rendezvous names a lost node first
+        self.nnodes = config.rendezvous.min_nodes  # of the latest attempt
         self.memory = CommitMemory()
         self.folder = StateFolder(config.rendezvous.state_dir) if config.rendezvous.state_dir else None
         self.status = CommitStatus()
@@ -55,11 +56,16 @@ class CommitHolder:
             self.folder.scan()
             self.listen()
 
+    @property
+    def patience(self) -> float:
+        """Long enough for the rendezvous to name a lost node first."""
+        return 2 * pace.paced(self.config.rendezvous, self.nnodes).node_timeout
+
     def update(self, **changes: Any) -> None:
         """Tell the coordinator of these changes, and of what is held now."""
         holdings = [holding_of(held.commit, held.parts, on_disk=False) for held in self.memory]
         saved = self.folder.saved.values() if self.folder else ()
-        holdings += [holding_of(each.commit, each.parts, on_disk=True) for each in saved]
+        holdings += [each.holding for each in saved]
         before, self.status = self.status, dataclasses.replace(self.status, holdings=holdings, **changes)
         if self.status != before:
             self._report(self.status)

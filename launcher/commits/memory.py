@@ -6,11 +6,15 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import random
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher.child import system
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.commit_messages import Commit, Holding
+
+_MOST_LISTED = 64
 
 
 def own_name(rank: int) -> str:
@@ -26,12 +30,25 @@ def shared_names(parts: int) -> list[str]:
     return [shared_name(index, parts) for index in range(parts)]
 
 
+def nodes_among(commit: Commit, names: Collection[str]) -> list[int]:
+    """The node ranks of which these parts have any rank's own."""
+    nodes, numbers = commit.nodes, (name.removeprefix("rank-") for name in names)
+    ranks = (int(number) for number in numbers if number.isdecimal())
+    return sorted({nodes.locate(rank)[0] for rank in ranks if rank < nodes.world_size})
+
+
 def holding_of(commit: Commit, names: Collection[str], *, on_disk: bool) -> Holding:
     """Only whole nodes count, and whole sets of shared parts."""
-    nodes = [n for n, ranks in enumerate(commit.nodes) if all(own_name(rank) in names for rank in ranks)]
+    ranks = commit.nodes
+    nodes = [n for n in nodes_among(commit, names) if all(own_name(rank) in names for rank in ranks[n])]
     sizes = {nproc for _, nproc in commit.layout}
     shared = next((n for n in sorted(sizes) if all(name in names for name in shared_names(n))), 0)
-    return Holding(commit, nodes, shared, on_disk)
+    if not on_disk or len(nodes) <= _MOST_LISTED:
+        return Holding(commit, nodes, shared, on_disk)
+    if len(nodes) == len(ranks):
+        return Holding(commit, [], shared, on_disk, has_all=True)
+    # A status must not grow with the job. Between them, the nodes that share this folder still name all.
+    return Holding(commit, sorted(random.SystemRandom().sample(nodes, _MOST_LISTED)), shared, on_disk)
 
 
 class Buffer:

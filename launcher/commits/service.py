@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dlaunch.launcher.child import channel
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.events import Notice, Subscriber
 from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import Tasks, in_thread
@@ -37,6 +39,11 @@ class StableCommits:
     serial: int = 0
     step: int = 0
     at: float = 0.0  # by time.monotonic()
+
+
+def _refuse(sock: socket.socket, reason: str, _: ChildMessage) -> None:
+    with contextlib.suppress(OSError):  # it has died, which the supervisor hears of
+        channel.send(sock, {"event": "refused", "reason": reason})
 
 
 class CommitService:
@@ -68,15 +75,18 @@ class CommitService:
             self._holder.obey(self._order)
         return self._holder
 
-    async def begin_attempt(self, assignment: Assignment) -> Failure | None:
-        """No process of the one before is left. A failure says why this one cannot run."""
+    async def begin_attempt(self, assignment: Assignment | None) -> Failure | None:
+        """No process of the one before is left. A failure says why this one cannot run.
+
+        Without an assignment, no rank here may keep a State.
+        """
         if self._session:
             self._session.close()
         for rank_channel in self._channels.values():
             rank_channel.close()
         self._assignment, self._session, self._channels = assignment, None, {}
         try:
-            if (holder := self._holder) and (folder := holder.folder) and not folder.is_locked:
+            if assignment and (holder := self._holder) and (folder := holder.folder) and not folder.is_locked:
                 await in_thread(lambda: folder.lock(assignment.run))
                 await holder.rescan()
                 if folder.has_news_for(assignment.run, assignment.first_serial):
@@ -88,11 +98,22 @@ class CommitService:
             self._publish(Notice(f"warning: cannot keep other jobs out of --state-dir: {error.strerror}"))
         return None
 
-    def attach(self, rank: int) -> int:
-        """Returns the rank's end."""
+    def attach(self, rank: int, refusal: str = "") -> int:
+        """Returns the rank's end. `refusal` says why it can keep no State."""
         ours, theirs = socket.socketpair()
-        self._channels[rank] = ChildChannel(ours, functools.partial(self._on_message, rank))
+        if earlier := self._channels.get(rank):
+            earlier.close()
+        hear = (
+            functools.partial(_refuse, ours, refusal)
+            if refusal
+            else functools.partial(self._on_message, rank)
+        )
+        self._channels[rank] = ChildChannel(ours, hear)
         return theirs.detach()
+
+    @property
+    def is_used(self) -> bool:
+        return self._session is not None
 
     def _on_message(self, rank: int, message: ChildMessage) -> None:
         from dlaunch.launcher.commits.session import CommitSession
@@ -129,7 +150,7 @@ class CommitService:
         self._attempt_tasks.cancel()
         if not (self._holder and (folder := self._holder.folder)):
             return None
-        if self._channels and self._holder.status.attempt < 0 and outcome.cause is None:
+        if self._assignment and self._channels and self._holder.status.attempt < 0 and outcome.cause is None:
             self._publish(Notice("warning: --state-dir has had no effect: the script made no dlaunch.State"))
         order = self._order
         heard = order.save is not None and order.save.with_copies and order.attempt == outcome.attempts - 1

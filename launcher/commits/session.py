@@ -17,15 +17,24 @@ from dlaunch.launcher import codec
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.child_channel import ChildChannel, ChildMessage
 from dlaunch.launcher.commits.holder import CommitHolder, DamagedPart
-from dlaunch.launcher.commits.memory import Buffer, Digest, Part, own_name, shared_name, shared_names
+from dlaunch.launcher.commits.memory import (
+    Buffer,
+    Digest,
+    Part,
+    nodes_among,
+    own_name,
+    shared_name,
+    shared_names,
+)
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.rendezvous.commit_messages import (
-    SOURCES_KEY,
+    NODES_PER_PAGE,
     Commit,
+    RanksByNode,
     Resume,
     Secured,
     Sources,
-    ranks_by_node,
+    sources_key,
 )
 from dlaunch.launcher.rendezvous.commit_tracker import different_steps
 from dlaunch.launcher.rendezvous.messages import Assignment
@@ -41,7 +50,7 @@ class CommitSession:
     ) -> None:
         self._holder, self._assignment, self._channels, self._tasks = holder, assignment, channels, tasks
         self._store, self._closed = holder.job_store().prefixed(assignment.key_prefix), threading.Event()
-        self._ranks = range(assignment.first_rank, assignment.first_rank + holder.config.nproc)
+        self._ranks = range(assignment.first_rank, assignment.first_rank + assignment.nproc)
         self._origin = assignment.key_prefix.replace("/", "-")
         self._serial = assignment.first_serial
         self._interval = assignment.resume.commit.interval if assignment.resume else 1
@@ -51,13 +60,16 @@ class CommitSession:
         self._buffers: dict[str, Buffer] = {}  # that ranks may be writing to
         self._written: dict[int, ChildMessage] = {}
         self._reads: dict[str, asyncio.Future[ChildMessage | Part]] = {}
+        self._sources: dict[str, Sources] = {}  # the pages that have been read
+        self._reading_sources = asyncio.Lock()
         self._buddy: str | None = "" if assignment.nnodes > 1 else None  # its address, once that is known
         self._summed, self._copied = asyncio.Event(), asyncio.Event()
         self._summed.set()
         self._copied.set()
         kept = (assignment.resume.commit, assignment.resume.fallback) if assignment.resume else ()
         holder.memory.drop(lambda commit: commit not in kept)
-        self._nodes = ranks_by_node(assignment.layout)
+        self._nodes = RanksByNode(assignment.layout)
+        holder.nnodes = assignment.nnodes
         copied_here = self._nodes[assignment.node_rank - 1]
         self._in_use = {*map(own_name, copied_here), *(n for rank in self._ranks for n in self._names(rank))}
         holder.memory.keep_free(self._in_use)
@@ -131,7 +143,7 @@ class CommitSession:
         self._opened.add(rank)
         point = resume and {
             "step": resume.commit.step,
-            "world_size": resume.commit.nodes[-1].stop,
+            "world_size": resume.commit.nodes.world_size,
             "shared_parts": resume.shared_parts,
         }
         self._send(rank, "opened", resume=point, interval=1)
@@ -151,9 +163,18 @@ class CommitSession:
 
     async def _get(self, key: str) -> bytes:
         try:
-            return await in_thread(lambda: self._store.get(key, timeout=self._holder.patience))
+            return await in_thread(
+                lambda: persist(lambda: self._store.get(key, timeout=self._holder.patience), self._closed)
+            )
         except StoreError as error:
             raise OSError(str(error)) from None
+
+    async def _holders(self, node_rank: int) -> tuple[list[str], list[str]]:
+        """Of that old node's own parts, and of the shared ones."""
+        async with self._reading_sources:
+            if (key := sources_key(node_rank)) not in self._sources:
+                self._sources[key] = codec.loads(Sources, await self._get(key))
+        return self._sources[key].own[node_rank % NODES_PER_PAGE], self._sources[key].shared
 
     async def _read(self, rank: int, part: str) -> None:
         if part not in self._reads:  # all of a node's ranks ask for the replicated values
@@ -170,10 +191,9 @@ class CommitSession:
         commit, index = resume.commit, int(number)
         name = own_name(index) if kind == "rank" else shared_name(index, resume.shared_parts)
         try:
-            sources = codec.loads(Sources, await self._get(SOURCES_KEY))
-            node = next((n for n, ranks in enumerate(commit.nodes) if index in ranks), 0)
-            listed = sources.own[node] if kind == "rank" else sources.shared
-            listed = [source for source in listed if source != self._address]
+            [node] = nodes_among(commit, [name]) or [self._assignment.node_rank % len(commit.nodes)]
+            own, shared = await self._holders(node)
+            listed = [source for source in (own if kind == "rank" else shared) if source != self._address]
             at = self._assignment.node_rank % (len(listed) or 1)  # so that nodes do not all ask the same one
             self._reads[part].set_result(
                 await self._holder.obtain(commit, name, [*listed[at:], *listed[:at]])
@@ -198,24 +218,33 @@ class CommitSession:
         ours = [name for name in held.parts if scarce.get(name) == self._address]
         fetched = {
             own_name(rank)
-            for old in resume.commit.nodes
-            if own_name(old[0]) in ours
-            and any(new != self._ranks and old[0] in new and old[-1] in new for new in self._nodes)
+            for old in map(resume.commit.nodes.__getitem__, nodes_among(resume.commit, ours))
+            if own_name(old[0]) in ours and self._runs_elsewhere(old)
             for rank in old
         }
         if names := [name for name in ours if name not in fetched]:
             with memory.reading(held):
                 await self._copy(resume.commit, {name: held.parts[name] for name in names})
 
+    def _runs_elsewhere(self, ranks: range) -> bool:
+        """All on one other node."""
+        if ranks[-1] >= self._nodes.world_size:
+            return False
+        new = self._nodes[self._nodes.locate(ranks[0])[0]]
+        return new != self._ranks and ranks[-1] in new
+
     async def _find_scarce(self, resume: Resume) -> dict[str, str]:
-        """The parts that only one node had as the attempt began, with its address."""
+        """Those parts here that only one node had as the attempt began, with its address."""
+        commit, held_by = resume.commit, dict[str, list[str]]()
+        held = self._holder.memory.get(commit.name)
         try:
-            sources = codec.loads(Sources, await self._get(SOURCES_KEY))
+            for node in nodes_among(commit, held.parts if held else ()) or [0]:
+                own, shared = await self._holders(node)
+                held_by |= dict.fromkeys(map(own_name, commit.nodes[node]), own)
+                held_by |= dict.fromkeys(shared_names(resume.shared_parts), shared)
         except OSError:  # the rendezvous judges the store
             return {}
-        groups = [shared_names(resume.shared_parts), *(map(own_name, ranks) for ranks in resume.commit.nodes)]
-        held_by = zip(groups, [sources.shared, *sources.own], strict=True)
-        return {name: holders[0] for names, holders in held_by if len(set(holders)) == 1 for name in names}
+        return {name: holders[0] for name, holders in held_by.items() if len(set(holders)) == 1}
 
     # Committing
 

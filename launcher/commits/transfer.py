@@ -11,11 +11,12 @@ import hmac
 import os
 import socket
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeVar
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.commits.memory import Digest, Part
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.commit_messages import Commit
 from dlaunch.store.address import split_host_port
 from dlaunch.store.tcp.protocol import proof

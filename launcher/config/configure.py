@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -9,7 +10,14 @@ from dataclasses import fields, replace
 from dlaunch.collectives import flags
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.config import devices, former_launcher, preload, program, rank_env
-from dlaunch.launcher.config.job import MAX_NODES, MAX_RANKS_PER_NODE, SHARED_JOB_ID, JobConfig, StoreChoice
+from dlaunch.launcher.config.job import (
+    MAX_NODES,
+    MAX_RANKS_PER_NODE,
+    SHARED_JOB_ID,
+    JobConfig,
+    StoreChoice,
+    WorldProgram,
+)
 from dlaunch.launcher.config.request import LaunchRequest, NodeSettings
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
@@ -19,12 +27,25 @@ from dlaunch.store.token import find_token, new_token
 
 def configure(request: LaunchRequest) -> JobConfig:
     env = parse_env(request.env)
-    command = program.resolve(
-        request.command,
-        module=request.module,
-        no_python=request.no_python,
-        python=request.python,
-        python_path=env.get("PYTHONPATH", ""),
+    if request.roles:
+        from dlaunch.launcher.config.roles.configure import configure_roles
+
+        config = configure_roles(request, env, configure)
+        working = [role.program for role in config.roles if role.spec and not role.spec.service]
+        _require_python(request.stall_timeout, "--stall-timeout", working)
+        _require_python(request.post_mortem, "--post-mortem", [role.program for role in config.roles])
+        return config
+    programs = _programs(request, env)
+    command = (
+        programs[0].program
+        if programs
+        else program.resolve(
+            request.command,
+            module=request.module,
+            no_python=request.no_python,
+            python=request.python,
+            python_path=env.get("PYTHONPATH", ""),
+        )
     )
     if request.devices:
         env |= devices.mask_for(request.devices, request.device_kind, {**os.environ, **env})
@@ -41,11 +62,10 @@ def configure(request: LaunchRequest) -> JobConfig:
         raise RequestError(
             "several nodes need a place to meet: add --store tcp://HOST:PORT, where HOST is one of them"
         )
-    if request.stall_timeout and not command.is_python:
-        raise RequestError(
-            f"--stall-timeout cannot see into the program {command.target}; "
-            "give dlaunch the Python script itself"
-        )
+    if not request.roles_file:  # else this is one role of several
+        commands = [each.program for each in programs] or [command]
+        _require_python(request.stall_timeout, "--stall-timeout", commands)
+        _require_python(request.post_mortem, "--post-mortem", commands)
     forks_once = nproc == 1 and not rendezvous.max_restarts and not rendezvous.elastic
     config = JobConfig(
         program=command,
@@ -55,8 +75,11 @@ def configure(request: LaunchRequest) -> JobConfig:
         device_library=placement.library,
         device_notice=placement.notice,
         rendezvous=rendezvous,
-        store=_with_serving(choose_store(request), request),
-        preload=preload.choose(request.preload, command, forks_once=forks_once, env={**os.environ, **env}),
+        store=_with_serving(_with_debug_key(choose_store(request)), request),
+        preload=preload.choose(
+            "none" if programs else request.preload, command, forks_once=forks_once, env={**os.environ, **env}
+        ),
+        programs=_with_preload(programs, request.preload, rendezvous, {**os.environ, **env}),
         env=env,
         local_rank_flag=former_launcher.local_rank_flag(request, command),
         hints=tuple(former_launcher.hints(request, command, {**os.environ, **env})),
@@ -65,9 +88,53 @@ def configure(request: LaunchRequest) -> JobConfig:
     )
     return replace(
         config,
+        rank_aliases=former_launcher.with_mpirun(
+            request.rank_aliases, [each.program for each in programs] or [command], {**os.environ, **env}
+        ),
         output=replace(request.output, prefix="") if request.no_prefix else request.output,
         log_dir=writable_folder(request.log_dir, "--log-dir") if request.log_dir else None,
     )
+
+
+def _require_python(value: object, option: str, commands: Sequence[program.Program]) -> None:
+    if value and not any(each.is_python for each in commands):
+        raise RequestError(
+            f"{option} cannot see into the program {commands[0].target}; "
+            "give dlaunch the Python script itself"
+        )
+
+
+def _programs(request: LaunchRequest, env: Mapping[str, str]) -> tuple[WorldProgram, ...]:
+    """Of a line that joins several. --python is for those that are scripts or modules."""
+    programs = []
+    for each in request.programs:
+        own = parse_env(each.env)
+        resolve = functools.partial(
+            program.resolve,
+            each.command,
+            module=each.module,
+            no_python=each.no_python,
+            python_path={**env, **own}.get("PYTHONPATH", ""),
+            cwd=each.folder and program.checked_folder(each.folder),
+        )
+        found = resolve(python=request.python if each.module else None)
+        if request.python and found.is_python and found.target == each.command[0]:
+            found = resolve(python=request.python)
+        programs.append(WorldProgram(each.count, found, own))
+    return tuple(programs)
+
+
+def _with_preload(
+    programs: Sequence[WorldProgram], setting: str, rendezvous: RendezvousConfig, env: Mapping[str, str]
+) -> tuple[WorldProgram, ...]:
+    """Modules that the user names are for the scripts among them."""
+    chosen, has_script = [], any(each.program.is_python for each in programs)
+    for each in programs:
+        own = "none" if has_script and not each.program.is_python else setting
+        forks_once = each.count == 1 and not rendezvous.max_restarts
+        choice = preload.choose(own, each.program, forks_once=forks_once, env={**env, **each.env})
+        chosen.append(replace(each, preload=choice))
+    return tuple(chosen)
 
 
 def _place(request: LaunchRequest, env: Mapping[str, str]) -> devices.Placement:
@@ -137,6 +204,11 @@ def choose_store(request: LaunchRequest) -> StoreChoice:
     if not url and not token_file and not os.environ.get("DLAUNCH_TOKEN"):
         return StoreChoice(None, new_token())
     return StoreChoice(url, find_token(token_file, create=True) or "")
+
+
+def _with_debug_key(store: StoreChoice) -> StoreChoice:
+    """A prompt runs any code, so none is given to whoever merely reaches the store."""
+    return store if store.prompt_key else replace(store, debug_key=new_token())
 
 
 def _with_serving(store: StoreChoice, request: LaunchRequest) -> StoreChoice:

@@ -10,7 +10,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from dlaunch.launcher.config import mpi_library
 from dlaunch.launcher.config.program import Program
+from dlaunch.launcher.config.rank_aliases import OPEN_MPI
 from dlaunch.launcher.config.request import LaunchRequest
 
 _SPELLINGS = ("--local-rank", "--local_rank")  # torch's, and DeepSpeed's and that of torch 1
@@ -27,6 +29,10 @@ _IMPORT = re.compile(
     rb"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import[ \t(]+|import[ \t]+)([\w., \t]*)", re.MULTILINE
 )
 _MOST_BYTES = 1 << 20
+_WORDS_READ = 6
+_NAMES_PMI = re.compile(rb"""PMI_(FD|["'])""")
+_NAMES_RANK = re.compile(rb"""["']RANK["']""")
+_SETS_RANK = re.compile(rb"""["']RANK["']\]\s*=[^=]""")
 
 
 def local_rank_flag(request: LaunchRequest, program: Program) -> str:
@@ -44,6 +50,41 @@ def with_local_rank(program: Program, flag: str, local_rank: int) -> Program:
     runs_bundle = not program.is_python and os.path.basename(program.target).startswith("python")
     arguments.insert(int(runs_bundle), f"{flag}={local_rank}")
     return replace(program, arguments=arguments)
+
+
+def with_mpirun(aliases: tuple[str, ...], programs: list[Program], env: Mapping[str, str]) -> tuple[str, ...]:
+    """Adds Open MPI's names for a rank's place, if the ranks may have nothing else to go by."""
+    if OPEN_MPI in aliases:
+        return aliases
+    # There is no seeing into a program, or into what a shell script runs.
+    for program in programs:
+        if not program.is_python or mpi_library.is_open_mpi(program, env) or _is_for_mpirun(_texts(program)):
+            return (*aliases, OPEN_MPI)
+    return aliases
+
+
+def may_unset_pmi(program: Program, env: Mapping[str, str]) -> bool:
+    """Is it for MPICH, and may run a child alone by taking PMI_FD away? PMIX_RANK would make that fail."""
+    if program.is_python:
+        return mpi_library.is_mpich(program, env) and bool(_NAMES_PMI.search(_command_text(program)))
+    text = _command_text(program)
+    return b"libmpi.so.40" not in text and (b"libmpi.so.12" in text or bool(_NAMES_PMI.search(text)))
+
+
+def may_run_mpirun(program: Program) -> bool:
+    return any(map(_command_text(program).__contains__, (b"mpirun", b"mpiexec")))
+
+
+def _command_text(program: Program) -> bytes:
+    """Its first words, and what can be read of the files that they run."""
+    words = program.words[:_WORDS_READ]
+    return b"\0".join([*map(os.fsencode, words), *(_texts(program) if program.is_python else _read(words))])
+
+
+def _is_for_mpirun(texts: list[bytes]) -> bool:
+    """One that knows torchrun's variables too is left to go by those."""
+    text = b"".join(texts)
+    return b"OMPI_COMM_WORLD_" in text and bool(_SETS_RANK.search(text) or not _NAMES_RANK.search(text))
 
 
 def deepspeed_env_files() -> list[str]:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import codecs
 import ipaddress
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dlaunch.collectives import slurm
 from dlaunch.launcher.config.job import MAX_NODES
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.config.user_file import read_user_file
 from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.frozen import dataclass
 
 LOCALHOST = "localhost"
 _FILE_BYTES = 16 << 20
@@ -58,13 +59,7 @@ def parse_hosts(text: str, source: str = "--hosts") -> list[Host]:
 
 
 def read_hostfile(path: str) -> list[Host]:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_FILE_BYTES + 1)
-    except OSError as error:
-        raise RequestError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    if len(data) > _FILE_BYTES:
-        raise RequestError(f"{path} is too large for a hostfile")
+    data = read_user_file(path, "hostfile", _FILE_BYTES)
     hosts: list[Host] = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), 1):
         try:

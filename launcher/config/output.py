@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from dlaunch.launcher.frozen import dataclass
 
 # A choice of streams for each local rank, or under "" for the rest: 1 is stdout, 2 is stderr and 3 is both.
 Streams = dict[str, int]

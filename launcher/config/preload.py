@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 
 from dlaunch.launcher.child import system
+from dlaunch.launcher.config import mpi_library
 from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import RequestError
 
@@ -55,6 +56,8 @@ _PASSED_OVER: dict[str, list[str]] = {
 # Allocators and run-time libraries, which LD_PRELOAD commonly holds. They do not ask for a rank.
 _SAFE_LIBRARIES = r"lib(tcmalloc|jemalloc|mimalloc|tbbmalloc|[gi]?omp5?\b|stdc\+\+|gcc_s|mkl_|nccl\.|mpi\.)"
 
+_UCX_FILES = ("UCX_LOG", "UCX_STATS", "UCX_PROFILE", "UCX_MEMTRACK")
+
 # Ranks' imports from these are learned, with whatever they import in turn.
 _LEARNABLE = sorted({*_SAFE, "sympy", "mpmath"} - {"dlaunch"})
 # When these load their native code makes no difference to the learnable ones.
@@ -71,6 +74,8 @@ class Preload:
     learns: bool = False  # what the ranks import beyond `modules`
     # The fork server checks these, since only the ranks' interpreter can tell what a name resolves to.
     assumed: dict[str, int] = field(default_factory=dict)  # each package, with how many modules precede it
+    starts_mpi: bool = False  # before any statement could choose another
+    libraries: list[str] = field(default_factory=list)  # to load, but not to call
     scanned: str = ""  # the first file that was taken for a part of the `-m` module
 
     @property
@@ -117,9 +122,12 @@ def choose(
             preload.reason = reason
             break
     preload.assumed = {name: count for name, count in preload.assumed.items() if count < len(preload.modules)}
-    if "dlaunch" in preload.modules and any(map(_mentions_state, program.sources())):
+    if "dlaunch" in preload.modules and any(map(mentions_state, program.sources())):
         adapters = [_STATE_ADAPTERS[package] for package in preload.packages if package in _STATE_ADAPTERS]
         preload.add("dlaunch.state", *adapters)
+    # Loading it takes a rank as long as starting it. UCX opens the files of these settings as it loads.
+    if preload.starts_mpi and not any(name.startswith(_UCX_FILES) for name in env):
+        preload.libraries += filter(None, [mpi_library.bundled_mpich(program, env)])
     if preload.passed_over:
         preload.reason += f"; left to the ranks: {', '.join(preload.passed_over)}"
     return preload
@@ -186,10 +194,11 @@ def _take_leading_imports(path: str, folder: str, preload: Preload) -> str:
             elif package in _PASSED_OVER:
                 preload.add(*_PASSED_OVER[package])
                 preload.passed_over[package] = None
+                preload.starts_mpi |= "mpi4py.MPI" in parts
     return ""
 
 
-def _mentions_state(path: str) -> bool:
+def mentions_state(path: str) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return b"State(" in file.read()
     return False

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from dlaunch.collectives.slurm import parse_counts
-from dlaunch.launcher.rendezvous.messages import Assignment
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.rendezvous.messages import Assignment
 
 SRUN, OPEN_MPI, DEEPSPEED = "srun", "open-mpi", "deepspeed"
 NAMES = (

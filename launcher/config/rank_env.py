@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import field
 from importlib.util import find_spec
 
+from dlaunch.collectives import network
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX, JobEnvironment
+from dlaunch.collectives.mpi_owner import is_pmix_identity
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.child import jax_cluster
 from dlaunch.launcher.child.channel import PMI_FD
-from dlaunch.launcher.config import rank_aliases
+from dlaunch.launcher.config import rank_aliases, role
 from dlaunch.launcher.config.job import JobConfig
-from dlaunch.launcher.failure.classify import OPEN_MPI_REFUSAL
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.store.address import join_host_port
+from dlaunch.store.relay.caller import RelayAccess, world_id
 
 # The kernel's limit on one environment string, less room for the name.
 LONGEST_VALUE = 128 * 1024 - 64
@@ -28,12 +31,12 @@ IDENTITY = (
     *("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"),
     *("PADDLE_MASTER", "PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE"),
     *("PADDLE_RANK_IN_NODE", "PADDLE_NNODES", "FLAGS_selected_gpus", "FLAGS_selected_xpus"),
-    *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
+    *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID", "PMIX_RANK", "PMIX_NAMESPACE"),
     *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
 )
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
 _PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "bkcl": "bkcl"}
-_OTHER_LAUNCHERS = (PREFIX, "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
+_OTHER_LAUNCHERS = (PREFIX, "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
 # In /dev, of accelerators that Accelerate drives and we do not list: AMD, Gaudi and TPU, Ascend, Trainium,
 # Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.
 _OTHER_ACCELERATORS = ("kfd", "accel", "davinci", "neuron", "cambricon", "mtgpu", "tcaicard", "dxg")
@@ -41,7 +44,7 @@ _OTHER_ACCELERATORS = ("kfd", "accel", "davinci", "neuron", "cambricon", "mtgpu"
 
 def is_identity(name: str) -> bool:
     """Does this variable tell a process which rank of which job it is?"""
-    return name in IDENTITY or (name.startswith(_OTHER_LAUNCHERS) and not name.startswith("PMIX_MCA_"))
+    return name in IDENTITY or name.startswith(_OTHER_LAUNCHERS) or is_pmix_identity(name)
 
 
 def is_inside_a_job() -> bool:
@@ -52,12 +55,10 @@ def is_inside_a_job() -> bool:
 def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """What all ranks of all attempts share. It is in place before anything is preloaded."""
     env = {name: value for name, value in inherited.items() if not is_identity(name)}
-    if config.nproc > 1 or config.rendezvous.max_nodes > 1:
-        env["OMPI_MCA_pml"] = OPEN_MPI_REFUSAL
-        if _only_the_cpu_is_meant(config, inherited):
-            env.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate makes each rank a world of one
-    elif env.get("OMPI_MCA_pml") == OPEN_MPI_REFUSAL:
-        del env["OMPI_MCA_pml"]
+    if config.roles:  # the rest depends on the role
+        return {**env, **config.env, NODE_MARK: node_id}
+    if (config.nproc > 1 or config.rendezvous.max_nodes > 1) and _only_the_cpu_is_meant(config, inherited):
+        env.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate makes each rank a world of one
     env.update(config.env)
     # OpenBLAS, MKL, torch and Paddle all fall back on this one, so a more specific setting still wins.
     if not env.get("OMP_NUM_THREADS"):
@@ -71,10 +72,19 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
         providers = os.path.join(os.path.dirname(os.path.dirname(config.program.python)), "lib", "libfabric")
         if os.path.isdir(providers):
             env.setdefault("FI_PROVIDER_PATH", providers)
+    if _ucx_is_idle(config, env):
+        env |= {"UCX_TLS": "^posix", "UCX_MODULES": "^ib,rdmacm"}  # the parts that are slowest to set up
     if config.check_collectives:
         env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
     return env
+
+
+def role_environment(config: JobConfig, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What all ranks of a role have beyond their node's variables."""
+    env = node_environment(config, "", inherited)
+    del env[NODE_MARK]
+    return {name: value for name, value in env.items() if name in config.env or value != inherited.get(name)}
 
 
 def unchecked_calls(config: JobConfig) -> str:
@@ -86,6 +96,13 @@ def unchecked_calls(config: JobConfig) -> str:
         f"--check-collectives checks only dlaunch's own communicators in {config.program.target}, which is "
         f"not a Python script. It cannot check torch's own back ends there, {unchecked}"
     )
+
+
+def _ucx_is_idle(config: JobConfig, env: Mapping[str, str]) -> bool:
+    """The preloaded MPICH starts it, but within a node uses shared memory of its own."""
+    is_preloaded = bool(config.preload.modules and config.preload.libraries)
+    is_plain = config.device == "cpu" and not any(name.startswith("UCX_") for name in env)
+    return is_preloaded and is_plain and config.rendezvous.max_nodes == 1 and not network.has_fabric()
 
 
 def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:
@@ -105,6 +122,9 @@ class AttemptFacts:
     ports: list[int]  # one for each local rank
     endpoints: str  # of all ranks; empty when too long for the environment
     interfaces: dict[str, str]
+    roles: Mapping[str, role.RoleAddresses] = field(default_factory=dict)
+    relay_port: int = 0
+    relay_token: str = ""
 
 
 def rank_environment(
@@ -113,6 +133,9 @@ def rank_environment(
     rank, size = assignment.first_rank + local_rank, assignment.world_size
     endpoint = join_host_port(assignment.address, facts.ports[local_rank])
     torch_port, paddle_port = assignment.master_ports
+    first_in_role, role_size = assignment.in_role or (assignment.first_rank, size)
+    world = world_id(facts.key_prefix)
+    relay = RelayAccess(facts.relay_port, world, local_rank, config.nproc, assignment.first_rank, size)
     job = JobEnvironment(
         rank=rank,
         size=size,
@@ -125,17 +148,21 @@ def rank_environment(
         shm_prefix=facts.shm_prefix,
         device=config.device,
         layout=assignment.layout,
+        relay=str(relay),
+        relay_token=facts.relay_token,
     )
     env = {
         **job.variables(),
         **facts.interfaces,
-        **dict.fromkeys(("ROLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"), rank),
-        **dict.fromkeys(("ROLE_WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"), size),
+        **dict.fromkeys(("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"), rank),
+        **dict.fromkeys(("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"), size),
         **dict.fromkeys(("PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"), local_rank),
         "PADDLE_LOCAL_SIZE": config.nproc,
         **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), assignment.node_rank),
         **dict.fromkeys(("GROUP_WORLD_SIZE", "PADDLE_NNODES"), assignment.nnodes),
         "ROLE_NAME": config.role or "default",
+        "ROLE_RANK": first_in_role + local_rank,
+        "ROLE_WORLD_SIZE": role_size,
         "MASTER_ADDR": config.master_address or assignment.master_address,
         "MASTER_PORT": config.master_port or torch_port,
         "TORCHELASTIC_RUN_ID": config.job_id,
@@ -154,6 +181,9 @@ def rank_environment(
     if facts.endpoints:
         env["PADDLE_TRAINER_ENDPOINTS"] = facts.endpoints
     texts = {name: str(value) for name, value in env.items()}
+    if spec := config.spec:
+        own = spec.endpoints[rank] if spec.endpoints and spec.name == config.role else endpoint
+        texts |= role.variables(spec, own, facts.roles, assignment.run)
     texts |= rank_aliases.variables(config.rank_aliases, assignment, local_rank, config.nproc)
     if size > 1 and not config.program.is_python and find_spec("jax"):
         texts.update(jax_cluster.variables(texts))  # no runner is there to see the import

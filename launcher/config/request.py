@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any, Literal
 
 from dlaunch.launcher.config.output import OutputConfig
+from dlaunch.launcher.config.role import RoleSpec
+from dlaunch.launcher.frozen import dataclass
 
 # When a node serves a tcp:// store. "if-reached": also if the address is none of its own, yet leads to it.
 Serving = Literal["never", "if-own", "if-reached", "always"]
@@ -20,13 +22,18 @@ class NodeSettings:
     stall_warn: float = 300.0
     stall_timeout: float | None = None
     step_timeout: float | None = None
+    post_mortem: bool = False
+    debug_timeout: float = 600.0
     check_collectives: bool = False
     log_dir: str | None = None
     metrics: tuple[str, int] | None = None  # the host and port to serve them on
     verbose: int = 0
+    detach: bool = False
 
     # These have no option.
     record: bool = True  # keep a record for `dlaunch status`
+    command_line: tuple[str, ...] = field(default=(), repr=False)  # as typed, for the record to mask
+    snapshot_folder: str = ""  # under --sync, the name of the job's folder, which no other launch has
     watch_ports: bool = True  # tell when a firewall blocks the ranks
     output: OutputConfig = field(default_factory=OutputConfig)
     master_address: str = ""  # empty: that of node 0
@@ -35,7 +42,21 @@ class NodeSettings:
     error_files: bool = False  # give each rank a TORCHELASTIC_ERROR_FILE
     rank_aliases: tuple[str, ...] = ()  # the launchers whose names for its place a rank gets too
     withheld: tuple[str, ...] = ()  # variables of its place that a rank does not get
+    universe_size: int | None = None  # MPI_UNIVERSE_SIZE
+    unused_hosts: tuple[str, ...] = ()  # that were listed, but have no rank and so no node
     signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
+
+
+@dataclass(frozen=True)
+class ProgramRequest:
+    """One of several programs that share a world."""
+
+    count: int
+    command: tuple[str, ...]
+    module: bool = False
+    no_python: bool = False
+    env: tuple[str, ...] = field(default=(), repr=False)  # NAME=VALUE, above the job's
+    folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,8 +73,10 @@ class LaunchRequest(NodeSettings):
     python: str | None = None
     env: tuple[str, ...] = field(default=(), repr=False)  # NAME=VALUE
     preload: str = "auto"
+    roles_file: str | None = None
     hosts: str | None = None
     hostfile: str | None = None
+    sync: bool = False
     nnodes: tuple[int, int] | None = None  # the fewest and the most
     job_id: str | None = None
     store: str | None = field(default=None, repr=False)
@@ -70,6 +93,7 @@ class LaunchRequest(NodeSettings):
     state_every: float | None = None
 
     # What whoever starts the nodes knows.
+    roles: tuple[RoleSpec, ...] = ()  # in place of `command` and `nproc`
     token: str | None = field(default=None, repr=False)  # None: find it as usual
     expected_hosts: tuple[str, ...] = ()  # by node rank
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
@@ -78,7 +102,9 @@ class LaunchRequest(NodeSettings):
     remote_shell: tuple[str, ...] = ()  # takes a host and a command, in place of ssh
 
     # Settings that have no option.
+    rejoins: bool = True  # log in again to a listed host that was lost
     folder: str = ""  # where the ranks start
+    programs: tuple[ProgramRequest, ...] = ()  # in the order of their ranks, if `command` joins several
     was_once_per_node: bool = (
         False  # the line is of a launcher such as torchrun, which srun starts on each node
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher.control.lookup import ControlError, FoundJob, NoSuchJob
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.record.entry import Secret
 from dlaunch.launcher.rendezvous import queries, wire
 from dlaunch.launcher.rendezvous.queries import Query
@@ -31,7 +32,7 @@ class ExpectedNode:
     """A node that should answer."""
 
     host: str
-    ranks: range = range(0)
+    ranks: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,15 @@ class JobClient:
     def ask(self, node_ids: Sequence[str], query: Query, timeout: float) -> dict[str, NodeView]:
         return queries.ask(self.store, node_ids, query, timeout, self.control_keys)
 
+    def refreshed(self, found: FoundJob) -> JobClient:
+        """With the nodes that the job has now."""
+        return _read_job(found, self.job_id, self.store, self.address)
+
 
 @contextlib.contextmanager
 def connect_to(found: FoundJob) -> Iterator[JobClient]:
     """Raises JobUnreachable if the store cannot be reached, now or during the block."""
-    secret = _store_credentials(found)
+    secret = store_credentials(found)
     try:
         store = _connect(secret, found)
         with contextlib.closing(store):
@@ -60,7 +65,7 @@ def connect_to(found: FoundJob) -> Iterator[JobClient]:
         raise JobUnreachable(str(error)) from None
 
 
-def _store_credentials(found: FoundJob) -> Secret:
+def store_credentials(found: FoundJob) -> Secret:
     if found.named_store:
         return found.named_store
     assert found.run is not None, "a job is found by its store or by its record"
@@ -90,7 +95,10 @@ def _connect(secret: Secret, found: FoundJob) -> Store:
 
 def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
     job_id = found.job_id or _served_job_id(store, address)
-    store = wire.job_store(store, job_id)
+    return _read_job(found, job_id, wire.job_store(store, job_id), address)
+
+
+def _read_job(found: FoundJob, job_id: str, store: Store, address: str) -> JobClient:
     state, leader = wire.read_state(store), wire.read_leader(store)
     if not (state or leader or found.run):
         raise NoSuchJob(f"the store {address} knows no job {job_id}")
@@ -99,8 +107,9 @@ def _make_client(found: FoundJob, store: Store, address: str) -> JobClient:
     if leader and not is_over:
         nodes[leader] = ExpectedNode("")
     if state and not is_over:
+        departed = set(state.departed)
         for slot, ranks in state.ranks():
-            if slot.id not in state.departed:
+            if slot.id not in departed:
                 nodes[slot.id] = ExpectedNode(slot.host, ranks)
     # Spares and nodes that wait have no slot; only the record knows them.
     recorded = [node.entry for node in found.run.nodes if node.seems_alive(found.now)] if found.run else []

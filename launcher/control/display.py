@@ -73,7 +73,7 @@ def silent_nodes(job: Snapshot) -> list[str]:
         return []
     hosts = formatting.some([node.host or "the leading node" for node in job.silent])
     ranks = [rank for node in job.silent for rank in node.ranks]
-    return [f"no answer from {hosts}" + (f" ({formatting.ranks(ranks)})" if ranks else "")]
+    return [f"no answer from {hosts}" + (f" ({job.names.describe(*ranks)})" if ranks else "")]
 
 
 def _status(job: Snapshot, others: Sequence[Snapshot], width: int) -> Iterator[RenderableType]:
@@ -130,7 +130,7 @@ def _fitted(columns: summary.Columns, width: int) -> summary.Columns:
 
 
 def _style(rank: RankView, is_live: bool) -> str:
-    return "red" if rank.status else _STYLES.get(rank.state, "") if is_live else ""
+    return "red" if rank.failed_status else _STYLES.get(rank.state, "") if is_live else ""
 
 
 def _steps(job: Snapshot) -> Iterator[Text]:
@@ -140,7 +140,7 @@ def _steps(job: Snapshot) -> Iterator[Text]:
     slow = job.progress.slow
     yield from (_text(f"slow: {summary.slow_rank(each)}", _SLOW) for each in slow[:_SLOW_SHOWN])
     if rest := slow[_SLOW_SHOWN:]:
-        yield _text(f"slow: also {formatting.ranks(each.rank for each in rest)}", _SLOW)
+        yield _text(f"slow: also {job.names.describe(*(each.rank for each in rest))}", _SLOW)
     if job.progress.is_host_time and job.progress.source:
         yield _text(summary.HOST_TIME, "dim")
 
@@ -158,7 +158,9 @@ def _output(job: Snapshot) -> Iterator[Text]:
         rest = len(job.output) - len(shown)
         yield Text(f"\nlast output{f' (--json has {rest} more)' if rest else ''}:", "bold")
     for rank in shown:
-        yield from (_text(f"  [{rank}] {line.rstrip()}") for line in job.output[rank][-_LINES_SHOWN:])
+        yield from (
+            _text(f"  [{job.names.label(rank)}] {line.rstrip()}") for line in job.output[rank][-_LINES_SHOWN:]
+        )
 
 
 def _table(*names: str) -> Table:

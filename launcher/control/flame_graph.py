@@ -53,7 +53,7 @@ def render(recording: Recording) -> str:
         for stack in sorted(stacks, key=lambda stack: [(frame.file, frame.line) for frame in stack]):
             box = root
             root.time += stacks[stack]
-            path: list[Frame | str] = [f"rank {rank}", process, *stack]
+            path: list[Frame | str] = [recording.names.describe(rank), process, *stack]
             for key in path:
                 box = box.below.setdefault(key, _Box())
                 box.time += stacks[stack]

@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER, RequestError
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.record import archive, retention
 from dlaunch.launcher.record.archive import Run
 from dlaunch.launcher.record.entry import Secret
@@ -69,8 +70,13 @@ class NoSingleJob(DlaunchError):
 
 
 def find(selector: JobSelector) -> FoundJob:
-    job_id, named = selector.job_id, _named_store(selector)
-    runs, now, where = _own_runs(job_id)
+    (job_id, _, node_id), named = selector.job_id.partition("/"), _named_store(selector)
+    runs, now, where = own_runs(job_id)
+    if node_id:  # one run, as `dlaunch list` names it
+        runs = [run for run in runs if any(node.entry.view.id.startswith(node_id) for node in run.nodes)]
+        if not runs:
+            raise NoSuchJob(f"there is no record of job {selector.job_id} {where}; see: dlaunch list")
+        return FoundJob(runs[0].job_id, now, runs[0])
     if named:
         runs = [run for run in runs if _is_at(run, named.url)]
     running = _running(runs, now)
@@ -93,10 +99,20 @@ def find(selector: JobSelector) -> FoundJob:
         )
     if job_id:
         raise NoSuchJob(
-            f"there is no record of job {job_id} {where}. `dlaunch status` lists your jobs; "
+            f"there is no record of job {job_id} {where}. `dlaunch list` lists your jobs; "
             "for one that was started with another home folder, add --store URL"
         )
     raise NoSingleJob(runs[:_RECENT], now, running=False)
+
+
+def find_or_latest(selector: JobSelector) -> FoundJob:
+    """With no id given and no job running, the latest."""
+    try:
+        return find(selector)
+    except NoSingleJob as error:
+        if error.running or not error.runs:
+            raise
+        return FoundJob(error.runs[0].job_id, error.now, error.runs[0])
 
 
 def answers_to(name: str, job_id: str) -> bool:
@@ -104,7 +120,7 @@ def answers_to(name: str, job_id: str) -> bool:
     return name == job_id or (job_id.isdecimal() and name.startswith(f"{job_id}."))
 
 
-def _own_runs(job_id: str) -> tuple[list[Run], float, str]:
+def own_runs(job_id: str) -> tuple[list[Run], float, str]:
     """Newest first; with the records' time, and where we looked."""
     try:
         root = archive.location()
@@ -156,7 +172,8 @@ def _is_at(run: Run, url: str) -> bool:
 
 
 def _has_credentials(selector: JobSelector) -> bool:
-    given = (selector.token_file, selector.no_auth, os.environ.get("DLAUNCH_TOKEN"), "@" in selector.store)
+    has_password = "@" in selector.store or "password=" in selector.store
+    given = (selector.token_file, selector.no_auth, os.environ.get("DLAUNCH_TOKEN"), has_password)
     return any(given)
 
 

@@ -11,8 +11,10 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.control import display, snapshot
 from dlaunch.launcher.control.client import JobClient, JobUnreachable, connect_to
 from dlaunch.launcher.control.lookup import ControlError, FoundJob, NoSuchJob
+from dlaunch.launcher.control.selection import Selection
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.views import Frame, NodeView, Profile
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.queries import Query
 from dlaunch.launcher.sampling.tally import coarsened
@@ -33,6 +35,7 @@ class Recording:
     processes: dict[tuple[int, str], Stacks] = field(default_factory=dict)  # by rank and name
     caveats: dict[str, set[int]] = field(default_factory=dict)  # with the ranks that each is about
     cut_short: str = ""  # what ended it early
+    names: RankNames = field(default_factory=RankNames)
 
     def add(self, profile: Profile) -> None:
         if profile.caveat:
@@ -49,7 +52,7 @@ class Recording:
 
     @property
     def title(self) -> str:
-        ranks = formatting.ranks(rank for rank, _ in self.processes)
+        ranks = self.names.describe(*(rank for rank, _ in self.processes))
         return f"job {self.job_id}, {ranks}, {formatting.duration(self.seconds)}"
 
     def in_order(self) -> list[tuple[int, str, Stacks]]:
@@ -63,7 +66,7 @@ class Recording:
 def record(
     found: FoundJob,
     recording: Recording,
-    ranks: Sequence[int] | None,
+    ranks: Selection | None,
     seconds: float,
     say: Callable[[str], None],
 ) -> None:
@@ -73,7 +76,8 @@ def record(
     with connect_to(found) as client:
         recording.job_id = client.job_id
         wanted = _by_node(client, ranks)
-        names = formatting.ranks(rank for own in wanted.values() for rank in own)
+        recording.names = client.state.names if client.state else RankNames()
+        names = recording.names.describe(*(rank for own in wanted.values() for rank in own))
         say(f"sampling {names} of job {client.job_id} for {formatting.duration(seconds)}")
         try:
             while wanted and (left := seconds - recording.seconds) > 1e-6:
@@ -87,15 +91,11 @@ def record(
             recording.cut_short = "the job ended" if has_gone else f"the store was lost ({error})"
 
 
-def _by_node(client: JobClient, ranks: Sequence[int] | None) -> dict[str, list[int]]:
+def _by_node(client: JobClient, ranks: Selection | None) -> dict[str, list[int]]:
     world = [rank for node in client.nodes.values() for rank in node.ranks]
     if client.state is None or client.state.phase != "run" or not world:
         raise NoSuchJob(f"job {client.job_id} has no ranks running now; see: dlaunch status {client.job_id}")
-    chosen = set(world if ranks is None else ranks)
-    if unknown := chosen - set(world):
-        raise RequestError(
-            f"job {client.job_id} has no {formatting.ranks(unknown)}; it has {formatting.ranks(world)}"
-        )
+    chosen = set(world if ranks is None else ranks.among(world, client.state.names, client.job_id))
     if len(chosen) > MOST_RANKS:
         raise RequestError(
             f"job {client.job_id} has {len(world)} ranks; choose up to {MOST_RANKS} with --ranks"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from dlaunch.launcher.control.client import ExpectedNode, JobClient, JobUnreachable, connect_to
@@ -12,6 +13,8 @@ from dlaunch.launcher.control.lookup import FoundJob
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.record.archive import Run
 from dlaunch.launcher.record.entry import Entry
 from dlaunch.launcher.rendezvous import queries, wire
@@ -23,7 +26,7 @@ State = Literal["running", "ended", "dead", "unknown"]
 _JSON_VERSION = 1
 _RANK_FIELDS = (
     *("rank", "host", "pid", "state", "status", "cpu_percent", "memory"),
-    *("collective", "waited", "collectives", "idle", "gpu_percent", "gpu_memory"),
+    *("collective", "waited", "collectives", "idle", "gpu_percent", "gpu_memory", "program"),
 )
 _PACE_FIELDS = ("step", "step_seconds", "waiting", "loading")
 
@@ -45,6 +48,11 @@ class Snapshot:
     exit_code: int | None = None
     verdict: str = ""
     histories: list[History] = field(default_factory=list)  # from the record, also of nodes that have left
+    assigned_names: RankNames = field(default_factory=RankNames)  # with the roles of silent nodes
+
+    @functools.cached_property
+    def names(self) -> RankNames:
+        return RankNames(tuple(sorted({*self.assigned_names.worlds, *RankNames.of(self.ranks).worlds})))
 
     @property
     def ranks(self) -> list[RankView]:
@@ -157,6 +165,7 @@ def _ask(found: FoundJob, client: JobClient, kind: Literal["status", "stacks"]) 
         output=recorded.output,
         notes=recorded.notes,
         histories=[view.history for view in answers.values() if view.history] + recorded.histories,
+        assigned_names=client.state.names if client.state else RankNames(),
     )
 
 
@@ -194,7 +203,7 @@ def _job_as_json(job: Snapshot) -> dict[str, Any]:
         "verdict": job.verdict,
         "nodes": [dict(zip(("host", "answered", "activity", "ranks"), node, strict=True)) for node in nodes],
         "ranks": list(map(_rank_as_json, job.ranks)),
-        "output": {str(rank): lines for rank, lines in sorted(job.output.items())},
+        "output": {job.names.label(rank): lines for rank, lines in sorted(job.output.items())},
         "notes": [{"age": age, "text": text} for age, text in job.notes],
         **_progress_as_json(job.progress),
     }
@@ -202,7 +211,8 @@ def _job_as_json(job: Snapshot) -> dict[str, Any]:
 
 def _rank_as_json(rank: RankView) -> dict[str, Any]:
     pace = {name: rank.pace and getattr(rank.pace, name) for name in _PACE_FIELDS}
-    return {name: getattr(rank, name) for name in _RANK_FIELDS} | pace
+    place = {"rank": rank.rank - rank.offset, "role": rank.role, "job_rank": rank.rank} if rank.role else {}
+    return {name: getattr(rank, name) for name in _RANK_FIELDS} | pace | place
 
 
 def _progress_as_json(progress: JobProgress) -> dict[str, Any]:
@@ -211,5 +221,5 @@ def _progress_as_json(progress: JobProgress) -> dict[str, Any]:
         **(counted if progress.source else dict.fromkeys(counted)),
         "step_source": progress.source,
         "host_time": progress.is_host_time,
-        "slow": list(map(dataclasses.asdict, progress.slow)),
+        "slow": [each.as_json() for each in progress.slow],
     }

@@ -13,7 +13,7 @@ def render(recording: Recording) -> str:
     profiles = [
         {
             "type": "sampled",
-            "name": f"rank {rank}, {process}",
+            "name": f"{recording.names.describe(rank)}, {process}",
             "unit": "microseconds",
             "startValue": 0,
             "endValue": stacks.total(),

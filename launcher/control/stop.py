@@ -20,6 +20,7 @@ _POLL = 0.1
 _LIVENESS_CHECK = 3.0
 _FIRST_TIMEOUT = 2.0
 _NODES_ASKED = 8
+_NODES_READ_PER_SECOND = 10_000  # the state lists them all
 _EXIT_TIMEOUT = 5.0  # from the job's end until its agents have written their records and gone
 
 
@@ -32,7 +33,7 @@ def stop(found: FoundJob, say: Callable[[str], None]) -> str:
     except JobUnreachable as error:
         stopped, problem = False, str(error) or "it has no store yet"
     if stopped:
-        _wait_for_agents(found)
+        wait_for_agents(found)
         return f"job {client.job_id} has ended"
     job = snapshot.take(found) if found.run is None else _recorded(found)
     if not job.is_over:
@@ -87,10 +88,12 @@ def _deliver(client: JobClient, kind: Literal["stop", "restart"]) -> bool:
     """One node is enough. The others are asked only if the first is silent."""
     able = [node_id for node_id, node in client.nodes.items() if node.ranks or kind == "stop"]
     first, *rest = sorted(able, key=lambda node_id: node_id not in client.control_keys)
-    query = Query(kind, _user_at_host())
+    query = Query(kind, _user_at_host() if kind == "stop" else os.urandom(6).hex())
     answers = client.ask([first], query, _FIRST_TIMEOUT if rest else client.timeout)
     if not answers and rest:
         answers = client.ask(rest[-_NODES_ASKED:], query, client.timeout)
+    while busy := [node_id for node_id, view in answers.items() if view.ask_again]:
+        answers = client.ask(busy, query, client.timeout)
     if answers and all(view.refusal for view in answers.values()):
         raise ControlError(f"job {client.job_id} did not {kind}: {next(iter(answers.values())).refusal}")
     return bool(answers)
@@ -98,11 +101,12 @@ def _deliver(client: JobClient, kind: Literal["stop", "restart"]) -> bool:
 
 def _wait(client: JobClient, is_over: Callable[[JobClient], bool]) -> bool:
     """The grace may be of any length, so wait for as long as some node is there to see it out."""
-    checked = time.monotonic()
+    checked, nodes = time.monotonic(), list(client.nodes)
     while not is_over(client):
-        time.sleep(_POLL)
+        time.sleep(max(_POLL, len(nodes) / _NODES_READ_PER_SECOND))
         if time.monotonic() - checked > _LIVENESS_CHECK:
-            if not queries.ask(client.store, list(client.nodes), Query("progress"), _LIVENESS_CHECK):
+            groups = filter(None, (nodes[:_NODES_ASKED], nodes[_NODES_ASKED:]))
+            if not any(queries.ask(client.store, ids, Query("progress"), _LIVENESS_CHECK) for ids in groups):
                 return is_over(client)
             checked = time.monotonic()
     return True
@@ -117,7 +121,7 @@ def _is_done(client: JobClient) -> bool:
     )
 
 
-def _wait_for_agents(found: FoundJob) -> None:
+def wait_for_agents(found: FoundJob) -> None:
     """So that the next command sees the verdict, and the next launch finds the port free."""
     deadline = time.monotonic() + _EXIT_TIMEOUT
     while (found := found.reread()).run and time.monotonic() < deadline:

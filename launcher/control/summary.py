@@ -9,6 +9,7 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.control.snapshot import Snapshot
 from dlaunch.launcher.failure.outcome import signal_name
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.steps.figures import SlowRank
 
 NUMBERS = ("RANK", "PID", "STEP", "WAIT", "DATA", "CPU", "MEMORY", "GPU", "GPU MEM")
@@ -62,7 +63,7 @@ def _significant(number: float) -> str:
 
 def slow_rank(slow: SlowRank) -> str:
     where = slow.where and f": {slow.where}"
-    return f"rank {slow.rank} on {slow.host}, {slow.excess:.0%} more work{where}"
+    return f"{RankNames.of([slow]).describe(slow.rank)} on {slow.host}, {slow.excess:.0%} more work{where}"
 
 
 def rank_columns(job: Snapshot) -> Columns:
@@ -76,8 +77,11 @@ def rank_columns(job: Snapshot) -> Columns:
     paces = {rank.rank: rank.pace for rank in ranks if rank.pace}
     loads = any(pace.loading >= 0.005 for pace in paces.values())
     columns = {
-        "RANK": {number: str(number) for number in sorted({*silent, *(rank.rank for rank in ranks)})},
+        "RANK": {
+            number: job.names.label(number) for number in sorted({*silent, *(rank.rank for rank in ranks)})
+        },
         "HOST": silent | column(lambda rank: rank.host),
+        "PROGRAM": column(lambda rank: rank.program),
         "PID": column(lambda rank: str(rank.pid or "")),
         state: dict.fromkeys(silent, "no answer") | column(state_of),
         "STEP": {rank: f"{pace.step:,}" for rank, pace in paces.items()},
@@ -93,6 +97,8 @@ def rank_columns(job: Snapshot) -> Columns:
 
 
 def state_of(rank: RankView) -> str:
+    if rank.ended_with_job:
+        return "ended with the job"
     if rank.state == "exited" and rank.status is not None:
         return f"exited {rank.status}" if rank.status >= 0 else f"killed by {signal_name(-rank.status)}"
     return f"in {rank.collective}" if rank.state == "waiting" and rank.collective else rank.state
@@ -100,7 +106,7 @@ def state_of(rank: RankView) -> str:
 
 def ranks_with_output(job: Snapshot) -> list[int]:
     """The few whose last lines are shown."""
-    failed = {rank.rank for rank in job.ranks if (rank.status or 0) > 0}
+    failed = {rank.rank for rank in job.ranks if rank.failed_status > 0}
     return sorted(sorted(job.output, key=lambda rank: (rank not in failed, rank))[:_RANKS_WITH_OUTPUT])
 
 

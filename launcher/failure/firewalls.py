@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.frozen import dataclass
 
 _NO_CONNECTION = re.compile("unreachable|connection refused|no route to host|timed out", re.IGNORECASE)
 

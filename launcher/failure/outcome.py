@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal
 
 from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.steps.figures import JobProgress
 
 Kind = Literal[
@@ -17,6 +19,7 @@ Blame = Literal[
     "cause",
     "victim",  # it looks like the result of another failure
     "peer-gone",  # a victim whose communication library found another rank gone
+    "disconnected",  # it lost a connection of its own, which may have led to another role
     "timed-out",  # a victim that gave up waiting for another rank
     "suspect",  # no failure by itself, but it would explain the victims
     "observed",  # no failure: it tells where a rank was when the others gave up
@@ -40,6 +43,19 @@ class Failure:
     ranks: tuple[int, ...] = ()  # that were cut short; or those that it may have waited for, if known
     view: RankView | None = None  # where it was, if it waited for a peer or was observed
     shown: bool = False  # the rank itself has put its traceback on its node's console
+    role: str = ""  # of the rank's world: see rank_names.py
+    offset: int = 0
+    program: str = ""  # the rank's, where its world has several, or was spawned
+
+    @property
+    def who(self) -> str:
+        """As "rank 3"; empty if it is no rank's."""
+        return "" if self.rank is None else RankNames.of([self]).describe(self.rank)
+
+    def of_rank(self, rank: RankView | Failure) -> Failure:
+        return replace(
+            self, host=rank.host, rank=rank.rank, role=rank.role, offset=rank.offset, program=rank.program
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -48,7 +64,7 @@ class Failure:
     @property
     def key(self) -> tuple[int | None, str]:
         """A node's later record replaces its earlier one with the same key."""
-        return self.rank, "" if self.has_failed else self.blame
+        return self.rank, "" if self.has_failed else f"{self.blame} {self.role}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class Outcome:
     cut_short: str = ""  # ranks that were still at work when the grace ended, as ranges
     cancelled_restarts: int = 0  # that were left, but cannot mend the cause
     progress: JobProgress | None = None  # of a job that has ended, if it counted steps
+    rank_restarts: int = 0  # of single ranks, within attempts
 
     @property
     def exit_code(self) -> int:

@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any
 
-from dlaunch.launcher.failure.outcome import Outcome
+from dlaunch.launcher.failure.outcome import Failure, Outcome
 
 VERSION = 1
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
@@ -17,24 +17,32 @@ _OPENING = re.compile(rb'\s*\{.*"ok"\s*:', re.DOTALL)
 
 def content(job_id: str | None, outcome: Outcome) -> dict[str, Any]:
     cause, progress = outcome.cause, outcome.progress
-    fields = ("kind", "rank", "host", "message", "detail", "hint", "log")
     return {
         "version": VERSION,
         "job_id": job_id,
         "ok": cause is None,
         "exit_code": outcome.exit_code,
         "attempts": outcome.attempts,
-        "cause": cause and {name: getattr(cause, name) for name in fields},
+        "cause": cause and _cause(cause),
         "victims": outcome.victims,
         "cut_short": outcome.cut_short,
         "steps": progress and progress.steps,
         "step_source": progress and progress.source,
         "rate": progress and round(progress.rate, 6),
         "restarts": max(outcome.attempts - 1, 0),
+        "rank_restarts": outcome.rank_restarts,
         "steps_redone": progress and progress.steps_redone,
         "goodput": progress and progress.goodput,
-        "slow": [vars(each) for each in progress.slow] if progress else [],
+        "slow": [each.as_json() for each in progress.slow] if progress else [],
     }
+
+
+def _cause(cause: Failure) -> dict[str, Any]:
+    names = ("kind", "rank", "host", "message", "detail", "hint", "log", "program")
+    fields = {name: getattr(cause, name) for name in names}
+    if cause.role and cause.rank is not None:
+        fields |= {"rank": cause.rank - cause.offset, "role": cause.role}
+    return fields
 
 
 def remove_earlier(path: str) -> None:

@@ -2,18 +2,19 @@
 
 Hosts share no clock, so failures count in the order of their arrival, with two exceptions. Both exist
 because an MPI may crash when a peer vanishes, which looks like a failure of its own and is often reported
-first: a lost node counts from its last heartbeat, and a SIGKILL comes before any crash.
+first: a lost node counts from its last heartbeat, and a SIGKILL comes before any crash. It also comes
+before the failures of other worlds.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import signal
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from dlaunch.launcher import formatting
 from dlaunch.launcher.failure import firewalls, timeouts
 from dlaunch.launcher.failure.outcome import Failure, Outcome
+from dlaunch.launcher.rank_names import RankNames, is_spawned, origin
 
 _CRASHES = (128 + signal.SIGSEGV, 128 + signal.SIGABRT)
 _KILLED = 128 + signal.SIGKILL
@@ -24,7 +25,7 @@ class FailureLog:
 
     def __init__(self, lost: Mapping[str, Failure], now: float) -> None:
         self._found: dict[tuple[str, int | None, str], tuple[float, Failure]] = {}
-        self._cut_short: set[int] = set()
+        self._cut_short: dict[tuple[str, int], Failure] = {}
         self._firewall = ""  # what to say of one, if a node has found it
         self.failed = False  # suspects alone are no failure
         self.timed_out = False  # the ranks must be found where they are now, so no cause is waited for
@@ -33,7 +34,7 @@ class FailureLog:
 
     def add(self, node_id: str, failure: Failure, when: float) -> None:
         if failure.blame == "cut-short":
-            self._cut_short.update(failure.ranks)
+            self._cut_short[node_id, failure.offset] = failure
             return
         if failure.blame == "blocked":
             self._firewall = self._firewall or failure.hint
@@ -50,8 +51,12 @@ class FailureLog:
     def in_order(self) -> list[Failure]:
         failures = [failure for _, failure in sorted(self._found.values(), key=lambda found: found[0])]
         # No peer's failure brings a SIGKILL about.
-        killed = any(each.kind in ("signal", "oom") and each.exit_code == _KILLED for each in failures)
-        return sorted(failures, key=_is_crash) if killed else failures
+        killed = {each.role for each in failures if _was_killed(each)}
+
+        def may_follow(failure: Failure) -> bool:
+            return _is_crash(failure) or (failure.rank is not None and failure.role not in killed)
+
+        return sorted(failures, key=may_follow) if killed else failures
 
     def judge(self, attempts: int, living_ranks: int) -> Outcome:
         """`living_ranks` counts those of the nodes that were not lost."""
@@ -64,24 +69,30 @@ class FailureLog:
             cause = dataclasses.replace(cause, hint=f"{self._firewall}\n{cause.hint}".rstrip())
         failed = {cause.rank, *(each.rank for each in failures if each.has_failed)}
         victims = [rank for rank in failed if rank is not None and rank != cause.rank]
-        stopped = max(0, living_ranks - len(failed - {None}))
-        return self.with_cut_short(Outcome(cause, attempts, _ranges(victims), stopped))
+        spawned = {each.rank for each in failures if is_spawned(each)}  # which `living_ranks` leaves out
+        stopped = max(0, living_ranks - len(failed - spawned - {None}))
+        return self.with_cut_short(
+            Outcome(cause, attempts, RankNames.of(failures).describe(*victims), stopped)
+        )
 
     def with_cut_short(self, outcome: Outcome) -> Outcome:
-        return dataclasses.replace(outcome, cut_short=_ranges(self._cut_short))
+        return dataclasses.replace(outcome, cut_short=own_cut_short(list(self._cut_short.values())))
 
 
 def find_cause(failures: Sequence[Failure]) -> Failure:
-    """The first real failure or timeout, which nothing later can explain. Without one: a rank that closed its
-    groups amid an exception, or that left, while a library still needed it; then the first victim."""
-    peer_gone = any(failure.blame == "peer-gone" for failure in failures)
+    """The first real failure or timeout, which nothing later can explain. Without one: a rank that lost a
+    connection, closed its groups amid an exception, or left, while a library still needed it; then any that
+    lost a connection; then the first victim."""
+    peer_gone = {origin(failure) for failure in failures if failure.blame == "peer-gone"}  # in these worlds
 
     def doubt(failure: Failure) -> int:
+        if failure.blame == "disconnected":
+            return 1 if origin(failure) in peer_gone else 4
         if failure.has_failed:
-            return 0 if failure.blame in ("cause", "timed-out") else 3
-        if failure.blame == "suspect" and peer_gone:
-            return 1 if failure.kind == "exception" else 2
-        return 4
+            return 0 if failure.blame in ("cause", "timed-out") else 5
+        if failure.blame == "suspect" and origin(failure) in peer_gone:
+            return 2 if failure.kind == "exception" else 3
+        return 6
 
     return min(failures, key=doubt)
 
@@ -98,7 +109,8 @@ def own_cause(own: Sequence[Failure], otherwise: Failure) -> Failure:
 
 
 def own_cut_short(own: Sequence[Failure]) -> str:
-    return _ranges([rank for each in own if each.blame == "cut-short" for rank in each.ranks])
+    records = [each for each in own if each.blame == "cut-short"]
+    return RankNames.of(records).describe(*(rank for each in records for rank in each.ranks))
 
 
 def with_restarts_left(outcome: Outcome, left: int) -> Outcome:
@@ -115,8 +127,8 @@ def job_outcome(of_nodes: Sequence[Outcome]) -> Outcome:
     )
 
 
-def _ranges(ranks: Collection[int]) -> str:
-    return formatting.ranks(ranks) if ranks else ""
+def _was_killed(failure: Failure) -> bool:
+    return failure.kind in ("signal", "oom") and failure.exit_code == _KILLED
 
 
 def _is_crash(failure: Failure) -> bool:

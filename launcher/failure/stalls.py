@@ -8,7 +8,8 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import EXIT_TIMEOUT
 from dlaunch.launcher.failure import frames, workers
 from dlaunch.launcher.failure.outcome import Failure, signal_name
-from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.failure.views import RankView, described
+from dlaunch.launcher.rank_names import is_spawned
 
 _GROUPS_SHOWN = 4  # with their stacks
 _GROUPS_NAMED = 16
@@ -21,11 +22,14 @@ def stalled_for(ranks: Sequence[RankView]) -> float:
     """How long some rank has waited in a collective while no rank's has advanced."""
     if not ranks or any(rank.state == "debugger" for rank in ranks):
         return 0.0
-    return min(max(rank.waited for rank in ranks), min(rank.idle for rank in ranks))
+    # Spawned processes may wait for work, as long as a rank is left to give them some.
+    waiters = [rank for rank in ranks if not (is_spawned(rank) or rank.has_left)] or ranks
+    return min(max(rank.waited for rank in waiters), min(rank.idle for rank in ranks))
 
 
 def stepless_for(ranks: Sequence[RankView]) -> float:
     """How long no rank has finished a step, while some rank's next is due."""
+    ranks = [rank for rank in ranks if not is_spawned(rank)]
     return min(rank.since_step for rank in ranks) if any(rank.is_step_due for rank in ranks) else 0.0
 
 
@@ -62,7 +66,7 @@ def explain(ranks: Sequence[RankView], symptom: str = "") -> Failure:
     if waiters:
         verb = "waits" if len(waiters) == 1 else "wait"
         collectives = formatting.some(sorted({rank.collective for rank in waiters}), limit=3)
-        message += f"; {formatting.ranks(rank.rank for rank in waiters)} {verb} in {collectives}"
+        message += f"; {described(waiters)} {verb} in {collectives}"
         if len(places := {_where(rank) for rank in waiters}) == 1 and first.collective:
             message += places.pop()
     ordered = [odd, *sorted(others, key=len, reverse=True)]
@@ -71,7 +75,7 @@ def explain(ranks: Sequence[RankView], symptom: str = "") -> Failure:
         lines += [f"{_names(group)}: {_doing(group[0])}{_where(group[0])}", *_unfinished(group[0])]
     if unshown := sum(map(len, ordered[_GROUPS_NAMED:])):
         lines.append(f"{formatting.count(unshown, 'more rank')} elsewhere")
-    return Failure("stall", message, EXIT_TIMEOUT, first.host, first.rank, detail="\n".join(lines))
+    return Failure("stall", message, EXIT_TIMEOUT, detail="\n".join(lines)).of_rank(first)
 
 
 def _where(rank: RankView) -> str:
@@ -86,7 +90,8 @@ def _unfinished(rank: RankView) -> list[str]:
 
 def _names(group: Sequence[RankView]) -> str:
     hosts = list(dict.fromkeys(formatting.printable(rank.host) for rank in group))
-    return f"{formatting.ranks(rank.rank for rank in group)} on {formatting.some(hosts, limit=3)}"
+    programs = formatting.some(sorted({formatting.printable(rank.program) for rank in group} - {""}), limit=3)
+    return f"{described(group)} on {formatting.some(hosts, limit=3)}" + (programs and f" ({programs})")
 
 
 def _doing(rank: RankView) -> str:

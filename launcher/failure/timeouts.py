@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure import frames, stalls
 from dlaunch.launcher.failure.outcome import Failure
-from dlaunch.launcher.failure.views import RankView
+from dlaunch.launcher.failure.views import RankView, described
 
 FRAMES_SHOWN = 4
 _GROUPS_SHOWN, _SUSPECTS_NAMED = 8, 3
@@ -20,7 +20,7 @@ def explain(timeout: Failure, records: Sequence[Failure]) -> Failure:
     """`timeout` is the first of `records`, which come from all nodes."""
     if (waiter := timeout.view) is None:
         return timeout
-    views = _views(records)
+    views = [view for view in _views(records) if view.offset == waiter.offset]
     involved = [view for view in views if view.rank in timeout.ranks or not timeout.ranks]
     elsewhere = [view for view in involved if view.state == "waiting" and _call(view) != _call(waiter)]
     # A rank that has ended well may have had no part in the call.
@@ -42,25 +42,16 @@ def explain(timeout: Failure, records: Sequence[Failure]) -> Failure:
         blamed = next(record for record in records if record.rank == first[0].rank)
         message = f"the others waited for {_whereabouts(first)}, until {waiter.collective} timed out"
         hint = timeout.hint
-        if rest := [view.rank for view in awaited if view not in first]:
-            message += f"; {formatting.ranks(rest)} had not come either"
+        if rest := [view for view in awaited if view not in first]:
+            message += f"; {described(rest)} had not come either"
     else:
         message = f"the ranks were in different collectives, until {waiter.collective} timed out"
         hint = f"{_ONE_ORDER} {timeout.hint}"
     shown = [*awaited, *(view for view in views if view.state == "waiting")]
     error = timeout.message.partition("\n")[0]
-    detail = [*_places(shown), f"rank {timeout.rank} {'raised ' * (timeout.kind == 'exception')}{error}"]
-    return Failure(
-        "stall",
-        message,
-        timeout.exit_code,
-        blamed.host,
-        blamed.rank,
-        "\n".join(detail),
-        hint,
-        blamed.log,
-        view=waiter,
-    )
+    detail = [*_places(shown), f"{timeout.who} {'raised ' * (timeout.kind == 'exception')}{error}"]
+    failure = Failure("stall", message, timeout.exit_code, detail="\n".join(detail), hint=hint, view=waiter)
+    return dataclasses.replace(failure.of_rank(blamed), log=blamed.log)
 
 
 def _views(records: Sequence[Failure]) -> list[RankView]:
@@ -70,7 +61,8 @@ def _views(records: Sequence[Failure]) -> list[RankView]:
         if record.view:
             views.setdefault(record.view.rank, record.view)
         elif record.blame == "suspect" and record.kind == "exit" and record.rank is not None:
-            views.setdefault(record.rank, RankView(record.rank, record.host or "", None, "exited", 0))
+            gone = RankView(record.rank, record.host or "", None, "exited", 0)
+            views.setdefault(record.rank, dataclasses.replace(gone, role=record.role, offset=record.offset))
     # A rank on the line where another has timed out is in that call, even if it does not show.
     calls = {
         _call(record.view): record.view.collective
@@ -81,7 +73,8 @@ def _views(records: Sequence[Failure]) -> list[RankView]:
     def as_shown(view: RankView) -> RankView:
         line = [place] if (place := frames.place(view.stack)) else []
         if view.state in ("waiting", "running") and (call := calls.get(_call(view))):
-            return RankView(view.rank, view.host, None, "waiting", collective=call, stack=line)
+            waiting = RankView(view.rank, view.host, None, "waiting", collective=call, stack=line)
+            return dataclasses.replace(waiting, role=view.role, offset=view.offset)
         return dataclasses.replace(view, stack=line) if view.state == "waiting" else view
 
     return [as_shown(view) for view in views.values()]
@@ -98,7 +91,7 @@ def _is_busy(view: RankView) -> bool:
 
 def _whereabouts(group: Sequence[RankView]) -> str:
     hosts = formatting.some(list(dict.fromkeys(view.host for view in group)), limit=3)
-    names = f"{formatting.ranks(view.rank for view in group)} on {hosts}"
+    names = f"{described(group)} on {hosts}"
     if group[0].state == "exited":
         return f"{names}, which had exited with status 0"
     place = frames.place(group[0].stack)

@@ -16,7 +16,7 @@ _CUT_SHORT = "cut short by SIGKILL: {}, still at work when the grace ended (--gr
 def headline(cause: Failure) -> str:
     message = cause.message.partition("\n")[0][: 2 * _LINE_WIDTH]
     if cause.rank is not None and cause.kind != "stall":
-        message = f"rank {cause.rank} on {cause.host} {'raised ' * (cause.kind == 'exception')}{message}"
+        message = f"{cause.who} on {cause.host} {'raised ' * (cause.kind == 'exception')}{message}"
     return formatting.printable(message)
 
 
@@ -46,6 +46,7 @@ def describe(outcome: Outcome, opening: str, *, after_output: bool = False) -> s
     return _block(
         f"{opening} failed: {headline(cause)}",
         *(_place(cause) if after_output and cause.shown else _detail(cause)),
+        cause.program and f"its program: {cause.program}",
         *hint,
         "; ".join(aftermath),
         cut_short,
@@ -53,9 +54,15 @@ def describe(outcome: Outcome, opening: str, *, after_output: bool = False) -> s
     )
 
 
+def of_restart(cause: Failure, count: str) -> str:
+    """Of a rank that starts again by itself, after its output."""
+    detail = _place(cause) if cause.shown else _detail(cause)
+    return _block(headline(cause), *detail, *cause.hint.split("\n"), f"restarting only that rank ({count})")
+
+
 def of_traceback(cause: Failure) -> str:
     """For a console that the rank's own output does not reach."""
-    return _block(f"from rank {cause.rank} on {cause.host}:", *_detail(cause))
+    return _block(f"from {cause.who} on {cause.host}:", *_detail(cause))
 
 
 def describe_stall(stall: Failure, timeout: float | None) -> str:

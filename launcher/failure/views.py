@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import field
 from typing import Literal
 
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.steps.figures import History, JobProgress, RankPace
 from dlaunch.launcher.steps.work import NodeWork
 
@@ -57,6 +60,7 @@ class Wait:
     peers: list[int] | None = None  # None for all ranks, or if they are not known
     needs_all: bool = False  # no peer can complete the call before each has made it
     has_threads: bool = False  # of the script's, which may make calls meanwhile
+    is_remote: bool = False  # its communicator reaches beyond the rank's world
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,24 @@ class RankView:
     gpu_percent: float | None = None  # how busy its GPU is
     gpu_memory: int | None = None  # bytes
     workers: list[WorkerStack] = field(default_factory=list)  # with the stack
+    role: str = ""  # of its world: see rank_names.py
+    offset: int = 0
+    program: str = ""  # where its world has several, or was spawned
+    ended_with_job: bool = False  # a service's that was stopped, once the other roles had succeeded
+
+    @property
+    def failed_status(self) -> int:
+        """0 unless it has exited, and its status counts."""
+        return 0 if self.ended_with_job else self.status or 0
 
     @property
     def is_in_script(self) -> bool:
         return self.state not in ("finishing", "exited")
+
+
+def described(ranks: Collection[RankView]) -> str:
+    """As "ranks 0-3"."""
+    return RankNames.of(ranks).describe(*(rank.rank for rank in ranks))
 
 
 @dataclass(frozen=True)
@@ -97,6 +115,8 @@ class NodeView:
     activity: str  # "running", "stopping", or what it waits for
     ranks: list[RankView] = field(default_factory=list)
     refusal: str = ""  # why it did not do as asked
+    ask_again: bool = False  # it is still doing so
+    link: str = ""  # for the `dlaunch debug` that asked: see terminal/store_link.py
     listens: bool = False  # on the port that it was asked about
     progress: JobProgress = field(default_factory=JobProgress)
     history: History | None = None  # only for the record, and on request

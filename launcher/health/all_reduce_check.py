@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec, formatting, launch
 from dlaunch.launcher.child.channel import JOB_SIGNALS
@@ -13,6 +12,7 @@ from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.failure import verdict
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.fault_isolation import Trial
 from dlaunch.launcher.health.host import Setting, all_reduce
 from dlaunch.launcher.health.host.local_job import JobResults, run_job

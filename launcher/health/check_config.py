@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher.config import devices, rank_env
 from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.findings import Check, CheckProgress, Findings
 from dlaunch.launcher.health.host import Setting
 

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Protocol
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health import fault_isolation, node_faults, peers
 from dlaunch.launcher.health.all_reduce_check import GroupMember
 from dlaunch.launcher.health.check_config import HOST_SECONDS

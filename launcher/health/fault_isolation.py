@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.findings import Check
 
 NAME = "all-reduce-across"

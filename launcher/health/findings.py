@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Literal
 
 from dlaunch.launcher.agent import load
+from dlaunch.launcher.frozen import dataclass
 
 Status = Literal["ok", "warn", "fail", "skip"]
 Fault = Literal[

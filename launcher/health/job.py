@@ -121,7 +121,7 @@ class HealthCheck:
     def _run_job(self) -> Outcome:
         request = self._request
         job = replace(request, last_call=request.join_timeout, max_restarts=_RESTARTS, grace=_GRACE)
-        job = replace(job, python=None, output=SILENT, record=False, watch_ports=False)
+        job = replace(job, output=SILENT, record=False, watch_ports=False, rejoins=False)
         try:
             if request.lists_hosts:
                 from dlaunch.launcher.remote import ssh
@@ -138,7 +138,7 @@ class HealthCheck:
         config = codec.dumps(
             replace(self._config, nproc=None if node.nproc_is_slots else node.nproc)
         ).decode()
-        return replace(node, command=(_PROBER, config), nproc=1, device="cpu")
+        return replace(node, command=(_PROBER, config), nproc=1, device="cpu", python=None)
 
     def _hear(self, event: events.Event) -> None:
         match event:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import typing
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from prometheus_client import Metric
 
@@ -16,6 +16,7 @@ from dlaunch.launcher import events, formatting
 from dlaunch.launcher.commits.service import StableCommits
 from dlaunch.launcher.failure.outcome import Kind
 from dlaunch.launcher.failure.views import NodeView, State
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.member_driver import StoreTraffic
 from dlaunch.store.tcp.server import ServerUsage
 
@@ -40,7 +41,7 @@ class NodeMetrics:
         # Every cause is there from the start, since Prometheus sees no increase in a series that appears.
         self._restarts = dict.fromkeys([*typing.get_args(Kind), _PLANNED], 0)
         self._end_is_uncounted = False  # of the attempt that was joined last
-        self._nodes = self._world_size = self._stalls = 0
+        self._nodes = self._world_size = self._stalls = self._rank_restarts = 0
         self._is_running = False
         self._finished: Counter[int] = Counter()  # steps, by attempt
         self._forgotten = self._redone = 0  # the first are of attempts that have left the history
@@ -50,6 +51,8 @@ class NodeMetrics:
             case events.AttemptFailed(outcome):
                 self._restarts[outcome.cause.kind if outcome.cause else _PLANNED] += 1
                 self._end_is_uncounted = self._is_running = False
+            case events.RankRestarted():
+                self._rank_restarts += 1
             case events.Joined():
                 self._restarts[_PLANNED] += self._end_is_uncounted
                 self._end_is_uncounted = True
@@ -83,6 +86,8 @@ class NodeMetrics:
         yield self._metric("nodes", "Nodes in that attempt.", self._nodes)
         yield self._metric("world_size", "Ranks in that attempt.", self._world_size)
         yield self._metric_by("cause", "restarts_total", "Attempts that another followed.", self._restarts)
+        restarted = self._rank_restarts if any(rank.role for rank in view.ranks) else None
+        yield self._metric("rank_restarts_total", "This node's ranks that were restarted alone.", restarted)
         yield self._metric("stalls_total", "Reports of a stall.", self._stalls)
 
     def _steps(self, view: NodeView) -> Iterator[Metric]:
@@ -101,15 +106,21 @@ class NodeMetrics:
         for rank in view.ranks:
             states[rank.state] += 1
         yield self._metric_by("state", "ranks", "This node's ranks.", states)
-        paces = {str(rank.rank): rank.pace for rank in view.ranks if rank.pace and rank.state != "exited"}
-        waiting = {rank: pace.waiting for rank, pace in paces.items()}
-        loading = {rank: pace.loading for rank, pace in paces.items() if pace.waiting is not None}
-        yield self._metric_by("rank", "rank_waiting_ratio", "Time spent waiting for other ranks.", waiting)
-        yield self._metric_by("rank", "rank_loading_ratio", "Time spent waiting for data.", loading)
+        paces = {rank.rank: rank.pace for rank in view.ranks if rank.pace and rank.state != "exited"}
+        labels = {
+            rank.rank: {"rank": str(rank.rank - rank.offset), **({"role": rank.role} if rank.role else {})}
+            for rank in view.ranks
+        }
+        waiting = self._metric("rank_waiting_ratio", "Time spent waiting for other ranks.")
+        loading = self._metric("rank_loading_ratio", "Time spent waiting for data.")
+        for number, pace in paces.items():
+            self._add(waiting, pace.waiting, **labels[number])
+            self._add(loading, None if pace.waiting is None else pace.loading, **labels[number])
+        yield from (waiting, loading)
         excess = self._metric("rank_excess_ratio", "A slow rank's extra work, over a usual rank's.")
         for slow in view.progress.slow:
-            if str(slow.rank) in paces:  # every node knows all, and speaks for its own
-                self._add(excess, slow.excess, rank=str(slow.rank), cause=slow.cause or "unknown")
+            if slow.rank in paces:  # every node knows all, and speaks for its own
+                self._add(excess, slow.excess, **labels[slow.rank], cause=slow.cause or "unknown")
         yield excess
 
     def _commits(self, reading: NodeReading) -> Iterator[Metric]:

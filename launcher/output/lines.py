@@ -7,8 +7,9 @@ from collections import deque
 
 MAX_LINE = 1 << 20
 _TAIL_LINES = 40
-_TAIL_WIDTH = 400
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TAIL_WIDTH, _KEPT_WIDTH = 400, 4000  # without and with escapes
+# Colours and moves; links and titles; character sets and the like.
+ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0B]|[78=>M])")
 
 
 class LineBuffer:
@@ -34,7 +35,7 @@ class LineBuffer:
 
 
 class LineSplitter:
-    """The lines as a terminal would leave them."""
+    """The lines as a terminal would leave them, for their tail."""
 
     def __init__(self) -> None:
         self._rest = b""
@@ -55,7 +56,7 @@ class LineSplitter:
             lines = [_last_frame(line) for line in lines]
         if lines and max(map(len, lines)) > MAX_LINE:
             lines = [line[at : at + MAX_LINE] for line in lines for at in range(0, len(line) or 1, MAX_LINE)]
-        self._tail.extend(line[:_TAIL_WIDTH] for line in lines[-_TAIL_LINES:])
+        self._tail.extend(line[:_KEPT_WIDTH] for line in lines[-_TAIL_LINES:])
         return lines
 
     @property
@@ -70,8 +71,8 @@ class LineSplitter:
         return self.feed(b"\n") if self.unfinished else []
 
     def tail(self) -> list[str]:
-        lines = [*self._tail, self.unfinished[:_TAIL_WIDTH]]
-        return [_ESCAPE.sub("", line.decode(errors="replace")) for line in lines if line.strip()]
+        lines = [ESCAPE.sub(b"", line) for line in (*self._tail, self.unfinished[:_KEPT_WIDTH])]
+        return [line[:_TAIL_WIDTH].decode(errors="replace") for line in lines if line.strip()]
 
 
 def _last_frame(line: bytes) -> bytes:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from dlaunch.launcher.output.lines import ESCAPE
+
 _TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?")
 _HEADER = "Traceback (most recent call last):"
 
@@ -24,7 +26,7 @@ class RepeatedTraceback:
         self._has_begun = False
 
     def __call__(self, line: bytes) -> bool:
-        text = _TORCH_PREFIX.sub(b"", line.rstrip(b"\r\n"))
+        text = _TORCH_PREFIX.sub(b"", ESCAPE.sub(b"", line).rstrip(b"\r\n"))
         if self._due and text == self._due[-1]:
             self._has_begun = True
             self._due.pop()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable
 
 from dlaunch.launcher import events, formatting
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Outcome
 from dlaunch.launcher.output.console import STDERR, Console
+from dlaunch.launcher.rank_names import is_spawned
 from dlaunch.launcher.steps import ledger
 
 # Makes the subscriber that speaks for a launch. What it prints shares the console with the ranks' output.
@@ -42,11 +44,11 @@ class StatusReporter:
                 self._say_once(*notes)
             case events.Notice(text) | events.Slowed(text):
                 self._say_once(text)
-            case events.LoginsPending(text):
+            case events.LoginsPending(text) | events.RankRestarted(text):
                 self._console.say(text)
             case events.AttemptStarted():
                 self._start = event
-                self._console.say(_describe_start(event))
+                self._console.say(describe_start(event))
             case events.AttemptFailed(outcome):
                 self._say_verdict(outcome, verdict.of_attempt(outcome, after_output=True))
             case events.Stalled(text):
@@ -59,13 +61,19 @@ class StatusReporter:
                 self._stop_waiting()
                 self._say_verdict(outcome, verdict.of_job(job_id, outcome, after_output=True))
                 if outcome.progress:
-                    self._console.say(f"job {job_id} ran {ledger.describe(outcome.progress)}")
+                    alone = (
+                        outcome.rank_restarts
+                        and f"; {formatting.count(outcome.rank_restarts, 'restart')} of a rank"
+                    )
+                    self._console.say(f"job {job_id} ran {ledger.describe(outcome.progress)}{alone or ''}")
 
     def _say_verdict(self, outcome: Outcome, text: str) -> None:
         """It is the same on every node, so a traceback that only another node has shown goes before it."""
         if cause := outcome.cause:
             start = self._start
-            if cause.shown and not (start and (start.node_rank is None or cause.rank in start.ranks)):
+            was_spawned_here = is_spawned(cause) and cause.host == os.uname().nodename
+            is_ours = start and (start.node_rank is None or cause.rank in start.ranks or was_spawned_here)
+            if cause.shown and not is_ours:
                 self._console.say(verdict.of_traceback(cause))
             self._console.say(text, alarm=cause.kind != "stopped")
 
@@ -96,11 +104,13 @@ class StatusReporter:
         self._timer = self._loop.call_later(1.0, self._show_wait)
 
 
-def _describe_start(start: events.AttemptStarted) -> str:
+def describe_start(start: events.AttemptStarted) -> str:
     shape = f"{formatting.count(start.world_size, 'rank')} on {formatting.count(start.nnodes, 'node')}"
     if start.nnodes > 1 and start.node_rank is not None:
-        shape += f" (this is node {start.node_rank}, with {formatting.ranks(start.ranks)})"
+        shape += f" (this is node {start.node_rank}, with {start.names.describe(*start.ranks)})"
     threads = f"{start.threads} thread{'' if start.threads == '1' else 's'} each"
     how = f"preloaded {', '.join(start.preloaded)}" if start.preloaded else "fresh processes"
     attempt = f", attempt {start.attempt + 1}" if start.attempt else ""
+    if start.roles:
+        return f"job {start.job_id}{attempt}: {shape}, {threads}: {', '.join(start.roles)}"
     return f"job {start.job_id}{attempt}: {shape}, {start.device}, {threads}, {how}"

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 
 _ERASE = b"\r\x1b[K"
+# A source that has gone up has a display of several rows there, which it will draw again.
+_ENDS_ABOVE, _ERASE_BELOW = re.compile(rb"\x1b\[\d*[AF]\r?\Z"), b"\r\x1b[J"
 _BEFORE_FRAME = re.compile(rb"(?<=\r)(?=[^\r])")
 
 
@@ -25,6 +27,14 @@ class Screen:
         first = self._replace_open_line(source, prefix + lines[0])
         self._owner, self._shown = None, b""
         return (b"\n" + prefix).join([first, *lines[1:]]) + b"\n"
+
+    def rows(self, source: object, data: bytes) -> bytes:
+        """For a terminal. They have their prefixes, and end with a newline or a move of the cursor."""
+        replacement = self._replace_open_line(source, data)
+        self._owner, self._shown = None, b""
+        if _ENDS_ABOVE.search(data, max(0, len(data) - 8)):
+            self._owner = source
+        return replacement
 
     def append(self, source: object, prefix: bytes, data: bytes) -> bytes:
         """All of `data`, which may begin and end within a line."""
@@ -55,5 +65,5 @@ class Screen:
         if self._owner is source and text.startswith(self._shown):
             return text[len(self._shown) :]
         if self.terminal:
-            return _ERASE + text
+            return (_ERASE if self._shown.strip(b"\r") else _ERASE_BELOW) + text
         return (b"\r" if self._owner is source else b"\n") + text

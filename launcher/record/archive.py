@@ -1,4 +1,5 @@
 """The folder of records: `jobs/JOB_ID/NODE_ID.json`, and beside it `NODE_ID.secret` while the node runs.
+A detached job's output is in the folder `NODE_ID.output`.
 
 Each agent writes only its own files, so nodes need no lock and no run overwrites another. Times
 are the files' own: hosts that share a home share no clock, but they do share the file server's.
@@ -11,12 +12,12 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.record.entry import Entry, Secret
 
-RECORD, SECRET = ".json", ".secret"
+RECORD, SECRET, OUTPUT = ".json", ".secret", ".output"
 _MISSED_WRITES = 4
 _LARGEST_FILE = 32 << 20  # a launcher's entry has every rank of the job
 
@@ -55,6 +56,11 @@ class Run:
     @property
     def job_id(self) -> str:
         return self.last.entry.job_id
+
+    @property
+    def name(self) -> str:
+        """Tells it from other runs under its id."""
+        return f"{self.job_id}/{min(self.nodes, key=lambda node: node.began).entry.view.id[:6]}"
 
     @property
     def store(self) -> str:
@@ -98,11 +104,11 @@ def clock(root: str) -> float:
 
 
 def make_folder(root: str, job_id: str) -> str:
-    _make_private(root)
+    make_private(root)
     check_owner(root)
     if os.stat(root).st_mode & 0o077:
         os.chmod(root, 0o700)
-    _make_private(folder := os.path.join(root, job_id))
+    make_private(folder := os.path.join(root, job_id))
     return folder
 
 
@@ -177,9 +183,9 @@ def _entries(folder: str) -> Iterator[EntryFile]:
                 yield EntryFile(entry, path.removesuffix(RECORD), os.stat(path).st_mtime)
 
 
-def _make_private(folder: str) -> None:
+def make_private(folder: str) -> None:
     """`os.makedirs` gives its mode to the last folder only."""
     if not os.path.isdir(folder):
-        _make_private(os.path.dirname(folder))
+        make_private(os.path.dirname(folder))
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder, 0o700)

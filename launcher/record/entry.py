@@ -9,11 +9,13 @@ import dataclasses
 import ipaddress
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.child import system
+from dlaunch.launcher.events import LogFile
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.steps import history
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.errors import StoreError
@@ -70,6 +72,13 @@ class Entry:
     launch_id: str = ""  # the same for all nodes that one command started
     is_launcher: bool = False  # it started the nodes over ssh, and its view holds the ranks of all
     server_id: str = ""  # the same for all nodes that meet at one node's store, by whatever address
+    command: list[str] = field(default_factory=list)  # as typed, with secrets masked
+    folder: str = ""  # where it ran
+    is_detached: bool = False  # it keeps its output beside this file
+    logs: list[LogFile] = field(default_factory=list)  # oldest first
+    world_size: int = 0  # the largest so far
+    nnodes: int = 0
+    roles: list[tuple[int, str]] = field(default_factory=list)  # each one's offset and name
 
     @classmethod
     def decode(cls, data: bytes) -> Entry:
@@ -108,12 +117,15 @@ class Entry:
     def encode(self, limit: int) -> bytes:
         """Over `limit` bytes, the oldest output and notes go first and the verdict last.
 
-        The history gets half of them at most.
+        The history gets half of them at most, and the list of earlier attempts' log files a quarter.
         """
         past = self.view.history
         while past and len(codec.dumps(past)) > limit // 2 and (past.intervals or past.attempts):
             past = history.shrunk(past)
-        whole = dataclasses.replace(self, view=dataclasses.replace(self.view, history=past))
+        logs = self.logs
+        while logs and len(codec.dumps(logs)) > limit // 4 and logs[0].attempt < logs[-1].attempt:
+            logs = [log for log in logs if 2 * log.attempt > logs[0].attempt + logs[-1].attempt]
+        whole = dataclasses.replace(self, view=dataclasses.replace(self.view, history=past), logs=logs)
         entry, share = whole, limit
         while len(data := codec.dumps(entry)) > limit and share > 64:
             share //= 2
@@ -132,12 +144,13 @@ class Secret:
     token: str = field(repr=False)
     version: int = FORMAT
     control_key: str = field(default="", repr=False)
+    debug_key: str = field(default="", repr=False)
 
     @classmethod
     def decode(cls, data: bytes) -> Secret:
         """Raises ValueError unless it can be used."""
         secret = codec.loads(cls, data)
-        os.fsencode(secret.url + secret.token + secret.control_key)
+        os.fsencode(secret.url + secret.token + secret.control_key + secret.debug_key)
         try:
             if secret.url:
                 StoreAddress.parse(secret.url)

@@ -6,19 +6,28 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.config.hostfile import Host
 from dlaunch.launcher.errors import EXIT_LAUNCHER
-from dlaunch.launcher.events import Event, JobEnded, Joined
+from dlaunch.launcher.events import JobEnded, Joined
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.output.console import STDERR, STDOUT, Console
 from dlaunch.launcher.output.lines import LineSplitter
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.remote import login
-from dlaunch.launcher.remote.protocol import Alive, Command, Decoder, NodeMessage, NodeRequest, Ready
+from dlaunch.launcher.remote.protocol import (
+    Alive,
+    Command,
+    Decoder,
+    NodeMessage,
+    NodeNews,
+    NodeRequest,
+    Ready,
+)
+from dlaunch.launcher.terminal.messages import PromptOrder, ToNode
 
 _LOGIN_LINES = 4
 # After its stdin closes a node ends at once, so an ssh that lasts has lost its link.
@@ -36,13 +45,13 @@ class NodeStream(RankStream):
         request: NodeRequest,
         hear: Callable[[NodeMessage], None],
     ) -> None:
-        super().__init__(console, fd, stream, prefix=b"", log="", shown=False, has_stdin=request.stdin >= 0)
+        super().__init__(console, fd, stream, prefix=b"", log="", shown=False, has_stdin=False)
         self._hear, self._decoder = hear, Decoder(request.mark)
         self._login = LineSplitter()
 
     @property
     def login_lines(self) -> list[str]:
-        return self._login.tail()[-_LOGIN_LINES:]
+        return self._login.tail()
 
     def _feed(self, data: bytes) -> None:
         for part in self._decoder.feed(data):
@@ -61,9 +70,7 @@ class NodeStream(RankStream):
 
 
 class RemoteNode:
-    def __init__(
-        self, host: Host, console: Console, hear: Callable[[RemoteNode, Ready | Event], None]
-    ) -> None:
+    def __init__(self, host: Host, console: Console, hear: Callable[[RemoteNode, NodeNews], None]) -> None:
         self.host, self._console, self._on_message = host, console, hear
         self._loop = asyncio.get_running_loop()
         self.id = os.urandom(6).hex()
@@ -71,13 +78,33 @@ class RemoteNode:
         self.ready: Ready | None = None
         self.attempt = -1  # the last in which it ran ranks
         self.outcome: Outcome | None = None  # as the node itself told it
-        self.is_hung_up = False
+        self.node_rank: int | None = None  # that it was told to claim
+        self.is_successor = False
+        self.answered, self.hung_up = asyncio.Event(), asyncio.Event()
         self.streams: list[NodeStream] = []  # stdout, stderr
         self._process: asyncio.subprocess.Process | None = None
         self._why_hung_up: Failure | None = None
 
+    @property
+    def is_hung_up(self) -> bool:
+        return self.hung_up.is_set()
+
+    @property
+    def login_words(self) -> str:
+        """What ssh and the login wrote to stderr."""
+        return "\n".join(self.streams[-1].login_lines) if self.streams else ""
+
+    def successor(self) -> RemoteNode:
+        """A new node on the same host."""
+        node = RemoteNode(self.host, self._console, self._on_message)
+        node.is_local, node.node_rank, node.is_successor = self.is_local, self.node_rank, True
+        return node
+
     async def run(self, shell: login.RemoteShell, request: NodeRequest) -> Failure | None:
         """Returns when the process has ended, with what the other nodes and the user are to hear of that."""
+        if self.is_hung_up:
+            return self._why_hung_up
+        self.streams.clear()  # of a login that was dropped
         argv = login.NODE_COMMAND if self.is_local else shell.command(self.host)
         try:
             self._process = await self._spawn(argv, request)
@@ -114,6 +141,7 @@ class RemoteNode:
                 os.close(fd)
 
     def _hear(self, message: NodeMessage) -> None:
+        self.answered.set()
         if isinstance(message, JobEnded):
             self.outcome = message.outcome
         elif not isinstance(message, Alive):
@@ -124,6 +152,27 @@ class RemoteNode:
     def send(self, command: Command | None) -> None:
         """None is a heartbeat."""
         self._write(codec.dumps(command) if command else b"")
+
+    async def send_data(self, pieces: Iterable[bytes]) -> None:
+        """As fast as the node takes them. Other commands pass between the pieces."""
+        assert self._process and self._process.stdin, "the node has asked for them"
+        stdin = self._process.stdin
+        with contextlib.suppress(ConnectionError):  # `run` tells of its end
+            for piece in pieces:
+                if stdin.is_closing():
+                    return
+                stdin.write(b"%s\n%s" % (codec.dumps(Command(data=len(piece))), piece))
+                await stdin.drain()
+            self.send(Command(data=0))
+
+    def tell(self, message: ToNode) -> None:
+        self.send(Command(terminal=message))
+
+    def order(self, order: PromptOrder) -> None:
+        self.tell(ToNode("prompt", prompt=order))
+
+    def send_stdin(self, chunk: str) -> None:
+        self.send(Command(stdin=chunk))
 
     def _write(self, line: bytes) -> None:
         if self._process and self._process.stdin and not self._process.stdin.is_closing():
@@ -144,7 +193,8 @@ class RemoteNode:
         self._loop.call_later(patience, check)
 
     def hang_up(self, why: Failure | None = None) -> None:
-        self.is_hung_up, self._why_hung_up = True, self._why_hung_up or why
+        self._why_hung_up = self._why_hung_up or why
+        self.hung_up.set()
         if self._process and self._process.stdin:
             self._process.stdin.close()
             self._loop.call_later(_HANG_UP_PATIENCE if self.ready else 0, self._kill)
@@ -176,7 +226,7 @@ class RemoteNode:
         how = f"{'its launcher' if self.is_local else shell.name} ended with status {status}"
         if self.ready:
             return self._loss(how)
-        words = "\n".join(self.streams[-1].login_lines)
+        words = "\n".join(self.streams[-1].login_lines[-_LOGIN_LINES:])
         return self.start_failure(
             how, detail=words, hint="" if self.is_local else shell.fix_for(self.host, status, words)
         )

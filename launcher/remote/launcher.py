@@ -1,7 +1,8 @@
 """Starts a node on every listed host, and relays: signals and news of each other to them, their output and
 events to the user. What becomes of the job is for its rendezvous to decide.
 
-    log in everywhere ──► every node has checked the request ──► all join ──► each ends
+    log in everywhere ──► every node has checked the request ──► all join ──► each ends, or is lost
+                                                                       and logged in to again
 """
 
 from __future__ import annotations
@@ -10,39 +11,53 @@ import asyncio
 import dataclasses
 import os
 import resource
+import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from dlaunch.launcher import cgroups, events, formatting
+from dlaunch.launcher import events, formatting, launch
 from dlaunch.launcher.agent.interface import Signalled
 from dlaunch.launcher.agent.signals import handle_signals
-from dlaunch.launcher.agent.terminal import TerminalRelay, open_stdin
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT
 from dlaunch.launcher.config import configure
 from dlaunch.launcher.config.hostfile import Host
+from dlaunch.launcher.config.output import SILENT
 from dlaunch.launcher.config.request import LaunchRequest
-from dlaunch.launcher.errors import EXIT_TIMEOUT
+from dlaunch.launcher.errors import EXIT_TIMEOUT, RequestError
 from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome, stopped_by
+from dlaunch.launcher.logs.service import LauncherLogs
 from dlaunch.launcher.output.console import FLUSH_PATIENCE, Console
 from dlaunch.launcher.output.reporter import Reporter
 from dlaunch.launcher.record.recorder import Recorder
-from dlaunch.launcher.remote import login
+from dlaunch.launcher.remote import login, node_settings, stdin
 from dlaunch.launcher.remote.connection import RemoteNode
 from dlaunch.launcher.remote.merge import EventMerger
+from dlaunch.launcher.remote.pacing import Logins
 from dlaunch.launcher.remote.protocol import (
     VERSION,
     Command,
     JoinCommand,
+    NodeNews,
     NodeRequest,
     Ready,
+    StdinTaken,
     StoreRoute,
     new_mark,
 )
+from dlaunch.launcher.remote.rejoin import Rejoiner
+from dlaunch.launcher.remote.sync_protocol import SyncMessage
+from dlaunch.launcher.remote.working_folder import WorkingFolder
 from dlaunch.launcher.rendezvous.failures import with_store
-from dlaunch.launcher.rendezvous.member import NodeGone
+from dlaunch.launcher.rendezvous.member_messages import NodeGone
 from dlaunch.launcher.rendezvous.messages import FAILURE_GRACE
 from dlaunch.launcher.tasks import Tasks, first_of, in_thread
+from dlaunch.launcher.terminal.launcher import Terminal
+from dlaunch.launcher.terminal.messages import FromNode
 from dlaunch.store import net
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.remote.sync.sender import SnapshotSender
 
 _SLOW_LOGIN, _REMINDER = 3.0, 25.0
 _SAMPLE_PERIOD = 4.0
@@ -63,39 +78,60 @@ class SshLauncher:
     ) -> None:
         self._request, self._for_node = request, for_node
         self._config = configure.choose_rendezvous(request)
-        self._shell = login.RemoteShell.of(request)
+        self._logins = Logins(login.RemoteShell.of(request), len(hosts))
         self._loop, self._host = asyncio.get_running_loop(), os.uname().nodename
         self._id, self._mark = os.urandom(6).hex(), new_mark()
         self._last_patience = _LAST_PATIENCE + (SAVE_TIMEOUT if request.state_dir else 0)
         self._console = Console()
+        self._terminal = Terminal(self._console)
         self._recorder = Recorder.of_launcher(request, self._id) if request.record else None
-        self._events = events.EventStream(reporter(self._console), self._recorder)
+        self._logs = (
+            LauncherLogs(request.job_id or "", self._id, self._console, self._recorder)
+            if request.detach
+            else None
+        )
+        self._events = events.EventStream(reporter(self._console), self._recorder, self._logs)
         self._merger = EventMerger(self._id, self._host)
         self._living = [RemoteNode(host, self._console, self._hear) for host in hosts]
         self._first: RemoteNode | None = None  # set once the nodes are told to join
+        self._joined: list[str] = []  # their hosts, with the spares
+        self._rejoiner = Rejoiner(self._logins, self._config.join_timeout, self._console.say)
+        if not (request.rejoins and (self._config.elastic or self._config.max_restarts)):
+            self._rejoiner.close()
         self._outcomes: list[Outcome] = []  # as nodes told them
         self._failure: Failure | None = None  # the first that we saw, for when no node tells any
         self._tasks = Tasks(lambda error: self._events.publish(events.Notice(f"warning: {error!r}")))
         self._stopped = asyncio.Event()
-        self._stdin: TerminalRelay | None = None
+        self._sync: SnapshotSender | None = None
+        self._stdin: stdin.StdinSender | None = None
 
     async def run(self) -> Outcome:
         handle_signals(self._stop, self._pass_on, self._refuse_suspension)
         if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < _FDS_PER_HOST * len(self._living):
             net.raise_file_limit()  # only then, since a local node's ranks inherit it
         self._repeat(0, self._config.heartbeat_interval, self._send_heartbeats)
-        self._repeat(_SLOW_LOGIN, _REMINDER, self._name_slow_logins)
         self._repeat(_SAMPLE_PERIOD, _SAMPLE_PERIOD, self._sample)
+        if self._request.sync:
+            await first_of(self._take_snapshot(), self._stopped.wait())
+        self._repeat(_SLOW_LOGIN, _REMINDER, self._name_slow_logins)
         self._loop.call_later(self._config.join_timeout, self._give_up_logins)
         await first_of(self._find_local_hosts(), self._stopped.wait())
-        if not self._stopped.is_set():
-            await asyncio.gather(*[self._run_node(node, self._request_for(node)) for node in self._living])
-        if self._stdin:
-            self._stdin.close()
+        # A health check, whose ranks show nothing, reads nothing either.
+        if stdin.has_input() and not self._living[0].is_local and self._request.output != SILENT:
+            self._stdin = stdin.StdinSender()
+            self._tasks.start(self._stdin.run())
+        if not self._failure:
+            await asyncio.gather(*[self._run_host(node, self._request_for(node)) for node in self._living])
+        self._terminal.close()
+        if self._sync:
+            self._tasks.cancel()  # which may still be sending, or taking a snapshot
+            self._sync.close()
         outcome = root_cause.job_outcome(self._outcomes or [Outcome(self._failure, self._merger.attempt + 1)])
         outcome = self._recorder.with_hint(outcome) if self._recorder else outcome
         self._sample()
         self._events.publish(events.JobEnded(self._request.job_id or "", outcome))
+        if self._logs:
+            await self._logs.close()
         if self._recorder:
             await in_thread(self._recorder.close)
         if outcome.cause is None:
@@ -109,6 +145,19 @@ class SshLauncher:
 
     # Starting
 
+    async def _take_snapshot(self) -> None:
+        from dlaunch.launcher.remote.sync.sender import SnapshotSender
+
+        try:
+            sync = SnapshotSender(self._request, self._id, self._tasks, self._console.say)
+            await sync.begin()
+            self._sync = sync
+        except (RequestError, OSError) as error:
+            message, _, hint = str(error).partition("\n")
+            self._failure = Failure(
+                "startup", message, launch.failed_start(error).exit_code, self._host, hint=hint
+            )
+
     async def _find_local_hosts(self) -> None:
         async def find(node: RemoteNode) -> None:
             node.is_local = await in_thread(lambda: login.is_this_machine(node.host))
@@ -116,69 +165,59 @@ class SshLauncher:
         await asyncio.gather(*map(find, self._living))
 
     def _request_for(self, node: RemoteNode) -> NodeRequest:
-        stdin = -1
-        if node.is_local and node is self._living[0]:
-            stdin, self._stdin = open_stdin(self._console, node.streams)
-        own = dataclasses.replace(self._request, nproc=node.host.slots or self._request.nproc)
-        own = dataclasses.replace(
-            own, env=(*own.env_by_host.get(node.host.name, ()), *own.env), env_by_host={}
-        )
-        if own.metrics and own.metrics[1]:
-            own = dataclasses.replace(
-                own, metrics=(own.metrics[0], own.metrics[1] + self._place_on_host(node))
-            )
+        inherits_stdin = node.is_local and node is self._living[0] and not os.isatty(0)
         return NodeRequest(
             version=VERSION,
             mark=self._mark,
-            launch=self._for_node(own),
+            launch=self._for_node(node_settings.request(self._request, node, self._living)),
             node_id=node.id,
             launch_id=self._id,
-            folder=login.working_folder(),
-            env=self._share_of_cores() if node.is_local else login.travelling(os.environ),
+            folder=WorkingFolder.current().path,
+            env=node_settings.variables(self._request, node, self._living),
+            sync=self._sync.plan_for(node) if self._sync else None,
             over_ssh=not node.is_local,
             loopback_only=node.is_local and all(other.is_local for other in self._living),
-            stdin=stdin,
-            terminals=self._console.reaches_terminal,
+            stdin=os.dup(0) if inherits_stdin else -1,
+            sends_stdin=self._stdin is not None,
+            terminal=self._terminal.info,
         )
-
-    def _place_on_host(self, node: RemoteNode) -> int:
-        """How many nodes are listed before it on the same machine."""
-        earlier = self._living[: self._living.index(node)]
-        return sum(
-            other.is_local if node.is_local else other.host.name == node.host.name for other in earlier
-        )
-
-    def _share_of_cores(self) -> dict[str, str]:
-        """Each of several nodes on this machine would take the whole of it for its own."""
-        here = [node.host.slots or self._request.nproc or 1 for node in self._living if node.is_local]
-        if len(here) == 1 or os.environ.get("OMP_NUM_THREADS"):
-            return {}
-        return {"OMP_NUM_THREADS": str(max(1, cgroups.usable_cpus() // sum(here)))}
 
     def _late(self) -> list[RemoteNode]:
         return [node for node in self._living if not node.ready and not node.is_hung_up]
 
     def _name_slow_logins(self) -> None:
-        if late := [node.host.login for node in self._late()]:
-            self._events.publish(events.LoginsPending(f"waiting for the login to {formatting.some(late)}"))
+        late = {node.host.login: bool(self._sync) and node.answered.is_set() for node in self._late()}
+        for what, is_syncing in (("the login to", False), ("the snapshot to reach", True)):
+            if hosts := [host for host in late if late[host] == is_syncing]:
+                self._events.publish(events.LoginsPending(f"waiting for {what} {formatting.some(hosts)}"))
 
     def _give_up_logins(self) -> None:
         why = f"no answer within --join-timeout {formatting.duration(self._config.join_timeout)}"
         for node in self._late():
-            hint = f"Check that `{self._shell.name} {node.host.login} true` ends by itself."
+            hint = f"Check that `{self._logins.shell.name} {node.host.login} true` ends by itself."
+            if self._sync and node.answered.is_set():
+                hint = "The snapshot has not reached it. Raise --join-timeout, or have git ignore more."
             node.hang_up(node.start_failure(why, hint=hint, code=EXIT_TIMEOUT))
 
     def _join_when_ready(self) -> None:
         if self._first or self._failure or not all(node.ready for node in self._living):
             return
         first = self._first = self._living[0]
-        hosts = [node.host.name for node in self._living[: self._config.max_nodes]]
-        self._events.publish(events.NodesStarted(hosts))
+        self._joined = [node.host.name for node in self._living]
+        if self._sync:
+            self._sync.announce_start()
+        self._events.publish(events.NodesStarted(self._joined[: self._config.max_nodes]))
         for index, node in enumerate(self._living):
-            node_rank = index if index < len(hosts) else None
-            node.send(Command(JoinCommand(node_rank, hosts, len(self._living), _route(first, node))))
+            node.node_rank = index if index < self._config.max_nodes else None
+            self._join(node)
         if not self._request.store:
-            self._tasks.start(self._locate_store(_route(first, None)))
+            self._tasks.start(self._locate_store(node_settings.store_route(first, None)))
+
+    def _join(self, node: RemoteNode) -> None:
+        assert self._first
+        self._terminal.add(node)
+        hosts, route = self._joined[: self._config.max_nodes], node_settings.store_route(self._first, node)
+        node.send(Command(JoinCommand(node.node_rank, hosts, len(self._joined), route)))
 
     async def _locate_store(self, route: StoreRoute) -> None:
         self._events.publish(events.StoreLocated(await in_thread(route.url)))
@@ -186,14 +225,30 @@ class SshLauncher:
     # Relaying
 
     def _send_heartbeats(self) -> None:
-        for node in self._living:
+        for node in [*self._living, *self._rejoiner.pending]:
             node.send(None)
 
-    def _hear(self, node: RemoteNode, message: Ready | events.Event) -> None:
-        if isinstance(message, Ready):
+    def _hear(self, node: RemoteNode, message: NodeNews) -> None:
+        if isinstance(message, FromNode):
+            self._terminal.hear(node, message)
+            if self._stdin and message.kind == "stdin":
+                self._stdin.send_to(node.send_stdin)
+        elif isinstance(message, StdinTaken):
+            assert self._stdin, "only chunks that we sent are taken"
+            self._stdin.chunk_was_taken()
+        elif isinstance(message, Ready) and self._rejoiner.admit(node):
+            self._console.say(f"{node.host.login} is back, and joins the job again")
+            self._living.append(node)
+            self._join(node)
+        elif isinstance(message, SyncMessage):
+            assert self._sync, "only a node that was given a snapshot speaks of one"
+            self._sync.hear(node, message)
+        elif isinstance(message, Ready):
             self._join_when_ready()
         elif event := self._merger.merge(node.id, node.attempt, message):
             self._events.publish(event)
+            if isinstance(event, events.AttemptStarted):  # so that the record no longer says that we wait
+                self._sample()
 
     def _sample(self) -> None:
         self._events.publish(self._merger.sample())
@@ -209,6 +264,7 @@ class SshLauncher:
         if not self._stopped.is_set():
             self._failure = stopped_by(signum, self._host)
         self._stopped.set()
+        self._rejoiner.close()
         for node in self._living:
             node.send(Command(stop=Signalled(signum, self._host, whole_job=True)))
             self._loop.call_later(
@@ -217,15 +273,29 @@ class SshLauncher:
 
     # A node's end
 
-    async def _run_node(self, node: RemoteNode, request: NodeRequest) -> None:
-        failure = await node.run(self._shell, request)
+    async def _run_host(self, node: RemoteNode, request: NodeRequest) -> None:
+        """Until the host is out of the job for good."""
+        failure = await self._logins.run(node, request)
+        while lost := self._on_end(node, failure):
+            if not (ended := await self._rejoiner.run(node, request)):
+                self._tell_others(dataclasses.replace(lost, may_return=False))
+                return
+            node, failure = ended
+
+    def _on_end(self, node: RemoteNode, failure: Failure | None) -> NodeGone | None:
+        """Returns what the other nodes were told, if the host may come back."""
         self._living.remove(node)
+        self._terminal.remove(node)
+        gone = None
         if self._first is None:
             self._on_failed_start(failure)
         elif node.outcome and node.outcome.whole_job:
             self._on_verdict(node.outcome)
-        elif failure:
-            self._on_departure(node, failure)
+        elif failure and not any(outcome.whole_job for outcome in self._outcomes):
+            gone = self._on_departure(node, failure)
+        if not self._living:  # a node that came back would begin the job anew
+            self._rejoiner.close()
+        return gone if gone and gone.may_return else None
 
     def _on_failed_start(self, failure: Failure | None) -> None:
         if failure is None or self._failure:
@@ -238,10 +308,8 @@ class SshLauncher:
         for node in self._living:
             node.hang_up()
 
-    def _on_departure(self, node: RemoteNode, failure: Failure) -> None:
+    def _on_departure(self, node: RemoteNode, failure: Failure) -> NodeGone:
         """It left, or was lost, without the job's verdict."""
-        if any(outcome.whole_job for outcome in self._outcomes):
-            return
         served_store = node is self._first and not self._request.store
         if node.outcome:
             self._outcomes.append(node.outcome)
@@ -250,16 +318,35 @@ class SshLauncher:
         self._failure = self._failure or failure
         if node.attempt < 0 and failure.kind != "stopped" and len(self._living) >= self._config.min_nodes:
             self._events.publish(events.HostFailed(failure))
+        lost_store = node.outcome and node.outcome.cause and node.outcome.cause.kind == "store-lost"
+        if served_store or (lost_store and len(self._newcomers()) == len(self._living)):
+            self._end_rejoining()
+        may_return = self._rejoiner.will_try(node, failure)
+        gone = NodeGone(node.id, dataclasses.replace(failure, retry=True), served_store, may_return)
+        self._tell_others(gone)
         for other in self._living:
-            other.send(
-                Command(gone=NodeGone(node.id, dataclasses.replace(failure, retry=True), served_store))
-            )
             other.hang_up_if_frozen(self._config.node_timeout)
+        return gone
+
+    def _tell_others(self, gone: NodeGone) -> None:
+        for node in self._living:
+            node.send(Command(gone=gone))
+
+    def _newcomers(self) -> list[RemoteNode]:
+        """Nodes that came back, and may never have reached the job."""
+        return [node for node in self._living if node.is_successor and node.attempt < 0]
+
+    def _end_rejoining(self) -> None:
+        """The job is over. Newcomers would wait for it, or begin it anew."""
+        self._rejoiner.close()
+        for node in self._newcomers():
+            node.send(Command(stop=Signalled(signal.SIGTERM, self._host)))
 
     def _on_verdict(self, outcome: Outcome) -> None:
         if any(known.whole_job for known in self._outcomes):
             return
         self._outcomes.append(outcome)
+        self._end_rejoining()
         for node in self._living:
             node.hang_up_if_frozen(self._config.node_timeout)
             # After a success, what its ranks left may take the grace, and output may wait for its reader.
@@ -267,15 +354,3 @@ class SshLauncher:
                 self._loop.call_later(
                     self._last_patience if node.attempt >= 0 else _LAST_PATIENCE, node.hang_up
                 )
-
-
-def _route(first: RemoteNode, node: RemoteNode | None) -> StoreRoute:
-    """To the store, for a node or for the launcher. An end of an ssh connection is known to work."""
-    assert first.ready
-    if first.is_local and (node is None or node.is_local):
-        return StoreRoute("", net.LOOPBACK, first.ready.port)
-    if first.is_local and node and node.ready:
-        return StoreRoute(
-            first.host.name, [*node.ready.ssh_addresses, os.uname().nodename][0], first.ready.port
-        )
-    return StoreRoute(first.host.name, [*first.ready.ssh_addresses[1:], first.host.name][0], first.ready.port)

@@ -25,6 +25,8 @@ class EventMerger:
         if isinstance(event, events.Sampled):
             self._samples[node_id] = event
             return None
+        if isinstance(event, events.Output | events.RanksStarted):
+            return event
         if isinstance(event, events.Waiting):  # that a spare waits says nothing of the job
             return None if self._is_running and node_attempt < self.attempt else event
         key = hash(codec.dumps(event))

@@ -9,17 +9,20 @@ from __future__ import annotations
 import os
 import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.agent.interface import Signalled
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.events import Event
-from dlaunch.launcher.rendezvous.member import NodeGone
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.remote.sync_protocol import SnapshotTaken, SyncMessage, SyncPlan
+from dlaunch.launcher.rendezvous.member_messages import NodeGone
+from dlaunch.launcher.terminal.messages import FromNode, TerminalInfo, ToNode
 from dlaunch.store import net
 from dlaunch.store.address import join_host_port
 
-VERSION = 3
+VERSION = 4
+OTHER_VERSION = "this host has another version of dlaunch"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,9 @@ class NodeRequest:
     over_ssh: bool
     loopback_only: bool  # every node is on the launcher's machine
     stdin: int  # an inherited descriptor for rank 0, or -1
-    terminals: list[int]  # the launcher's streams that are
+    sends_stdin: bool  # in commands, once the node has started rank 0
+    terminal: TerminalInfo
+    sync: SyncPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,20 @@ class Command:
     stop: Signalled | None = None
     signal: int = 0  # any other
     gone: NodeGone | None = None
+    data: int | None = None  # so many bytes of a tar stream follow this line; 0 ends the stream
+    taken: SnapshotTaken | None = None
+    terminal: ToNode | None = None
+    stdin: str | None = None  # see stdin.py
 
 
 @dataclass(frozen=True)
 class Alive:
     pass
+
+
+@dataclass(frozen=True)
+class StdinTaken:
+    """There is room for another chunk."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,8 @@ class Ready:
     ssh_addresses: list[str]  # the launcher's and its own
 
 
-NodeMessage = Alive | Ready | Event
+NodeNews = Ready | SyncMessage | StdinTaken | FromNode | Event
+NodeMessage = Alive | NodeNews
 _BY_NAME: dict[bytes, type[NodeMessage]] = {
     kind.__name__.encode(): kind for kind in typing.get_args(NodeMessage)
 }

@@ -9,12 +9,14 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.commit_messages import (
+    NODES_PER_PAGE,
     Commit,
     CommitStatus,
     Holding,
     Resume,
     Save,
     Sources,
+    sources_key,
 )
 
 _SOURCES_LISTED = 8
@@ -27,8 +29,14 @@ class _Copies:
     commit: Commit
     own: dict[int, list[str]] = field(default_factory=dict)
     shared: dict[int, list[str]] = field(default_factory=dict)  # by the number of parts
+    with_all: list[str] = field(default_factory=list)  # some of those that have every node's own
+
+    def holders(self, node_rank: int) -> list[str]:
+        return [*self.own.get(node_rank, ()), *self.with_all][:_SOURCES_LISTED]
 
     def add(self, holding: Holding, source: str) -> None:
+        if holding.has_all and len(self.with_all) < _SOURCES_LISTED:
+            self.with_all.append(source)
         for node_rank in holding.node_ranks:
             self.own.setdefault(node_rank, []).append(source)
         if holding.shared_parts:
@@ -37,17 +45,18 @@ class _Copies:
     @property
     def missing_ranks(self) -> list[int]:
         return [
-            rank for node, ranks in enumerate(self.commit.nodes) if node not in self.own for rank in ranks
+            rank for node, ranks in enumerate(self.commit.nodes) if not self.holders(node) for rank in ranks
         ]
 
     @property
     def is_whole(self) -> bool:
-        return bool(self.shared) and len(self.own) == len(self.commit.nodes)
+        return bool(self.shared) and (bool(self.with_all) or len(self.own) == len(self.commit.nodes))
 
     @property
     def survives_a_loss(self) -> bool:
         shared = [source for sources in self.shared.values() for source in sources]
-        return all(len(set(sources)) > 1 for sources in [shared, *self.own.values()])
+        own = map(self.holders, range(len(self.commit.nodes)))
+        return all(len(set(sources)) > 1 for sources in [shared, *own])
 
 
 class Inventory:
@@ -61,7 +70,9 @@ class Inventory:
         for source, status in statuses:
             for holding in status.holdings:
                 for found in (self._anywhere, self._on_disk if holding.on_disk else self._in_memory):
-                    found.setdefault(holding.commit.name, _Copies(holding.commit)).add(holding, source)
+                    if (name := holding.commit.name) not in found:
+                        found[name] = _Copies(holding.commit)
+                    found[name].add(holding, source)
         self._best = self._newest_whole(self._anywhere.values())
         self._best_commit = self._best.commit if self._best else None
         self.last_serial = max((copies.commit.serial for copies in self._anywhere.values()), default=0)
@@ -70,14 +81,19 @@ class Inventory:
         whole = [each for each in candidates if each.is_whole and each.commit.name not in self._damaged]
         return max(whole, key=lambda copies: copies.commit.serial, default=None)
 
-    def resume(self) -> tuple[Resume, Sources] | None:
+    def resume(self) -> tuple[Resume, dict[str, Sources]] | None:
+        """With the sources in pages, by their keys, since a node needs only a few."""
         if (best := self._best) is None:
             return None
         parts, shared = max(best.shared.items(), key=lambda item: len(item[1]))
-        own = [best.own[node_rank][:_SOURCES_LISTED] for node_rank in range(len(best.own))]
+        own = list(map(best.holders, range(len(best.commit.nodes))))
+        pages = {
+            sources_key(first): Sources(own[first : first + NODES_PER_PAGE], shared[:_SOURCES_LISTED])
+            for first in range(0, len(own), NODES_PER_PAGE)
+        }
         safe = self._newest_whole(each for each in self._anywhere.values() if each.survives_a_loss)
         fallback = safe.commit if safe and safe is not best else None
-        return Resume(best.commit, parts, fallback), Sources(own, shared[:_SOURCES_LISTED])
+        return Resume(best.commit, parts, fallback), pages
 
     def save(self, commit: Commit | None = None) -> Save | None:
         """Of that commit while the job runs; or else of the best, since the job or a node is ending."""

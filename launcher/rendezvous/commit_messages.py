@@ -2,10 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import field
 
-# Under the attempt's keys: the `Sources` of the commit that it resumes from.
-SOURCES_KEY = "commit-sources"
+from dlaunch.launcher.frozen import dataclass
+
+NODES_PER_PAGE = 64
+
+
+def sources_key(node_rank: int) -> str:
+    """Under the attempt's keys: the page of `Sources` for that node of the commit that it resumes from."""
+    return f"commit-sources/{node_rank // NODES_PER_PAGE}"
+
+
+class RanksByNode:
+    """Each node's ranks in a layout, without a list as long as the job."""
+
+    def __init__(self, layout: list[list[int]]) -> None:
+        self._layout = layout
+        self.world_size = sum(nodes * nproc for nodes, nproc in layout)
+
+    def __len__(self) -> int:
+        return sum(nodes for nodes, _ in self._layout)
+
+    def __iter__(self) -> Iterator[range]:
+        first = 0
+        for nproc in (nproc for nodes, nproc in self._layout for _ in range(nodes)):
+            yield range(first, first := first + nproc)
+
+    def __getitem__(self, node_rank: int) -> range:
+        first, left = 0, node_rank + len(self) * (node_rank < 0)
+        for nodes, nproc in self._layout:
+            if 0 <= left < nodes:
+                return range(first + left * nproc, first + (left + 1) * nproc)
+            first, left = first + nodes * nproc, left - nodes
+        raise IndexError("the job has no such node")
+
+    def locate(self, rank: int) -> tuple[int, int]:
+        """Its node's rank, and its local rank there."""
+        nodes_before = 0
+        for nodes, nproc in self._layout:
+            if rank < nodes * nproc:
+                return nodes_before + rank // nproc, rank % nproc
+            nodes_before, rank = nodes_before + nodes, rank - nodes * nproc
+        raise ValueError("the job has no such rank")
 
 
 @dataclass(frozen=True)
@@ -21,16 +61,8 @@ class Commit:
         return f"step-{self.step:08}-{self.origin}-{self.serial}"
 
     @property
-    def nodes(self) -> list[range]:
-        return ranks_by_node(self.layout)
-
-
-def ranks_by_node(layout: list[list[int]]) -> list[range]:
-    found: list[range] = []
-    for nproc in (nproc for nodes, nproc in layout for _ in range(nodes)):
-        first = found[-1].stop if found else 0
-        found.append(range(first, first + nproc))
-    return found
+    def nodes(self) -> RanksByNode:
+        return RanksByNode(self.layout)
 
 
 @dataclass(frozen=True)
@@ -41,6 +73,7 @@ class Holding:
     node_ranks: list[int]  # those whose ranks' own parts it has
     shared_parts: int  # all of the replicated values, in this many parts; or 0
     on_disk: bool = False
+    has_all: bool = False  # in place of a long list of all node ranks
 
 
 @dataclass(frozen=True)
@@ -94,5 +127,5 @@ class Resume:
 class Sources:
     """The "host:port" of nodes that have each piece."""
 
-    own: list[list[str]]  # by node rank
+    own: list[list[str]]  # by node rank, from the first of the page
     shared: list[str]

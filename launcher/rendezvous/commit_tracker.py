@@ -7,12 +7,14 @@ Invariants:
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.rendezvous import pace
 from dlaunch.launcher.rendezvous.commit_inventory import Inventory
 from dlaunch.launcher.rendezvous.commit_messages import (
     CommitOrder,
@@ -23,6 +25,8 @@ from dlaunch.launcher.rendezvous.messages import RendezvousConfig, Status
 from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState, reachable_addresses
 from dlaunch.store.address import join_host_port
+
+_NO_COMMITS = CommitStatus()
 
 
 class CommitTracker:
@@ -37,46 +41,49 @@ class CommitTracker:
         oldest_kept = (resume.fallback or resume.commit).serial if resume else 0
         self._order = CommitOrder(self._state.attempt, oldest_kept)
         self._secured: dict[str, Secured] = {}
+        self._nodes = set(self._state.nodes_of())  # only the main role has a State
         self._serials: Counter[int] = Counter()
         self._saving: set[str] = set()
         self._is_used = self._has_paused = self._is_outdated = False
 
-    def plan_attempt(self) -> tuple[list[str], bytes] | Failure:
+    def plan_attempt(self) -> tuple[list[str], dict[str, bytes]] | Failure:
         """Choose the commit to resume from. Returns notes and its `Sources`, or why there is none."""
         state, inventory = self._state, self._take_inventory()
         if isinstance(notes := inventory.explain(state.stable, self._config.state_dir), Failure):
             return notes
-        state.resume, sources = inventory.resume() or (None, None)
+        state.resume, sources = inventory.resume() or (None, {})
         state.stable = state.resume.commit if state.resume else None
         state.first_serial = max(state.first_serial, inventory.last_serial + 1)
-        return notes, codec.dumps(sources) if sources else b""
+        return notes, {key: codec.dumps(page) for key, page in sources.items()}
 
     def hear(self, status: Status, now: float) -> bool:
         """From a node of the attempt. True if that changes the order, so that all nodes must hear it."""
         if self._order.attempt != self._state.attempt:
             self._follow_attempt()
-        before, commits = self._order, status.commits or CommitStatus()
+        before, commits = self._order, status.commits or _NO_COMMITS
         (self._saving.add if commits.is_saving else self._saving.discard)(status.node.id)
         self._state.damaged += [name for name in commits.damaged if name not in self._state.damaged]
         self._is_outdated |= commits.outdated == self._state.attempt
         if status.restart == self._state.attempt and not self._order.pause:
             self._order = replace(self._order, pause=True)
-        if (status.failures or not status.running) and not self._order.over:
+        one_has_ended = any(failure.has_failed or not failure.offset for failure in status.failures)
+        if (one_has_ended or (not status.running and status.node.id in self._nodes)) and not self._order.over:
             self._order = replace(self._order, over=True)
         if commits.attempt == self._state.attempt:
             self._is_used = True
             if commits.secured:
-                self._hear_secured(status.node.id, commits.secured, now)
-        return self._is_used and self._order != before
+                step_rate = status.steps.ledger.tally.rate if status.steps else 0
+                self._hear_secured(status.node.id, commits.secured, step_rate, now)
+        return self._is_used and self._order is not before and self._order != before
 
-    def _hear_secured(self, node_id: str, secured: Secured, now: float) -> None:
+    def _hear_secured(self, node_id: str, secured: Secured, step_rate: float, now: float) -> None:
         before, self._secured[node_id] = self._secured.get(node_id), secured
-        self._serials += Counter([secured.commit.serial])
-        self._serials -= Counter([before.commit.serial] if before else [])
-        if (
-            len(self._secured) < len(self._state.slots)
-            or (serial := min(self._serials)) <= self._order.stable
-        ):
+        self._serials[secured.commit.serial] += 1
+        if before:
+            self._serials[before.commit.serial] -= 1
+            if not self._serials[before.commit.serial]:
+                del self._serials[before.commit.serial]
+        if len(self._secured) < len(self._nodes) or (serial := min(self._serials)) <= self._order.stable:
             return
         at = [each for each in self._secured.values() if each.commit.serial == serial]
         if len(steps := {each.commit.step for each in at}) > 1:
@@ -84,7 +91,8 @@ class CommitTracker:
             return
         # A node is ahead only if our predecessor told it of this commit, and all must hear the same interval.
         told = [each.commit.interval for each in self._secured.values() if each.commit.serial > serial]
-        interval = max(told or [each.proposed_interval for each in at])
+        least = math.ceil(step_rate * pace.round_seconds(len(self._nodes)))
+        interval = max(told or [least, *(each.proposed_interval for each in at)])
         self._order, self._has_paused = (
             replace(self._order, stable=serial, interval=interval),
             any(e.paused for e in at),

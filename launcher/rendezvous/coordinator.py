@@ -36,7 +36,7 @@ class Coordinator:
         inherited = found is not None and found.phase != "done" and found.attempt >= 0
         self._adopt(dataclasses.replace(found, epoch=epoch) if found and inherited else self._fresh, now)
         # A state that none of its nodes answers for was left by a killed job. Until then, others wait.
-        self._on_trial_until = now + 2 * config.heartbeat_interval if inherited else None
+        self._on_trial_until = now + 2 * self._phases.heartbeat_interval if inherited else None
 
     def _adopt(self, state: JobState, now: float) -> None:
         self.state = state
@@ -47,6 +47,10 @@ class Coordinator:
         self._on_hold: list[Status] = []
         self._next_announce = now
         self._conflict_until = -math.inf
+
+    @property
+    def size(self) -> int:
+        return len(self._roster)
 
     # Events
 
@@ -102,7 +106,7 @@ class Coordinator:
         if self._on_trial_until is None:
             self._phases.advance(now)
         if self._unheard and now >= self._next_announce:
-            self._next_announce = now + self._config.heartbeat_interval / 2
+            self._next_announce = now + self._phases.heartbeat_interval / 2
             self._unheard = {node_id: None for node_id in self._unheard if node_id in self._roster}
             self._phases.to_answer.update(self._unheard)
         return self._phases.take_decision(now, on_trial=self._on_trial_until is not None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import threading
@@ -13,7 +14,7 @@ from dlaunch.launcher import codec
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.coordinator import Coordinator
-from dlaunch.launcher.rendezvous.member import Elect
+from dlaunch.launcher.rendezvous.member_messages import Elect
 from dlaunch.launcher.rendezvous.messages import (
     LeaderRecord,
     Node,
@@ -29,6 +30,9 @@ from dlaunch.store.housekeeping import purge, purge_batch
 from dlaunch.store.mailbox import Mailboxes
 from dlaunch.store.retry import persist
 
+# A large job's statuses gather for a moment, since a turn costs more than a status: 60 ms for 12,500 nodes.
+_PAUSE_PER_NODE, _SHORTEST_PAUSE = 5e-6, 0.001
+_ORDERS_PER_POST = 500  # each may hold a traceback, and a request's size has a limit
 _log = logging.getLogger("dlaunch.coordinator")
 
 
@@ -54,6 +58,8 @@ class CoordinatorDriver:
         self._instance: bytes | None = None
         self._ended: list[str] = []  # as the state last had them
         self._to_free: list[str] = []
+        # A node that waits for the others sends the same bytes each time.
+        self._repeated: dict[bytes, Status | VersionMismatch | None] = {}
 
     def leave(self) -> None:
         if not self._leaving.is_set():
@@ -66,6 +72,9 @@ class CoordinatorDriver:
             return
         cursor, patience = "", self.turn(coordinator, [])
         while patience is not None:
+            if (pause := min(patience, coordinator.size * _PAUSE_PER_NODE)) >= _SHORTEST_PAUSE:
+                self._leaving.wait(pause)
+                patience -= pause
             cursor, messages = self._receive(cursor, patience)
             patience = self.turn(coordinator, messages)
 
@@ -73,7 +82,9 @@ class CoordinatorDriver:
         """Act on these messages. Returns how long to wait for more, or None once the lead has ended."""
         now = self._clock.now()
         for data in messages:
-            message = wire.decode(Status, data)
+            message = self._repeated.get(data) or wire.decode(Status, data)
+            if coordinator.state.attempt < 0 and len(self._repeated) <= 2 * coordinator.size:
+                self._repeated[data] = message
             if isinstance(message, Status):
                 coordinator.receive(message, now)
             elif isinstance(message, VersionMismatch):
@@ -112,7 +123,7 @@ class CoordinatorDriver:
 
     def take_over(self) -> Coordinator | None:
         """The predecessor may still be writing: read its state until our first commit sticks."""
-        self._instance = self._read(wire.INSTANCE_KEY)
+        self._instance = persist(lambda: wire.renew_instance(self._store), self._leaving)
         while True:
             self._committed = self._read(wire.STATE_KEY)
             found = wire.decode(JobState, self._committed)
@@ -159,10 +170,14 @@ class CoordinatorDriver:
                 del self._to_free[0]
 
     def _post(self, orders: dict[str, Order]) -> None:
-        messages = [
-            (wire.orders_box(node_id), wire.encode(self._me, order)) for node_id, order in orders.items()
-        ]
-        persist(lambda: self._boxes.post(messages), self._leaving)
+        messages = []
+        for order, alike in itertools.groupby(orders, orders.__getitem__):
+            encoded = wire.encode(self._me, order)
+            messages += [(wire.orders_box(node_id), encoded) for node_id in alike]
+        for first in range(0, len(messages), _ORDERS_PER_POST):
+            persist(
+                functools.partial(self._boxes.post, messages[first : first + _ORDERS_PER_POST]), self._leaving
+            )
 
     def _resign(self, coordinator: Coordinator) -> None:
         self._leaving.set()

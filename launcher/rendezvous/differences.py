@@ -13,7 +13,12 @@ _OPTIONS_SHOWN, _VALUES_SHOWN = 5, 4
 
 
 def warnings(nodes: Sequence[Node]) -> list[str]:
-    """`nodes` are in the order of their node ranks."""
+    """`nodes` are in the order of their node ranks. Each of torchrun's roles may run something else."""
+    roles = dict.fromkeys(node.role for node in nodes)
+    return [text for role in roles for text in _warnings([node for node in nodes if node.role == role])]
+
+
+def _warnings(nodes: Sequence[Node]) -> list[str]:
     found = []
     for name in sorted({name for node in nodes for name in node.versions}):
         if len(set(values := [node.versions.get(name, "none") for node in nodes])) > 1:

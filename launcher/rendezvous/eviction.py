@@ -30,7 +30,7 @@ class Evictions:
             return
         is_same = fresh and fresh[2] == cause.kind and (fresh[1] == cause.rank or self.has_shrunk)
         if fresh and fresh[0] in self.left_out and is_same:
-            how = "come back on" if self.has_shrunk else f"followed rank {cause.rank} to"
+            how = "come back on" if self.has_shrunk else f"followed {cause.who} to"
             self.notes.append(
                 f"the failure has {how} {node.host}, so it is the script's: "
                 f"{self.marked[fresh[0]]} is taken back, and no other host will be left out"
@@ -55,8 +55,9 @@ class Evictions:
         ids, notes = {node.id for node in chosen}, self.notes
         self.left_out, self.notes, self.swap = [each for each in self.marked if each not in ids], [], None
         self.has_shrunk = len(chosen) < len(before)
-        newcomers = [node.host for node in chosen if node.id not in before]
-        for node_id in filter(set(before).__contains__, self.left_out):
+        earlier = set(before)
+        newcomers = [node.host for node in chosen if node.id not in earlier]
+        for node_id in filter(earlier.__contains__, self.left_out):
             then = f"{newcomers.pop(0)} takes its place" if newcomers else "the job goes on without it"
             notes.append(f"warning: {self.marked[node_id]} was the cause twice running; {then}")
         return notes

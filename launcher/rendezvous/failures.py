@@ -26,12 +26,20 @@ def _conflict(message: str, host: str, hint: str) -> Failure:
 
 
 def settings_conflict(state: JobState, node: Node) -> Failure | None:
-    for name in {**state.settings, **node.settings}:
+    if state.settings == node.settings:
+        return None
+    for name in sorted({**state.settings, **node.settings}, key=lambda name: name != "--roles"):
         if (ours := state.settings.get(name)) != (theirs := node.settings.get(name)):
             message = f"nodes disagree on {name}: {state.host} has {ours}, {node.host} has {theirs}"
             hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
             return _conflict(message, node.host, hint)
     return None
+
+
+def device_conflict(role: str, first: Node, second: Node) -> Failure:
+    found = ", ".join(f"{node.host} has {node.devices.get(role)}" for node in (first, second))
+    hint = "Each node counts its own devices, and takes the CPU if it has too few. Give the role a device."
+    return _conflict(f"nodes disagree on the device of {role}: {found}", second.host, hint)
 
 
 def rank_conflict(first: Node, second: Node) -> Failure:
@@ -118,6 +126,11 @@ def store_emptied(node: Node) -> Failure:
         "Give Redis `appendonly yes` and `maxmemory-policy noeviction`."
     )
     return _store_failure(node, None, "it no longer has the job's keys", hint)
+
+
+def store_rolled_back(node: Node) -> Failure:
+    hint = "Its master went while no replica was following, or came back empty. Keep a second replica."
+    return _store_failure(node, None, "Redis has lost changes that it had confirmed", hint)
 
 
 def store_frozen(node: Node, seconds: float) -> Failure:

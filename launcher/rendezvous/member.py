@@ -14,19 +14,34 @@ from __future__ import annotations
 import dataclasses
 import math
 import signal
-from dataclasses import dataclass
 from typing import Any
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.events import AttemptFailed, Event, Joined, Notice, Waiting
+from dlaunch.launcher.events import AttemptFailed, Joined, Notice, Waiting
 from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous import failures
+from dlaunch.launcher.rendezvous import failures, pace
 from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus
 from dlaunch.launcher.rendezvous.contact import Contact
+from dlaunch.launcher.rendezvous.member_messages import (
+    Connected,
+    Elect,
+    Finish,
+    MemberAction,
+    MemberInput,
+    NodeGone,
+    Paused,
+    Reconnect,
+    RunPreflight,
+    Send,
+    Start,
+    StatusStored,
+    StoreFailed,
+    StoreReset,
+    StoreTrouble,
+)
 from dlaunch.launcher.rendezvous.messages import (
     FENCE,
-    Assignment,
     Halt,
     LeaderRecord,
     Node,
@@ -35,6 +50,7 @@ from dlaunch.launcher.rendezvous.messages import (
     Status,
     VersionMismatch,
 )
+from dlaunch.launcher.rendezvous.roles import RoleStatus
 from dlaunch.launcher.rendezvous.store_freeze import SETTLING
 
 # Enough to find the cause among a node's ranks, while statuses stay small.
@@ -43,113 +59,9 @@ _DETAILED_FAILURES = 4
 _VERDICT_WAIT = 1.0
 
 
-@dataclass(frozen=True)
-class Connected:
-    node: Node  # now with its addresses
-
-
-@dataclass(frozen=True)
-class StatusStored:
-    pass
-
-
-@dataclass(frozen=True)
-class StoreTrouble:
-    text: str
-
-
-@dataclass(frozen=True)
-class StoreFailed:
-    failure: Failure
-
-
-@dataclass(frozen=True)
-class StoreReset:
-    """Its server has stopped, or it has lost the job's keys."""
-
-    failure: Failure
-
-
-@dataclass(frozen=True)
-class Paused:
-    """This process has not run for so long."""
-
-    seconds: float
-
-
-@dataclass(frozen=True)
-class NodeGone:
-    """Whoever started the nodes has seen another one end, so there is no need to wait out its silence."""
-
-    node_id: str
-    failure: Failure
-    served_store: bool = False
-
-
-MemberInput = (
-    Connected
-    | LeaderRecord
-    | StatusStored
-    | StoreTrouble
-    | StoreFailed
-    | StoreReset
-    | Order
-    | VersionMismatch
-    | Paused
-    | NodeGone
-    | CommitStatus
-)
-
-
-@dataclass(frozen=True)
-class Send:
-    leader: LeaderRecord
-    status: Status
-
-
-@dataclass(frozen=True)
-class Elect:
-    """Learn who leads, and take over if that is nobody, or still `silent`."""
-
-    silent: LeaderRecord | None = None
-    presume_lost: bool = False
-    failure: Failure | None = None  # how it was lost, if more is known than its silence
-
-    def lost_leader(self, successor: LeaderRecord) -> str | None:
-        """The node that `successor` may count as lost without waiting for it again."""
-        if self.silent and self.presume_lost and successor.epoch == self.silent.epoch + 1:
-            return self.silent.leader
-        return None
-
-
-@dataclass(frozen=True)
-class Reconnect:
-    """To whichever store has the address now. Answer with `Connected`."""
-
-
-@dataclass(frozen=True)
-class Start:
-    assignment: Assignment
-
-
-@dataclass(frozen=True)
-class RunPreflight:
-    """In place of any that is under way. Answer with `preflight_done`."""
-
-    round: list[int]
-
-
-@dataclass(frozen=True)
-class Finish:
-    outcome: Outcome
-
-
-MemberAction = Send | Elect | Reconnect | Start | Halt | RunPreflight | CommitOrder | Finish | Event
-
-
 class Member:
     def __init__(self, config: RendezvousConfig, node: Node, ports: list[int], now: float) -> None:
-        self._config = config
+        self._given = self._config = self._announced = config
         self.status = Status(node, ports=ports)
         self._leader: LeaderRecord | None = None
         self._contact, self._is_following = Contact(config, now), False
@@ -166,6 +78,8 @@ class Member:
         self._left_ranks_running = False  # so the outcome cannot know whom the halt cuts short
         self._finished = False
         self._actions: list[MemberAction] = []
+        self._keep_pace(0, now)
+        self._announce_pace()
 
     # From other nodes
 
@@ -173,6 +87,8 @@ class Member:
         match event:
             case Connected(node):
                 self.status = dataclasses.replace(self.status, node=node)
+                self._keep_pace(0, now)
+                self._announce_pace()
                 self._actions.append(Elect(self._leader))
             case LeaderRecord():
                 self._follow(event, now)
@@ -192,6 +108,7 @@ class Member:
                 self._follow(LeaderRecord(event.epoch, event.leader), now)
                 if self._leader and event.epoch == self._leader.epoch and not self._outcome:
                     self._contact.heard, self._contact.was_answered = now, True
+                    self._keep_pace(event.node_timeout, now)
                     if (
                         self.status.store_freeze
                         and now > self._told_since + SETTLING * self._config.heartbeat_interval
@@ -201,11 +118,13 @@ class Member:
             case VersionMismatch():
                 self._leave(Outcome(failures.protocol_conflict(self.status.node.host, event)))
             case CommitStatus():
-                self._update(commits=event)
+                self._hear_commits(event)
             case NodeGone(served_store=True):  # the job cannot go on, so the ranks need not hurry
                 self._leave_alone(failures.with_store(event.failure), job_is_over=True)
-            case NodeGone(node_id, failure):
-                self._update(gone={**self.status.gone, node_id: failure})
+            case NodeGone(node_id, failure, _, may_return):
+                replaced = [each for each in self.status.replaced if each != node_id]
+                replaced += [node_id] if may_return else []
+                self._update(gone={**self.status.gone, node_id: failure}, replaced=replaced)
                 self._replace_gone_leader()
 
     def _follow(self, leader: LeaderRecord, now: float) -> None:
@@ -215,6 +134,18 @@ class Member:
             self._leader, self._contact.heard, self._next_heartbeat = leader, now, now
             self._told_since = now
             self._replace_gone_leader()
+
+    def _keep_pace(self, ordered: float, now: float) -> None:
+        at_least = max(ordered, self.status.node.failover_seconds)
+        if at_least != self._config.node_timeout:
+            self._config = self._contact.config = pace.paced(self._given, self._given.min_nodes, at_least)
+            if self._next_heartbeat < math.inf:
+                self._next_heartbeat = min(self._next_heartbeat, now + self._config.heartbeat_interval)
+
+    def _announce_pace(self) -> None:
+        if self._config.node_timeout > self._announced.node_timeout:
+            self._announced = self._config
+            self._actions.append(Notice(pace.explain(self._given, self._config, self.status.node)))
 
     def _replace_gone_leader(self) -> None:
         if self._leader and (failure := self.status.gone.get(self._leader.leader)):
@@ -256,27 +187,45 @@ class Member:
         if order.kind == "wait":
             self._actions += map(Notice, order.notes)
         if order.kind == "wait" and order.join_status:
-            self._actions.append(Waiting(order.join_status))
+            self._actions.append(Waiting(order.join_status, order.attempt >= 0 > self.status.attempt))
         elif order.attempt > self.status.attempt and (order.assignment or order.halt):
             self._enter_attempt(order)
         elif order.halt and order.attempt == self.status.attempt:
             self._all_blocked = order.all_blocked
             self._stop_ranks(order.halt)
+        elif order.roles and order.attempt == self.status.attempt and self.status.running:
+            self._actions.append(order.roles)
 
     # From this node
 
+    def _hear_commits(self, commits: CommitStatus) -> None:
+        """What a node holds changes several times in a commit, and counts only once its ranks have ended."""
+        before = self.status.commits and dataclasses.replace(self.status.commits, holdings=commits.holdings)
+        self._update(commits=commits, can_wait=self.status.running and before == commits)
+
     def rank_failed(self, failure: Failure) -> None:
         by_rank = {known.key: known for known in self.status.failures}
-        if failure.blame in ("victim", "peer-gone", "timed-out") and len(by_rank) >= _DETAILED_FAILURES:
+        if failure.has_failed and failure.blame != "cause" and len(by_rank) >= _DETAILED_FAILURES:
             failure = dataclasses.replace(failure, detail="", message=failure.message[:80])
+        # Once one is known, further victims change only the verdict, which waits for the end of all ranks.
+        can_wait = failure.blame in ("victim", "peer-gone") and any(
+            each.has_failed for each in by_rank.values()
+        )
         by_rank[failure.key] = failure
-        self._update(failures=list(by_rank.values()))
+        self._update(failures=list(by_rank.values()), can_wait=can_wait and self.status.running)
         if failure.blame == "cause" and self._halt is None:
             grace = self._config.failure_grace
             self._stop_ranks(Halt(signal.SIGTERM, grace, after_failure=True, saving=self.status.saving))
 
+    def roles_changed(self, status: RoleStatus) -> None:
+        self._update(roles=status)
+
     def rank_is_saving(self) -> None:
         self._update(saving=True)
+
+    def at_prompt(self, at_prompt: bool) -> None:
+        if at_prompt != self.status.at_prompt:
+            self._update(at_prompt=at_prompt)
 
     def ranks_blocked(self, blocked: bool) -> None:
         if blocked != self.status.blocked:
@@ -355,7 +304,8 @@ class Member:
 
     def deadline(self, now: float) -> float:
         config = self._config
-        times = [self._next_heartbeat, self._give_up, now + config.heartbeat_interval]
+        # The clock takes a longer gap than the given heartbeat for a pause.
+        times = [self._next_heartbeat, self._give_up, now + self._given.heartbeat_interval]
         times += self._contact.deadlines()
         return min(time for time in [*times, self._began + config.join_timeout] if time > now)
 
@@ -388,9 +338,14 @@ class Member:
             return
         assignment = None if self.status.stop else order.assignment
         self._halt = None
-        self._update(attempt=order.attempt, running=assignment is not None, failures=[])
+        # The coordinator takes it that the ranks run, and need not hear so from thousands of nodes at once.
+        can_wait = assignment is not None and not pace.is_small(assignment.nnodes)
+        self._update(
+            attempt=order.attempt, running=assignment is not None, failures=[], roles=None, can_wait=can_wait
+        )
         self._restarts_left = self._config.max_restarts - assignment.restarts if assignment else 0
         if assignment:
+            self._announce_pace()
             self._actions += [Joined(order.attempt, order.notes), Start(assignment)]
 
     def _stop_ranks(self, halt: Halt) -> None:
@@ -399,6 +354,7 @@ class Member:
             self._halt = halt
             self._actions.append(halt)
 
-    def _update(self, **changes: Any) -> None:
+    def _update(self, *, can_wait: bool = False, **changes: Any) -> None:
         self.status = dataclasses.replace(self.status, serial=self.status.serial + 1, **changes)
-        self._next_heartbeat = -math.inf
+        if not can_wait:  # for the next status
+            self._next_heartbeat = -math.inf

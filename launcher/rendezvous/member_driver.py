@@ -16,7 +16,7 @@ from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.coordinator_driver import CoordinatorDriver
-from dlaunch.launcher.rendezvous.member import (
+from dlaunch.launcher.rendezvous.member_messages import (
     Connected,
     Elect,
     MemberInput,
@@ -29,6 +29,7 @@ from dlaunch.launcher.rendezvous.member import (
 )
 from dlaunch.launcher.rendezvous.messages import Node, Order, RendezvousConfig
 from dlaunch.store import Store, StoreDenied, StoreError, StoreUnavailable
+from dlaunch.store.errors import WritesLost
 from dlaunch.store.retry import persist
 
 _LEAVE_PATIENCE = 3.0
@@ -60,7 +61,10 @@ class _Link:
 
 
 class MemberDriver:
-    """`post` gets what the member must hear, or an exception that is a bug. It is called from any thread."""
+    """`post` gets what the member must hear, or an exception that is a bug. It is called from any thread.
+
+    So is `on_query`, with the node's other messages.
+    """
 
     def __init__(
         self,
@@ -68,7 +72,9 @@ class MemberDriver:
         node: Node,
         opener: Opener,
         post: Callable[[MemberInput | Exception], None],
+        on_query: Callable[[bytes], None] = lambda data: None,
     ) -> None:
+        self._on_query = on_query
         self._config, self._node, self._opener, self._post = config, node, opener, post
         self._requests: queue.SimpleQueue[Send | Elect | Reconnect | None] = queue.SimpleQueue()
         self._closed = threading.Event()
@@ -101,7 +107,10 @@ class MemberDriver:
             work()
         except (StoreError, RequestError) as error:
             if link and isinstance(error, StoreUnavailable) and error.reason == "gone":
-                self._reset(link, failures.store_stopped(self._node))
+                explain = (
+                    failures.store_rolled_back if isinstance(error, WritesLost) else failures.store_stopped
+                )
+                self._reset(link, explain(self._node))
             elif not (link and link.is_reset):
                 self._in_touch = False
                 self._post(StoreFailed(self._explain(error)))
@@ -198,3 +207,5 @@ class MemberDriver:
         for data in wire.listen(link.store, wire.orders_box(self._node.id), self._closed):
             if message := wire.decode(Order, data):
                 self._tell(link, message)
+            else:
+                self._on_query(data)

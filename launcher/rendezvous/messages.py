@@ -3,11 +3,13 @@ lost, late or repeated: the next one puts things right."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field, replace
 from typing import Literal
 
 from dlaunch.launcher.failure.outcome import Failure, Outcome
-from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus, Resume
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rendezvous.commit_messages import CommitOrder, CommitStatus, RanksByNode, Resume
+from dlaunch.launcher.rendezvous.roles import RoleOrder, RolePart, RoleShape, RoleStatus, role_keys
 from dlaunch.launcher.steps.ledger import StepNews
 
 PROTOCOL = 2
@@ -16,6 +18,7 @@ FAILURE_GRACE = 3.0  # for every rank; while one is at work, the agents wait up 
 FENCE = 1.0
 # Nodes that start together have met by then, and hear no advice.
 ADVICE_DELAY = 2.0
+HEARTBEATS_PER_TIMEOUT = 5  # at least
 _SHORTEST_PREFLIGHT = 10.0
 
 
@@ -28,13 +31,14 @@ class RendezvousConfig:
     max_restarts: int = 0
     join_timeout: float = 600.0
     last_call: float = 5.0
-    node_timeout: float = 15.0
+    node_timeout: float = 15.0  # as the user gave it, until pace.py lengthens it
     grace: float = 25.0
     expected_hosts: list[str] = field(default_factory=list)  # by node rank, where known
     preflight: bool = False
     state_dir: str = ""
     state_every: float = 600.0
     started_nodes: int = 0  # with the spares, where it is known that there will be no others
+    roles: list[RoleShape] = field(default_factory=list)
 
     @property
     def elastic(self) -> bool:
@@ -43,7 +47,7 @@ class RendezvousConfig:
     @property
     def heartbeat_interval(self) -> float:
         """Seconds between a node's statuses; longer in a large job, to spare the coordinator."""
-        return min(self.node_timeout / 5, max(1.0, self.max_nodes / 300))
+        return min(self.node_timeout / HEARTBEATS_PER_TIMEOUT, max(1.0, self.max_nodes / 300))
 
     @property
     def failure_grace(self) -> float:
@@ -69,6 +73,9 @@ class Node:
     options: dict[str, str] = field(default_factory=dict, repr=False)  # should be, unless they name the node
     store_host: str = ""  # the node that serves it, if one does
     if_alone: str = field(default="", repr=False)  # that node's advice, for when no other machine comes
+    role: str = ""  # torchrun's: it names some of one world's nodes
+    devices: dict[str, str] = field(default_factory=dict, repr=False)  # what each role would run on here
+    failover_seconds: float = 0  # for which its store may be out of reach, and then go on
 
 
 @dataclass(frozen=True)
@@ -88,13 +95,16 @@ class Status:
     fault: Failure | None = None  # why it leaves, where that lies in the node itself
     store_freeze: Failure | None = None  # it serves the store, and has just woken from a long pause
     gone: dict[str, Failure] = field(default_factory=dict)  # nodes that their starter saw end, by id
+    replaced: list[str] = field(default_factory=list)  # those of them in whose place it starts another
     commits: CommitStatus | None = None
     saving: bool = False  # a rank's script has ended during a checkpoint that all ranks write together
     blocked: bool = False  # its ranks were told to halt, and none of those left is at work
+    at_prompt: bool = False  # a halt is to wait for a debugger
     restart: int | None = None  # the attempt that `dlaunch restart` has asked to end
     serial: int = 0  # rises with each change: a post that timed out may still arrive, after a later one
     preflight_round: list[int] = field(default_factory=list)  # the last that it completed
     preflight_failure: Failure | None = None  # in that round
+    roles: RoleStatus | None = None
     steps: StepNews | None = field(default=None, repr=False, compare=False)  # added as it is sent
 
 
@@ -113,6 +123,21 @@ class Assignment:
     master_ports: list[int]
     resume: Resume | None = None
     first_serial: int = 1  # of the attempt's commits
+    roles: list[RolePart] = field(default_factory=list)  # each is a world; `layout` then counts all
+    in_role: tuple[int, int] | None = None  # under torchrun's roles: its first rank in its own, and the size
+
+    def of_role(self, part: RolePart) -> Assignment:
+        """As if the role were the whole job."""
+        return replace(
+            self,
+            key_prefix=f"{self.key_prefix}/{role_keys(part.name)}",
+            node_rank=part.node_rank,
+            first_rank=part.first_rank,
+            layout=part.layout,
+            master_address=part.master_address,
+            master_ports=part.master_ports,
+            roles=[],
+        )
 
     @property
     def run(self) -> str:
@@ -126,14 +151,13 @@ class Assignment:
     def world_size(self) -> int:
         return sum(nodes * nproc for nodes, nproc in self.layout)
 
+    @property
+    def nproc(self) -> int:
+        return len(RanksByNode(self.layout)[self.node_rank])
+
     def locate(self, rank: int) -> tuple[int, int]:
         """Its node's rank, and its local rank there."""
-        nodes_before = 0
-        for nodes, nproc in self.layout:
-            if rank < nodes * nproc:
-                return nodes_before + rank // nproc, rank % nproc
-            nodes_before, rank = nodes_before + nodes, rank - nodes * nproc
-        raise ValueError("the job has no such rank")
+        return RanksByNode(self.layout).locate(rank)
 
 
 @dataclass(frozen=True)
@@ -144,6 +168,7 @@ class Halt:
     inquire: bool = False  # the cause is not known: first ask the ranks what they are handling
     saving: bool = False  # as in a node's status: leave the ranks that write that checkpoint alone
     fenced: bool = False  # the job may go on without this node, so no rank gets longer than `grace`
+    completes: bool = False  # only services are left, and the job has succeeded once they have stopped
 
 
 @dataclass(frozen=True)
@@ -164,6 +189,8 @@ class Order:
     preflight_round: list[int] = field(default_factory=list)  # to take part in: [epoch, number]
     commits: CommitOrder | None = None
     all_blocked: bool = False  # with a halt: no node has a rank at work
+    roles: RoleOrder | None = None
+    node_timeout: float = 0  # where the coordinator has lengthened it
     steps: StepNews | None = field(default=None, repr=False, compare=False)
 
 

@@ -14,12 +14,10 @@ import math
 import signal
 from dataclasses import dataclass, field
 
-from dlaunch.collectives.environment import ENDPOINTS_KEY
 from dlaunch.launcher.failure import root_cause
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.root_cause import FailureLog
-from dlaunch.launcher.rendezvous import differences, failures
-from dlaunch.launcher.rendezvous.commit_messages import SOURCES_KEY
+from dlaunch.launcher.rendezvous import differences, failures, pace
 from dlaunch.launcher.rendezvous.commit_tracker import CommitTracker
 from dlaunch.launcher.rendezvous.messages import (
     ADVICE_DELAY,
@@ -31,6 +29,8 @@ from dlaunch.launcher.rendezvous.messages import (
     Status,
 )
 from dlaunch.launcher.rendezvous.preflight import PreflightRound
+from dlaunch.launcher.rendezvous.role_tracker import RoleTracker, device_conflict
+from dlaunch.launcher.rendezvous.roles import RoleStatus
 from dlaunch.launcher.rendezvous.roster import Roster
 from dlaunch.launcher.rendezvous.state import JobState
 from dlaunch.launcher.rendezvous.store_freeze import StoreFreeze
@@ -55,7 +55,8 @@ class Decision:
 
 class Phases:
     def __init__(self, config: RendezvousConfig, leader: str, state: JobState, now: float) -> None:
-        self._config, self._leader, self.state = config, leader, state
+        self._given, self._leader, self.state = config, leader, state
+        self._config = pace.paced(config, config.min_nodes, state.node_timeout)
         self.roster = Roster()
         self.assignments = state.assignments()
         left = {*state.lost, *state.departed}
@@ -67,19 +68,26 @@ class Phases:
         self._all_blocked = False
         self._failures = FailureLog(state.lost, now)
         self._commits = CommitTracker(config, state, self.roster, now)
+        self._roles = RoleTracker(config, state)
         self._preflight = PreflightRound(config, state.epoch)
-        self._freeze = StoreFreeze(config)
+        self._freeze = StoreFreeze()
         self._steps = StepTotals()
         self._gone: dict[str, Failure] = {}  # as their starter told
+        self._gone_for_good: set[str] = set()
         # The state forgets these with each attempt, but a dead node's last status may arrive later still.
         self._given_up = set(state.lost)
         self.decision = Decision(commit=True)
         self.to_answer: dict[str, None] = {}  # an ordered set
         # Nodes that start together get their assignments as their first answer, and no order to wait.
-        self._first_answer = now + config.heartbeat_interval / 2
+        self._first_answer = now + self.heartbeat_interval / 2
         self._phase_began = self._attempt_began = self._last_join = now
         self._not_before = now + FENCE if state.lost else now
         self._cause_due: float | None = None
+        self._prompted_at = -math.inf  # when a halt last waited for a debugger
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return self._config.heartbeat_interval
 
     def deadlines(self) -> list[float | None]:
         config, silent = self._config, self.roster.longest_silent()
@@ -94,27 +102,47 @@ class Phases:
 
     def hear(self, status: Status, now: float) -> None:
         state, node = self.state, status.node
-        if node.id not in self.roster:
+        if is_new := node.id not in self.roster:
             self._last_join = now
+            self._keep_pace(len(self.roster) + 1, node.failover_seconds)
         self.roster.hear(status, now)
         self._preflight.hear(status)
-        self._freeze.hear(status, now)
+        self._freeze.hear(status, now, self.heartbeat_interval)
         self._steps.hear(status.steps, now)
-        self.to_answer[node.id] = None
+        # Of thousands that start together, most get their assignments before a second status needs an answer.
+        if not (is_new and state.attempt < 0 and not pace.is_small(self._config.min_nodes)):
+            self.to_answer[node.id] = None
         for node_id, failure in status.gone.items():
             self.lose(node_id, now, self._gone.setdefault(node_id, failure))
+        self._gone_for_good |= status.gone.keys() - status.replaced
         if node.id in self.assignments and status.attempt == state.attempt:
             for failure in status.failures:
                 self._failures.add(node.id, failure, now)
+            if status.roles:
+                self._hear_roles(node.id, status.roles, now)
             if not status.running:
                 self._busy.discard(node.id)
             (self._blocked.add if status.blocked else self._blocked.discard)(node.id)
+            self._prompted_at = now if status.at_prompt else self._prompted_at
             had_state = state.stable is not None
             if self._commits.hear(status, now):
                 self.decision.commit |= not had_state
                 self.answer_all()
         if status.stop and state.phase != "done":
             self._hear_stop(status, status.stop, now)
+
+    def _keep_pace(self, nodes: int, at_least: float) -> None:
+        self._config = config = pace.paced(self._config, nodes, at_least)
+        if config.node_timeout > max(self._given.node_timeout, self.state.node_timeout):
+            self.state.node_timeout, self.decision.commit = config.node_timeout, True
+
+    def _hear_roles(self, node_id: str, status: RoleStatus, now: float) -> None:
+        restarts, were_listening = self.state.restarts, self._roles.all_listening
+        for failure in self._roles.hear(node_id, status):
+            self._failures.add(node_id, failure, now)
+        self.decision.commit |= self.state.restarts > restarts
+        if self._roles.all_listening and not were_listening:
+            self.answer_all()
 
     def _hear_stop(self, status: Status, stop: Failure, now: float) -> None:
         state, node = self.state, status.node
@@ -178,7 +206,9 @@ class Phases:
         config, size = self._config, len(self.state.slots)
         usable = len(self._preflight.healthy if config.preflight else self.roster)
         usable -= sum(node_id in self.roster for node_id in self.state.evictions.left_out)
-        if self._failures.failed:
+        if self._roles.all_done:  # whatever becomes of the services now, as when they lose their clients
+            self._halt(Halt(signal.SIGTERM, config.grace, completes=True), now)
+        elif self._failures.failed:
             self._cause_due = self._cause_due or now + WAIT_FOR_CAUSE
             known = self._failures.has_cause
             if known or self._failures.timed_out or now >= self._cause_due or not self._busy:
@@ -195,8 +225,9 @@ class Phases:
             self._halt(Halt(signal.SIGTERM, config.grace), now)
 
     def _watch_halt(self, now: float) -> None:
-        state, limit = self.state, self._config.grace + HALT_MARGIN
-        if now >= self._phase_began + limit:
+        state, slower = self.state, self._config.node_timeout - self._given.node_timeout
+        limit = self._config.grace + HALT_MARGIN + slower
+        if now >= max(self._phase_began, self._prompted_at) + limit:
             for node_id in sorted(self._busy):
                 self.lose(node_id, now, failures.never_stopped(self.roster[node_id].status.node.host, limit))
         if self._busy:
@@ -204,6 +235,9 @@ class Phases:
             if self._all_blocked != (self._busy <= self._blocked):
                 self._all_blocked = not self._all_blocked
                 self.answer_all()
+            return
+        if state.halt and state.halt.completes:
+            self.finish(state.ending(None), now)
             return
         failed = None
         if state.halts_for_failure and self._failures.failed:
@@ -223,7 +257,7 @@ class Phases:
 
     def _gather(self, now: float) -> None:
         config, state, here = self._config, self.state, len(self.roster)
-        started = config.started_nodes and config.started_nodes - len(self._gone)
+        started = config.started_nodes and config.started_nodes - len(self._gone_for_good)
         if state.stop:
             self.finish(self._failures.with_cut_short(state.ending(state.stop)), now)
         elif self._gone and started < config.min_nodes:  # nobody is going to start another
@@ -231,7 +265,8 @@ class Phases:
         elif here < config.min_nodes:
             self._preflight.close()
             if now >= self._phase_began + config.join_timeout:
-                self.finish(state.ending(failures.join_timeout(config, self._join_status(math.inf))), now)
+                timeout = failures.join_timeout(config, self._join_status(math.inf))
+                self.finish(state.ending([timeout, *self._gone.values()][-1]), now)
         elif self._all_have_come(started, now) and now >= self._not_before and self._all_answering(now):
             self._choose_nodes(started, now)
 
@@ -263,12 +298,16 @@ class Phases:
             self._begin_attempt(chosen, now)
 
     def _begin_attempt(self, nodes: list[Node], now: float) -> None:
-        if isinstance(planned := self._commits.plan_attempt(), Failure):
+        if isinstance(
+            planned := device_conflict(self._config, nodes) or self._commits.plan_attempt(), Failure
+        ):
             self.finish(self.state.ending(planned), now)
             return
         notes = [*self._preflight.conclude(), *differences.warnings(nodes), *planned[0]]
-        endpoints = self.state.begin_attempt([self.roster[node.id].status for node in nodes], notes)
-        self.decision.values = {ENDPOINTS_KEY: endpoints.encode(), SOURCES_KEY: planned[1]}
+        statuses = [self.roster[node.id].status for node in nodes]
+        endpoints = self.state.begin_attempt(statuses, notes, self._config.roles)
+        self.decision.values = {**endpoints, **planned[1]}
+        self._roles = RoleTracker(self._config, self.state)
         self.assignments = self.state.assignments()
         self._busy, self._failures = set(self.assignments), FailureLog({}, now)
         self._blocked, self._all_blocked = set(), False
@@ -312,15 +351,19 @@ class Phases:
     def _answer(self, join_status: str, now: float) -> None:
         state, due, self.to_answer = self.state, self.to_answer, {}
         commits, steps = self._commits.order(), self._steps.news(now)
+        for_all = {"commits": commits, "steps": steps, "node_timeout": state.node_timeout}
         for node_id in filter(self.roster.__contains__, due):
             status = self.roster[node_id].status
             started = status.attempt == state.attempt
-            order = state.order(self._leader, node_id, self.assignments.get(node_id), started, join_status)
+            order = state.order(
+                self._leader, node_id, self.assignments.get(node_id), started, join_status, **for_all
+            )
             if self._config.preflight and order.kind == "wait":
                 order = self._preflight.amend(order, state, status)
+            if order.kind == "halt" and status.at_prompt and state.stop:  # which ends the prompt
+                order = dataclasses.replace(order, halt=Halt(signal.SIGTERM, self._config.grace))
             if order.kind == "halt" and self._all_blocked:
                 order = dataclasses.replace(order, all_blocked=True)
-            self.decision.orders.setdefault(
-                node_id,
-                dataclasses.replace(order, commits=commits, steps=steps) if commits or steps else order,
-            )
+            if order.kind == "run" and state.roles:
+                order = dataclasses.replace(order, roles=self._roles.order(node_id))
+            self.decision.orders.setdefault(node_id, order)

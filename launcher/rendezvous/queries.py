@@ -10,11 +10,12 @@ import dataclasses
 import hmac
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.failure.views import NodeView
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rendezvous import wire
 from dlaunch.store import Store
 from dlaunch.store.housekeeping import purge
 from dlaunch.store.mailbox import Mailboxes
@@ -22,11 +23,12 @@ from dlaunch.store.retry import Deadline
 
 # An agent takes a few seconds over a rank that does not answer.
 PATIENCE = 8.0
+_ANSWERS_PER_SECOND = 500  # that the store and the asker can be counted on to take
 REFUSAL = (
     "it runs without a token, so anyone could be asking, and a node obeys only those who can read its "
     "record. Run this on the node, as the job's user; or start jobs with the same DLAUNCH_TOKEN on every node"
 )
-_GUARDED = ("stop", "restart", "stacks", "profile")
+_GUARDED = ("stop", "restart", "stacks", "profile", "logs", "debug")
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,24 @@ class Query:
         "profile",
         "work",
         "slow",
+        "spawn",
+        "logs",
+        "debug",
     ]
-    text: str = ""  # of the stall, message, notice or finding; who asks for the stop; or the port
+    text: str = (
+        ""  # of the stall, message, notice or finding; who asks to stop or restart; the port; or the spawn
+    )
     reply_to: str = ""
     proof: str = ""
     ranks: tuple[int, ...] = ()  # to profile; or to leave out of the slowest
     seconds: float = 0.0  # for how long; the asker adds them to its patience
     steps: tuple[int, int] = (0, 0)  # whose work is asked for: after the first, up to the second
+    role: str = ""  # of those steps
 
 
 def box(node_id: str) -> str:
-    return f"queries/{node_id}"
+    """That of its orders, which saves each node a connection."""
+    return wire.orders_box(node_id)
 
 
 def tell(store: Store, node_ids: Sequence[str], query: Query) -> None:
@@ -80,11 +89,13 @@ def ask(
 
     Mailboxes(store).post([(box(node_id), request(node_id)) for node_id in node_ids])
     answers: dict[str, NodeView] = {}
-    cursor, deadline = "", Deadline(patience)
+    cursor, deadline = "", Deadline(patience + len(node_ids) // _ANSWERS_PER_SECOND)
     while len(answers) < len(node_ids) and deadline.left:
         cursor, messages = Mailboxes(store).receive(reply_to, cursor, deadline.left)
         answers.update((view.id, view) for view in (codec.loads(NodeView, data) for data in messages))
-    if query.kind != "stop":  # by now the store may have gone with the job
+    if query.kind == "port" and answers:  # every node asks this, and a purge looks at all nodes' keys
+        Mailboxes(store).receive(reply_to, cursor, 0)
+    elif query.kind != "stop":  # by now the store may have gone with the job
         purge(store.prefixed(folder))
     return answers
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from dlaunch.launcher import codec
@@ -22,6 +21,7 @@ SERVED_FOR_KEY = "dlaunch/served-for"  # outside any job's keys: the job whose n
 SERVED_BY_KEY = "dlaunch/served-by"  # that node's host
 SERVER_ID_KEY = "dlaunch/server-id"  # its id
 SERVER_ADDRESS_KEY = "dlaunch/server-address"  # the address of its own at which the others arrive
+FILE_LIMIT_KEY = "dlaunch/file-limit"  # how many files the TCP store's process may open
 INSTANCE_KEY = "instance"  # random, and another as soon as the job's keys are not what they were
 LEADER_KEY = "lead"
 STATE_KEY = "plan"
@@ -51,7 +51,7 @@ def encode(sender: Node, body: object) -> bytes:
 def decode(kind: type[T], data: bytes | None) -> T | VersionMismatch | None:
     """None for anything that is not such a message."""
     try:
-        envelope = json.loads(data or b"")
+        envelope = codec.parse(data or b"")
         if envelope["protocol"] != PROTOCOL:
             return codec.build(VersionMismatch, envelope)
         return codec.build(kind, envelope["body"])
@@ -99,17 +99,33 @@ def served_for(store: Store) -> str | None:
     return None if (job_id := read(store, SERVED_FOR_KEY)) is None else job_id.decode(errors="replace")
 
 
-def served_by(store: Store) -> Node:
+def server_facts(store: Store) -> dict[str, str]:
+    """Those that it has, by their keys. Every node asks, so they come in one request, or two."""
+    keys = [SERVED_FOR_KEY, SERVER_ID_KEY, SERVED_BY_KEY, SERVER_ADDRESS_KEY, FILE_LIMIT_KEY]
+    while keys:
+        try:
+            return dict(zip(keys, map(os.fsdecode, store.multi_get(keys, timeout=0)), strict=True))
+        except StoreTimeout as absent:
+            keys = [key for key in keys if key not in absent.missing]
+    return {}
+
+
+def served_by(facts: Mapping[str, str]) -> Node:
     """Its id, host and address. They are empty if no node serves this store."""
-    keys = (SERVER_ID_KEY, SERVED_BY_KEY, SERVER_ADDRESS_KEY)
-    node_id, host, address = (os.fsdecode(read(store, key) or b"") for key in keys)
+    node_id, host, address = (
+        facts.get(key, "") for key in (SERVER_ID_KEY, SERVED_BY_KEY, SERVER_ADDRESS_KEY)
+    )
     return Node(node_id, host, 0, address=address)
 
 
 def join_instance(store: Store) -> bytes:
-    instance = store.compare_set(INSTANCE_KEY, None, os.urandom(8)) or b""
-    store.compare_set(INSTANCE_KEY, instance, instance)  # an earlier job's may be about to expire
-    return instance
+    return store.compare_set(INSTANCE_KEY, None, os.urandom(8)) or b""
+
+
+def renew_instance(store: Store) -> bytes | None:
+    """An earlier job's may be about to expire."""
+    instance = read(store, INSTANCE_KEY)
+    return instance and store.compare_set(INSTANCE_KEY, instance, instance)
 
 
 def end_instance(store: Store, instance: bytes | None) -> None:
@@ -119,7 +135,9 @@ def end_instance(store: Store, instance: bytes | None) -> None:
 
 def elect_in(store: Store, instance: bytes, me: str, silent: LeaderRecord | None) -> LeaderRecord | None:
     """None if the store has lost the job's keys, before the election or during it."""
-    leader = elect(store, me, silent) if read(store, INSTANCE_KEY) == instance else None
+    leader: LeaderRecord | None = None if silent else read_leader_record(store)
+    if not (leader and leader.leader):
+        leader = elect(store, me, silent) if read(store, INSTANCE_KEY) == instance else None
     return leader if read(store, INSTANCE_KEY) == instance else None
 
 

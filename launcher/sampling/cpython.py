@@ -11,8 +11,8 @@ import os
 import struct
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.sampling.offers import Offer
 
 RawStack = tuple[tuple[str, int, str], ...]  # file, line and function, the innermost first

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers.srun import OWN_STEP
 from dlaunch.launcher.schedulers.srun import SrunStep as SrunStep
 from dlaunch.launcher.schedulers.srun import with_task_ids as with_task_ids
@@ -47,6 +48,8 @@ def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
         request = batch.resolve(request)
     if request.lists_hosts:
         return request
+    if request.sync:
+        raise RequestError(_sync_needs_hosts())
     if "SLURM_JOB_ID" in os.environ:
         from dlaunch.launcher.schedulers import slurm
 
@@ -59,3 +62,10 @@ def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
 
         request = kubernetes.resolve(request)
     return request
+
+
+def _sync_needs_hosts() -> str:
+    without = "unset DLAUNCH_SYNC" if os.environ.get("DLAUNCH_SYNC") else "leave it out"
+    if "SLURM_JOB_ID" in os.environ:
+        return f"--sync works over ssh, not under Slurm's srun: {without}, and start from a shared folder"
+    return f"--sync sends this folder to the hosts of --hosts or --hostfile; name some, or {without}"

@@ -8,13 +8,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.config.hostfile import Host, format_hosts, listed_hosts, parse_hosts, read_hostfile
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.schedulers import HOST_LISTS
 
 # Set in a process that mpiexec, Cray's launchers or blaunch started, beside others like it.

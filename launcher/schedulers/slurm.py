@@ -13,14 +13,14 @@ from dataclasses import replace
 
 from dlaunch.collectives.environment import PREFIX
 from dlaunch.collectives.slurm import parse_counts, store_port
-from dlaunch.launcher import formatting
+from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.config import SUBCOMMANDS, program
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import slurm_allocation
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
-from dlaunch.launcher.schedulers.srun import SrunStep, with_task_ids
+from dlaunch.launcher.schedulers.srun import ROLES, SrunStep, with_task_ids
 from dlaunch.store.address import StoreAddress
 
 # Carries the allocation's tasks per node to the agents, since their own step has one task on each.
@@ -164,8 +164,12 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
             + _corrected(request, words, **changes)
         )
     env = {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)}
+    if request.roles:
+        env[ROLES] = codec.dumps(request.roles).decode()
     if by_tasks:
         env[_RANKS_PER_NODE] = ",".join(map(str, tasks))
+    if request.universe_size:
+        env[slurm_allocation.UNIVERSE_SIZE] = str(request.universe_size)
     nodelist = allocation.nodelist if nodes == len(allocation.hosts) else ",".join(allocation.hosts[:nodes])
     words += [f"--nodelist={nodelist}", *_SETTINGS]
     counts = tasks if by_tasks else [request.nproc] * nodes

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 
+from dlaunch.collectives.environment import PREFIX
 from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, expand, parse_counts
 from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.frozen import dataclass
+
+# Carries `-usize SYSTEM` to the agents, since their own step has one task on each node.
+UNIVERSE_SIZE = PREFIX + "SLURM_UNIVERSE_SIZE"
 
 
 @dataclass(frozen=True)

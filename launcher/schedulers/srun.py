@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NoReturn
 
 from dlaunch.collectives.environment import PREFIX
 from dlaunch.launcher.config import rank_aliases
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.frozen import dataclass
 
 OWN_STEP = PREFIX + "SLURM_STEP"  # with this prefix, no rank inherits it
+ROLES = PREFIX + "ROLES"  # what the file of --roles said when that step was planned
+_UNPACK = "import json, os, sys; words = json.loads(sys.argv[1]); os.execv(words[0], words)"
 
 
 def with_task_ids(request: LaunchRequest) -> LaunchRequest:
@@ -39,4 +43,7 @@ class SrunStep:
             print(f"dlaunch: starting a step: {' '.join(self.words)}", file=sys.stderr, flush=True)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         env = self.env | token | {OWN_STEP: "1"}
-        os.execvpe(self.words[0], [*self.words, sys.executable, *sys.orig_argv[1:]], env)
+        command = [sys.executable, *sys.orig_argv[1:]]
+        if ":" in command:  # srun would begin another component of a heterogeneous step there
+            command = [sys.executable, "-c", _UNPACK, json.dumps(command)]
+        os.execvpe(self.words[0], [*self.words, *command], env)

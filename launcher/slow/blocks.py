@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.steps.work import GpuClock, NodeWork, RankWork, StepSpread, StepWork
 
 T = TypeVar("T")

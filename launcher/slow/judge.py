@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dlaunch.launcher.failure.views import Profile
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.slow import rules, stacks, wording
 from dlaunch.launcher.slow.comparison import Block
 from dlaunch.launcher.slow.rules import Suspicion
@@ -85,6 +86,7 @@ class SlowJudge:
         self._cases: dict[object, _Case] = {}
         self._said: dict[object, Suspicion] = {}
         self._sampling_left = _SAMPLING_AT_ONCE
+        self.names = RankNames()
 
     @property
     def named(self) -> tuple[int, ...]:
@@ -120,7 +122,7 @@ class SlowJudge:
             if (verdict := case.verdict()) and self._is_news(one := verdict[0]):
                 self._said[one.key] = one
                 del self._cases[key]
-                findings.append(Finding(*wording.describe(*verdict)))
+                findings.append(Finding(*wording.describe(*verdict, self.names)))
         return findings
 
     def _is_news(self, one: Suspicion) -> bool:

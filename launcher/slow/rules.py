@@ -11,9 +11,9 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.slow.blocks import mean_of
 from dlaunch.launcher.slow.comparison import Block, Cause, time_of
 from dlaunch.launcher.steps.work import RankWork

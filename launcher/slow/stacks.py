@@ -8,10 +8,10 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.failure.views import Frame, Profile
+from dlaunch.launcher.frozen import dataclass
 
 _Key = tuple[str, str, int]  # the file, the function, and a line or _WHOLE
 _WHOLE, _TOP = -1, "<module>"

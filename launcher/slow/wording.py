@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dlaunch.launcher import formatting
+from dlaunch.launcher.rank_names import RankNames
 from dlaunch.launcher.slow.rules import Suspicion
 from dlaunch.launcher.slow.stacks import Place
 from dlaunch.launcher.steps.figures import SlowRank
@@ -15,7 +16,7 @@ _IN_TURN = {
 }
 
 
-def describe(one: Suspicion, place: Place | None) -> tuple[str, list[SlowRank]]:
+def describe(one: Suspicion, place: Place | None, names: RankNames) -> tuple[str, list[SlowRank]]:
     clock = " on the host" if one.is_host_time else ""
     if one.kind == "data-bound":
         share = f"{one.work / one.usual:.0%} of each step of {_time(one.usual)}{clock}"
@@ -23,7 +24,7 @@ def describe(one: Suspicion, place: Place | None) -> tuple[str, list[SlowRank]]:
     amount = f"{_more(one.excess)} ({_time(one.work)} a step{clock}, against {_time(one.usual)})"
     if one.kind == "in turn":
         return f"a different rank slows each step: the slowest works {amount}; {_IN_TURN[one.cause]}", []
-    host, ranks = formatting.printable(one.host), formatting.ranks(one.ranks)
+    host, ranks = formatting.printable(one.host), names.describe(*one.ranks)
     where, cause = _cause(one, place)
     if one.cause == "gpu":
         text = f"{ranks} on {host} slows the job: {cause}, to {1 / one.work:.0%} of a usual rank's clock"
@@ -33,7 +34,8 @@ def describe(one: Suspicion, place: Place | None) -> tuple[str, list[SlowRank]]:
         text = f"{ranks} on {host} slows the job: it works {amount}; {cause}"
     known = "" if one.cause == "function" and not place else one.cause
     excess = round(one.excess, 2)
-    return text, [SlowRank(rank, one.host, excess, where, known) for rank in one.ranks[:_MOST_ENTRIES]]
+    ((offset, role), slow), *_ = names.by_world(one.ranks[:_MOST_ENTRIES]).items()
+    return text, [SlowRank(rank, one.host, excess, where, known, role, offset) for rank in slow]
 
 
 def _cause(one: Suspicion, place: Place | None) -> tuple[str, str]:

@@ -5,7 +5,9 @@ Times are durations, or seconds since the node's agent started: hosts share no c
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from dlaunch.launcher.frozen import dataclass
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class SlowRank:
     excess: float  # its own work over a usual rank's, less 1
     where: str  # the extra time goes, as in "decode (data.py:14)"
     cause: str = ""  # "function", "data", "gc", "cpu" or "gpu"; empty if it could not be told
+    role: str = ""  # of its world: see rank_names.py
+    offset: int = 0
+
+    def as_json(self) -> dict[str, object]:
+        fields = {name: getattr(self, name) for name in ("host", "excess", "where", "cause")}
+        return {"rank": self.rank - self.offset, **fields, **({"role": self.role} if self.role else {})}
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.child.step_page import SOURCES
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.steps.figures import JobProgress, SlowRank
 
 _MOST_SLOW = _MOST_SAVES = 8

@@ -5,8 +5,10 @@ All times are seconds per step, by the rank's own clocks. In a delay it could ha
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
+
+from dlaunch.launcher.frozen import dataclass
 
 
 class StepWork(NamedTuple):

@@ -1,4 +1,4 @@
-"""Serves this node's ranks on loopback, on one thread, so that a slow store never holds up the agent.
+"""Serves this node's ranks on loopback, on the event loop of the node's relay.
 
 A rank first asks to join, in a line of JSON (child/torch_rendezvous.py). The answer is the port at which
 torch's client finds that initialisation's keys, and no others.
@@ -11,67 +11,62 @@ import contextlib
 import json
 import math
 import socket
-import threading
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.tasks import Inbox, Tasks, first_of
+from dlaunch.launcher.frozen import dataclass
+from dlaunch.launcher.tasks import Tasks, first_of
 from dlaunch.launcher.torch_store.join import Joins
 from dlaunch.launcher.torch_store.session import Keyspace, Session
-from dlaunch.store import Store, StoreError, StoreTimeout, StoreUnavailable
+from dlaunch.store import StoreError, StoreTimeout, StoreUnavailable
 from dlaunch.store.connection import configure_socket
 from dlaunch.store.net import listen
+from dlaunch.store.relay.caller import Caller
+from dlaunch.store.relay.view import RelayView
 
 _LINE_BYTES = 1024
 _LARGEST_GROUP = 1 << 20
-_PORTS_KEPT = 16  # the clients of older initialisations go on, but cannot be cloned
+_INITIALISATIONS_KEPT = 16  # the clients of older ones go on, but cannot be cloned
 _MOST_NOTICES = 8
 _FALLBACK = "rank 0 serves torch's store, as "
 
 
 @dataclass(frozen=True)
 class GatewayHooks:
-    """They are called on the gateway's thread."""
+    """They are called on the relay's thread."""
 
-    connect: Callable[[], Store]  # to the part of the store that the gateway may use
+    caller: Callable[[int], Caller | None]  # by its rank in the world, if it is one of this node's
     on_notice: Callable[[str], None]
     on_error: Callable[[Exception], None]
     verbose: bool
 
 
-class Gateway:
-    _store: Store  # once connected
+class _Initialisation:
+    def __init__(self, space: Keyspace, accepting: Tasks) -> None:
+        self.space, self.accepting = space, accepting
+        self.ports: dict[Caller, int] = {}  # one each, since torch's client does not say whose it is
 
-    def __init__(self, listener: socket.socket, master: tuple[str, int], hooks: GatewayHooks) -> None:
+
+class Gateway:
+    """`store` is the part that it may use."""
+
+    def __init__(
+        self, store: RelayView, listener: socket.socket, master: tuple[str, int], hooks: GatewayHooks
+    ) -> None:
         self.joining: dict[int, float] = {}  # by rank in the job: since when
-        self._listener, self._master, self._hooks = listener, master, hooks
+        self._store, self._joins, self._hooks = store, Joins(store.prefixed("joins"), master), hooks
         self._loopback = listener.getsockname()[0]
         self._tasks = Tasks(hooks.on_error)
-        self._closing: Inbox[bool] = Inbox()
-        self._ports: dict[str, tuple[int, Tasks]] = {}
+        self._initialisations: dict[str, _Initialisation] = {}
         self._said: set[str] = set()
-        threading.Thread(target=self._run, name="dlaunch-torch-store", daemon=True).start()
+        self._tasks.start(self._accept(listener, self._answer))
 
     def close(self) -> None:
-        self._closing.post(True)
-        if hasattr(self, "_store"):
-            self._store.close()  # the thread may be in a request
-
-    def _run(self) -> None:
-        try:
-            with self._listener, self._hooks.connect() as store:
-                asyncio.run(self._serve(store))
-        except StoreUnavailable:
-            return  # the rendezvous reports that
-        except Exception as error:
-            self._hooks.on_error(error)
-
-    async def _serve(self, store: Store) -> None:
-        self._store, self._joins = store, Joins(store.prefixed("joins"), self._master, self._tasks)
-        await first_of(self._accept(self._listener, self._answer), self._closing.get())
+        self._tasks.cancel()
+        for each in self._initialisations.values():
+            each.accepting.cancel()
 
     async def _accept(
         self, listener: socket.socket, serve: Callable[[socket.socket], Coroutine[Any, Any, None]]
@@ -100,19 +95,20 @@ class Gateway:
                 timeout = float(request["timeout"])
             except (ValueError, TypeError, LookupError, OverflowError):
                 return  # not one of our ranks
-            if 0 <= rank < size <= _LARGEST_GROUP and timeout >= 0:
+            caller = self._hooks.caller(asker)
+            if caller and 0 <= rank < size <= _LARGEST_GROUP and timeout >= 0:
                 self.joining[asker] = time.monotonic()
                 try:
-                    await first_of(self._join(sock, rank, size, timeout), loop.sock_recv(sock, 1))
+                    await first_of(self._join(sock, caller, rank, size, timeout), loop.sock_recv(sock, 1))
                 finally:
                     self.joining.pop(asker, None)
                     await asyncio.sleep(0)  # the loop lets go of the socket before it is closed
 
-    async def _join(self, sock: socket.socket, rank: int, size: int, timeout: float) -> None:
+    async def _join(self, sock: socket.socket, caller: Caller, rank: int, size: int, timeout: float) -> None:
         reply: dict[str, object] = {}
         try:
-            if name := await self._joins.join(rank, size, timeout or math.inf):
-                reply["port"] = self._port_of(name)
+            if name := await self._joins.join(caller, rank, size, timeout or math.inf):
+                reply["port"] = self._port_of(name, size, caller)
             else:
                 self._explain(f"{_FALLBACK}some rank went to MASTER_PORT without asking dlaunch")
         except StoreTimeout as late:
@@ -124,15 +120,22 @@ class Gateway:
             reply["error"] = f"cannot join the other ranks through the job's store: {error}"
         sock.send(json.dumps(reply).encode() + b"\n")
 
-    def _port_of(self, name: str) -> int:
-        if name not in self._ports:
-            space, listener = Keyspace(self._store.prefixed(name), self._tasks), listen(self._loopback, 0)
-            accepting = Tasks(self._hooks.on_error)
-            accepting.start(self._accept(listener, lambda sock: Session(sock, space, self._refused).run()))
-            self._ports[name] = listener.getsockname()[1], accepting
-            if len(self._ports) > _PORTS_KEPT:
-                self._ports.pop(next(iter(self._ports)))[1].cancel()
-        return self._ports[name][0]
+    def _port_of(self, name: str, size: int, caller: Caller) -> int:
+        known = self._initialisations
+        if name not in known:
+            known[name] = _Initialisation(
+                Keyspace(self._store.prefixed(name), size), Tasks(self._hooks.on_error)
+            )
+            if len(known) > _INITIALISATIONS_KEPT:
+                known.pop(next(iter(known))).accepting.cancel()
+        own = known[name]
+        if caller not in own.ports:
+            listener = listen(self._loopback, 0)
+            own.ports[caller] = listener.getsockname()[1]
+            own.accepting.start(
+                self._accept(listener, lambda sock: Session(sock, own.space, caller, self._refused).run())
+            )
+        return own.ports[caller]
 
     def _refused(self, error: Exception) -> None:
         if not isinstance(error, StoreUnavailable):

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 
-from dlaunch.launcher.tasks import Tasks, first_of
+from dlaunch.launcher.tasks import first_of
 from dlaunch.launcher.torch_store import protocol
-from dlaunch.launcher.torch_store.key_watch import KeyWatch
-from dlaunch.store import Store, StoreTimeout
+from dlaunch.store import StoreTimeout
+from dlaunch.store.relay.barriers import ROLL_CALL_SECONDS
+from dlaunch.store.relay.caller import Caller
+from dlaunch.store.relay.view import RelayView
 from dlaunch.store.retry import backoff
 
 _OURS, _THEIRS = b"dlaunch", b"rank 0"
@@ -22,31 +25,36 @@ _FIRST_LOOK, _LONGEST_PAUSE, _LOOK_PATIENCE = 0.3, 2.0, 5.0
 
 
 class Joins:
-    def __init__(self, store: Store, master: tuple[str, int], tasks: Tasks) -> None:
-        self._store, self._master, self._watch = store, master, KeyWatch(store, tasks)
+    def __init__(self, store: RelayView, master: tuple[str, int]) -> None:
+        self._store, self._master = store, master
         self._looking = asyncio.Lock()
 
-    async def join(self, rank: int, size: int, timeout: float) -> str | None:
+    async def join(self, caller: Caller, rank: int, size: int, timeout: float) -> str | None:
         """The initialisation's name, or None for rank 0's server. `StoreTimeout` has the missing ranks."""
-        store, turns = self._store, f"turns/{size}/{rank}"
-        turn = store.add(turns, 0)
+        store, turns = self._store.used_by(caller), f"turns/{size}/{rank}"
+        if size >= caller.local_size:
+            await store.gather(str(size))
+        turn = await self._store.add(turns, 0)
         name = f"{size}.{turn}"
         way = f"{name}/way"
-        if store.add(f"{name}/came/{rank}") == 1 and store.add(f"{name}/count") == size:
-            store.compare_set(way, None, _OURS)
-        else:
-            await first_of(self._watch.until(way), self._look_for_strays(way), asyncio.sleep(timeout))
+        await asyncio.shield(self._come(store, name, rank, size))  # whole, even if the rank hangs up
+        patience = asyncio.sleep(timeout + ROLL_CALL_SECONDS)  # other nodes may still be gathering ranks
+        await first_of(store.wait([way], math.inf), self._look_for_strays(way), patience)
         try:
-            is_ours = store.get(way, 0) == _OURS
+            is_ours = await self._store.multi_get([way], 0) == [_OURS]
         except StoreTimeout:
-            self._raise_for_missing(name, size)
-            is_ours = store.compare_set(way, None, _OURS) == _OURS  # the last has just come
-        store.set(turns, b"%d" % (turn + 1))
+            await self._raise_for_missing(name, size)
+            is_ours = await store.compare_set(way, None, _OURS) == _OURS  # the last has just come
+        await store.set(turns, b"%d" % (turn + 1))
         return name if is_ours else None
 
-    def _raise_for_missing(self, name: str, size: int) -> None:
+    async def _come(self, store: RelayView, name: str, rank: int, size: int) -> None:
+        if await self._store.add(f"{name}/came/{rank}") == 1 and await store.add(f"{name}/count") == size:
+            await store.compare_set(f"{name}/way", None, _OURS)
+
+    async def _raise_for_missing(self, name: str, size: int) -> None:
         try:
-            self._store.wait([f"{name}/came/{rank}" for rank in range(size)], 0)
+            await self._store.wait([f"{name}/came/{rank}" for rank in range(size)], 0)
         except StoreTimeout as timeout:
             raise StoreTimeout("", [int(key.rpartition("/")[2]) for key in timeout.missing]) from None
 
@@ -57,7 +65,7 @@ class Joins:
                 with contextlib.suppress(OSError, asyncio.TimeoutError):
                     if await asyncio.wait_for(self._has_stray(), _LOOK_PATIENCE):
                         break
-        self._store.compare_set(way, None, _THEIRS)
+        await self._store.compare_set(way, None, _THEIRS)
 
     async def _has_stray(self) -> bool:
         reader, writer = await asyncio.open_connection(*self._master)

@@ -20,7 +20,7 @@ from results import Row, headline, report
 
 JOB = str(JOBS / "host_all_reduce.py")
 SIZES = {8: "8 B", 64 << 10: "64 KiB", 1 << 20: "1 MiB", 16 << 20: "16 MiB"}
-MEAN, LEAST, OVERHEAD = 2, 0.8, 1.1
+MEAN, LEAST, OVERHEAD = 2.5, 0.8, 1.1
 
 Times = dict[tuple[str, int, int], float]  # µs, by contender, ranks and bytes
 

@@ -122,8 +122,18 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
+def processor() -> str:
+    """A virtual machine may hide the model, so its generation and widest vectors are named too."""
+    info = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in info or "flags" not in info:
+        return platform.machine()
+    flags = info["flags"].split()
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "SSE"
+    return f"{info['model name']} (family {info['cpu family']}, model {info['model']}, {vectors})"
+
+
 def machine(*packages: str) -> str:
     installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
     versions = "".join(f", {name} {installed[name]}" for name in packages if name in installed)
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores, {platform.machine()}, Python {platform.python_version()}{versions}"
+    return f"{cores} cores of {processor()}, Python {platform.python_version()}{versions}"

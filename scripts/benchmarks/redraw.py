@@ -21,7 +21,7 @@ README, PAGE = HERE.parents[1] / "README.md", HERE.parents[1] / "docs/reference/
 _BLOCK = re.compile(r"^<!-- (\w+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 _TABLE = re.compile(r"(?:^\|.*\|\n)+", re.MULTILINE)
 _TARGET_COLUMNS = ("Target", "Met")
-_README_PEERS = ("torchrun", "torchft", "the faster MPI", "torch's TCPStore")
+_README_PEERS = ("torchrun", "torchft", "the faster MPI", "the faster of gloo and MPICH", "torch's TCPStore")
 
 
 def for_docs(printed: re.Match[str]) -> str:

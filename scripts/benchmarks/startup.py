@@ -6,26 +6,30 @@ Prints a Markdown table, and exits with 1 if a target is missed. Run it on an ot
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 from measure import JOBS, Sample, interleave, machine, positive, program, time_command, user_environment
 from results import Row, faster, headline, report
 
-# `--help` is over so quickly that it takes more runs to see through the noise.
-HELP_REPEATS_FACTOR = 6
+# These are over so quickly that it takes more runs to see through the noise.
+MPI_REPEATS_FACTOR, HELP_REPEATS_FACTOR = 3, 6
 
 
-def time_jobs(launchers: dict[str, list[str]], job: str, options: argparse.Namespace) -> dict[str, Sample]:
+def time_jobs(
+    launchers: dict[str, list[str]], job: str, options: argparse.Namespace, factor: int = 1
+) -> dict[str, Sample]:
     expect = f"sum={options.ranks * (options.ranks + 1) // 2};"
     contenders = {
         name: partial(time_command, [*launcher, str(JOBS / job)], expect, options.ranks)
         for name, launcher in launchers.items()
     }
-    return interleave(contenders, options.repeats)
+    return interleave(contenders, options.repeats * factor)
 
 
 def torch_rows(options: argparse.Namespace) -> list[Row]:
@@ -43,14 +47,21 @@ def torch_rows(options: argparse.Namespace) -> list[Row]:
 
 
 def mpi_rows(options: argparse.Namespace) -> list[Row]:
-    ranks = str(options.ranks)
-    launchers = {
-        "ours": [program("dlaunch"), "--nproc", ranks],
-        "peer": [program("mpiexec"), "-n", ranks, sys.executable],
-    }
-    times = time_jobs(launchers, "mpi_all_reduce.py", options)
-    headline(f"Start an mpi4py job, {ranks} ranks", "mpiexec", times["peer"].median / times["ours"].median)
-    return [faster("mpi4py script", times["ours"], "MPICH's mpiexec", times["peer"], 1.15)]
+    python = os.environ.get("TEST_PYTHON_OPENMPI") or sys.exit("Open MPI is missing; use scripts/benchmark")
+    # More ranks than cores need no flag under dlaunch, and neither does root.
+    open_mpi = [str(Path(python).with_name("mpiexec")), "--allow-run-as-root", "--oversubscribe"]
+    cases = [("MPICH", [program("mpiexec")], sys.executable, 1.5), ("Open MPI", open_mpi, python, 2)]
+    ranks, rows = str(options.ranks), []
+    for name, mpiexec, interpreter, target in cases:
+        launchers = {
+            "ours": [program("dlaunch"), "--nproc", ranks, "--python", interpreter],
+            "peer": [*mpiexec, "-n", ranks, interpreter],
+        }
+        times = time_jobs(launchers, "mpi_all_reduce.py", options, MPI_REPEATS_FACTOR)
+        ratio = times["peer"].median / times["ours"].median
+        headline(f"Start an mpi4py job on {name}, {ranks} ranks", "mpiexec", ratio)
+        rows.append(faster(f"mpi4py script, {name}", times["ours"], "its mpiexec", times["peer"], target))
+    return rows
 
 
 def help_rows(options: argparse.Namespace) -> list[Row]:
@@ -112,7 +123,8 @@ def main() -> int:
         print(f"measuring {case}", file=sys.stderr)
         rows += CASES[case](options)
     print(f"{machine('torch', 'mpi4py', 'mpich', 'click')}.")
-    runs = f"{options.repeats} interleaved runs ({options.repeats * HELP_REPEATS_FACTOR} for `--help`)"
+    of_mpi, of_help = (options.repeats * factor for factor in (MPI_REPEATS_FACTOR, HELP_REPEATS_FACTOR))
+    runs = f"{options.repeats} interleaved runs ({of_mpi} for mpi4py, {of_help} for `--help`)"
     print(f"{options.ranks} ranks; the median and range of {runs}.\n")
     return report(rows)
 

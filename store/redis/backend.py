@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlaunch.store import errors, limits
@@ -19,6 +19,8 @@ from dlaunch.store.backend import Backend, Missing
 from dlaunch.store.errors import StoreError
 from dlaunch.store.pool import Pool
 from dlaunch.store.redis.connection import NAMESPACE, Argument, Full, RedisConnection, tls_context
+from dlaunch.store.redis.failover import Confirmations, MasterConnection
+from dlaunch.store.redis.sentinel import Sentinels
 
 _VALUE, _BOX, _BARRIER = (NAMESPACE + kind for kind in (b"value:", b"box:", b"barrier:"))
 _WAKEUP = b"\xffbell"  # after a key's name: the stream that wakes those who wait for it
@@ -42,8 +44,16 @@ class RedisBackend(Backend):
         self._kept_prefixes: set[bytes] = set()
         self._kept_keys: set[bytes] = set()
         self._renewer: threading.Thread | None = None
-        tls = tls_context(settings) if address.scheme == "rediss" else None
-        self._pool = Pool(address, timeout, functools.partial(RedisConnection, address, settings, tls))
+        tls = tls_context(settings) if address.scheme.startswith("rediss") else None
+        self._sentinels = Sentinels(address, settings, settings.sentinel, tls) if settings.sentinel else None
+        make: Callable[[threading.Event], RedisConnection] = functools.partial(
+            RedisConnection, address, settings, tls
+        )
+        if self._sentinels:
+            make = functools.partial(
+                MasterConnection, address, settings, tls, self._sentinels, Confirmations()
+            )
+        self._pool = Pool(address, timeout, make)
 
     def __str__(self) -> str:
         return str(self._address)
@@ -119,13 +129,8 @@ class RedisBackend(Backend):
                     connection.open(1.0)
                     connection.change("barrier", 0, (key, rank, size, 0), 1.0)
                 raise
-        if reply[0] == b"size":
-            raise errors.other_size(name, rank, size, int(reply[1]))
-        if reply[0] == b"twice":
-            raise errors.rank_twice(name, rank)
-        if reply[0] == b"late":
-            arrived = {int(field) for field in reply[1] if field.isdigit()}
-            raise Missing([number for number in range(size) if number not in arrived])
+        if (missing := missing_at_barrier(reply, name, rank, size)) is not None:
+            raise Missing(missing)
 
     def post(self, messages: Sequence[tuple[bytes, bytes]]) -> None:
         fields = [field for box, message in messages for field in (_BOX + box, message)]
@@ -165,6 +170,9 @@ class RedisBackend(Backend):
 
     def addresses(self) -> tuple[str, str]:
         return self._pool.addresses
+
+    def failover_seconds(self) -> float:
+        return self._sentinels.master(math.inf, self._pool.closed).failover_seconds if self._sentinels else 0
 
     def close(self) -> None:
         self._pool.close()
@@ -230,6 +238,18 @@ class RedisBackend(Backend):
         with self._pool.borrow() as connection:
             send = functools.partial(connection.change, operation, lifetime or self._lifetime, arguments)
             return self._pool.exchange(connection, lambda _, timeout: send(timeout))
+
+
+def missing_at_barrier(reply: Sequence[Any], name: bytes, rank: int, size: int) -> list[int] | None:
+    """None unless the script's reply is to a rank that has left."""
+    if reply[0] == b"size":
+        raise errors.other_size(name, rank, size, int(reply[1]))
+    if reply[0] == b"twice":
+        raise errors.rank_twice(name, int(reply[1]))
+    if reply[0] != b"late":
+        return None
+    arrived = {int(field) for field in reply[1] if field.isdigit()}
+    return [number for number in range(size) if number not in arrived]
 
 
 def _renew(reference: weakref.ref[RedisBackend], interval: float, closed: threading.Event) -> None:

@@ -64,6 +64,8 @@ class _GivenSocketConnection(redis.Connection):
 class RedisConnection(Connection):
     """Its session, by which Redis tells a repeated change from a new one, outlasts its sockets."""
 
+    RIGHTS = "~dlaunch:* +@read +@write +@scripting +time +select"
+
     def __init__(
         self,
         address: StoreAddress,
@@ -95,7 +97,7 @@ class RedisConnection(Connection):
             self._client.given = self.socket
             with self._translating(timeout):
                 self._client.connect()
-            self.run("hello", 0, (), timeout)
+            self._greet(timeout)
         except ssl.SSLCertVerificationError as error:
             raise StoreDenied(
                 f"the certificate of {store} is not trusted ({error.verify_message}); use a host name "
@@ -118,16 +120,16 @@ class RedisConnection(Connection):
     def call(self, commands: Sequence[Sequence[Argument]], timeout: float) -> Any:
         """Send the commands together, and return the last one's reply."""
         with self._translating(timeout):
-            return self._call(commands)
+            return self._call(commands, timeout)[-1]
 
     def run(self, operation: str, lifetime: int, arguments: Sequence[Argument], timeout: float) -> Any:
         """Run one of operations.lua. `lifetime` is in seconds."""
         script_arguments = (1, _INDEX, operation, lifetime * 1000, *arguments)
         with self._translating(timeout):
             try:
-                return self._call([("EVALSHA", _DIGEST, *script_arguments)])
+                return self._call([("EVALSHA", _DIGEST, *script_arguments)], timeout)[0]
             except redis.exceptions.NoScriptError:
-                return self._call([("EVAL", _SCRIPT, *script_arguments)])
+                return self._call([("EVAL", _SCRIPT, *script_arguments)], timeout)[0]
 
     def change(self, operation: str, lifetime: int, arguments: Sequence[Argument], timeout: float) -> Any:
         """As `run`, but with effect at most once for each `sequence`."""
@@ -140,9 +142,16 @@ class RedisConnection(Connection):
             self._client.disconnect()  # which leaves a parent process's connection working
         super().close()
 
-    def _call(self, commands: Sequence[Sequence[Argument]]) -> Any:
+    def _greet(self, timeout: float) -> None:
+        self.run("hello", 0, (), timeout)
+
+    def _call(self, commands: Sequence[Sequence[Argument]], timeout: float) -> list[Any]:
         self._client.send_packed_command(self._client.pack_commands(commands))
-        return [self._client.read_response() for _ in commands][-1]
+        return [self._read(timeout) for _ in commands]
+
+    def _read(self, timeout: float) -> Any:
+        """The socket has that timeout already."""
+        return self._client.read_response()
 
     @contextlib.contextmanager
     def _translating(self, timeout: float) -> Iterator[None]:
@@ -167,17 +176,8 @@ class RedisConnection(Connection):
         store, kinds = f"the store at {self._address}", redis.exceptions
         # An unknown command is quoted with its arguments, which may be the password.
         text = str(error).partition(", with args")[0].partition(" script: ")[0].rstrip(".")
-        if isinstance(error, kinds.AuthenticationError) or "AUTH" in text:
-            if not self._settings.password:
-                return StoreDenied(f"{store} asks for a password; write redis://[USER]:PASSWORD@HOST")
-            if "without any password" in text:
-                return StoreDenied(f"{store} has no password, but the URL gives one; check the address")
-            return StoreDenied(f"{store} refused the user or the password; in a URL, a % is written %25")
-        if isinstance(error, kinds.NoPermissionError) or "user executing" in text or "ACL" in text:
-            return StoreDenied(
-                f"{store} does not let this user do its work ({text}); grant it "
-                "~dlaunch:* +@read +@write +@scripting +time +select"
-            )
+        if refusal := self._explain_refusal(error, text):
+            return refusal
         if isinstance(error, kinds.InvalidResponse):
             return StoreDenied(f"what listens at {self._address} is not Redis; check the scheme and the port")
         if text.startswith("DENIED"):
@@ -189,3 +189,28 @@ class RedisConnection(Connection):
         if "DB index" in text:
             return StoreError(f"{store} has no database {self._settings.database}; choose a lower number")
         return StoreError(f"{store} answered: {text}. dlaunch needs Redis 6.2 or later, not in cluster mode")
+
+    def _explain_refusal(self, error: Exception, text: str) -> Exception | None:
+        store = f"the store at {self._address}"
+        if self._is_refused_login(error, text):
+            if not self._settings.password:
+                return StoreDenied(f"{store} asks for a password; write redis://[USER]:PASSWORD@HOST")
+            if "without any password" in text:
+                return StoreDenied(f"{store} has no password, but the URL gives one; check the address")
+            return StoreDenied(f"{store} refused the user or the password; in a URL, a % is written %25")
+        if self._lacks_rights(error, text):
+            return StoreDenied(f"{store} does not let this user do its work ({text}); grant it {self.RIGHTS}")
+        if text.lower().startswith(("unknown command 'evalsha'", "unknown command `evalsha`")):
+            return StoreError(
+                f"{store} runs no scripts. If it is a Sentinel, write redis+sentinel://HOST:PORT/MASTER_NAME"
+            )
+        return None
+
+    @staticmethod
+    def _is_refused_login(error: Exception, text: str) -> bool:
+        return isinstance(error, redis.exceptions.AuthenticationError) or "AUTH" in text
+
+    @staticmethod
+    def _lacks_rights(error: Exception, text: str) -> bool:
+        is_named = isinstance(error, redis.exceptions.NoPermissionError)
+        return is_named or "user executing" in text or "ACL" in text

@@ -128,6 +128,20 @@ function queries.renew_prefix(prefix, after, turn)
   return names[BATCH] or false
 end
 
+-- Ends a relay's blocking read, which includes this stream.
+function queries.ring(stream)
+  call('XADD', stream, 'MAXLEN', 1, '*', '', '')
+  call('PEXPIRE', stream, WAIT_MS)
+end
+
+-- A rank is about to give up on this barrier. The relays there learn of it, and then hold back no rank.
+function queries.roll_call(key)
+  if call('HGET', key, 'called') == '0' then
+    call('HSET', key, 'called', '1')
+    notify(key)
+  end
+end
+
 -- Goes on with a purge that another client has begun. Returns whether there was one.
 function queries.make_room()
   local prefix = call('SRANDMEMBER', PURGES)
@@ -192,23 +206,33 @@ function changes.post(most)
 end
 
 -- A waiting rank calls again before its `stay` in ms is over; one that does not has died. 0 means to leave.
-function changes.barrier(key, rank, size, stay)
+-- A relay speaks for several `ranks`, with spaces between.
+function changes.barrier(key, ranks, size, stay)
   local waiting, now, me = key .. '\255waiting', now_ms(), ARGV[3] .. ' ' .. ARGV[4]
   call('ZREMRANGEBYSCORE', waiting, '-inf', now)
   if call('EXISTS', waiting) == 0 then call('DEL', key) end
-  -- `key` holds the size, and the caller of each rank that has come, even if it has left again.
+  -- `key` holds 'size', 'called', and the caller of each rank that has come, even if it has left again.
   local agreed = call('HGET', key, 'size') or size
   if agreed ~= size then return {'size', agreed} end
-  if call('ZSCORE', waiting, rank) and call('HGET', key, rank) ~= me then return {'twice'} end
-  call('HSET', key, 'size', size, rank, me)
+  local members, callers, stays = {}, {}, {}
+  for rank in ranks:gmatch('%d+') do
+    if call('ZSCORE', waiting, rank) and call('HGET', key, rank) ~= me then return {'twice', rank} end
+    local last = 2 * #members
+    members[#members + 1] = rank
+    callers[last + 1], callers[last + 2], stays[last + 1], stays[last + 2] = rank, me, now + stay, rank
+  end
+  local called = call('HGET', key, 'called') or '0'
+  call('HSET', key, 'size', size, 'called', called, unpack(callers))
   call('PEXPIRE', key, WAIT_MS)
-  call('ZADD', waiting, now + stay, rank)
+  call('ZADD', waiting, unpack(stays))
   call('PEXPIRE', waiting, WAIT_MS)
   if call('ZCARD', waiting) == tonumber(size) then
-    call('HDEL', key, 'size')
+    call('HDEL', key, 'size', 'called')
+    local told = {}
     for _, caller in ipairs(call('HVALS', key)) do
       local session, number = caller:match('^(.*) (%d+)$')
-      remember(session, number, '')
+      if not told[caller] then remember(session, number, '') end
+      told[caller] = true
     end
     call('DEL', key, waiting)
     notify(key)
@@ -216,10 +240,10 @@ function changes.barrier(key, rank, size, stay)
   end
   if stay ~= '0' then
     call('ZADD', index, 0, key, 0, waiting)
-    return {'wait', watch(key .. WAKEUP)}
+    return {'wait', watch(key .. WAKEUP), called}
   end
-  local came = call('HLEN', key) <= tonumber(size) and call('HKEYS', key) or call('ZRANGE', waiting, 0, -1)
-  call('ZREM', waiting, rank)
+  local came = call('HLEN', key) - 2 < tonumber(size) and call('HKEYS', key) or call('ZRANGE', waiting, 0, -1)
+  call('ZREM', waiting, unpack(members))
   if call('EXISTS', waiting) == 0 then call('DEL', key) end
   return {'late', came}
 end

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Sequence
+from typing import cast
 
 from dlaunch.store import errors, formatting, limits
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.backend import Backend, Missing
-from dlaunch.store.errors import ProtocolError, StoreError
+from dlaunch.store.errors import ProtocolError, StoreError, StoreUnavailable, Unavailability
 from dlaunch.store.pool import Pool
 from dlaunch.store.tcp import protocol
 from dlaunch.store.tcp.connection import Credentials, TcpConnection
@@ -17,10 +18,12 @@ from dlaunch.store.tcp.protocol import Code
 
 
 class TcpBackend(Backend):
-    def __init__(self, address: StoreAddress, token: str, timeout: float, *, reserve: bool) -> None:
+    _connection_type = TcpConnection
+
+    def __init__(self, address: StoreAddress, token: str, timeout: float, session_mark: bytes) -> None:
         self._address = address
-        credentials = Credentials(token, reserve=reserve)
-        self._pool = Pool(address, timeout, functools.partial(TcpConnection, address, credentials))
+        make = functools.partial(self._connection_type, address, Credentials(token, session_mark))
+        self._pool = Pool(address, timeout, make)
 
     def __str__(self) -> str:
         return str(self._address)
@@ -81,8 +84,8 @@ class TcpBackend(Backend):
         self._pool.close()
 
     def _request(self, code: int, fields: Sequence[bytes], timeout: float = 0) -> tuple[int, list[bytes]]:
-        if len(fields) > 3 and sum(map(len, fields)) + 4 * len(fields) + 32 > protocol.REQUEST_FRAME_BYTES:
-            raise StoreError(f"the request is over {formatting.size(2 * limits.VALUE_BYTES)}; make several")
+        if len(fields) > 3:
+            check_size(fields)
         # This is every request's path, so the first try goes without `borrow` and `exchange`.
         pool = self._pool
         connection = pool.take()
@@ -100,9 +103,20 @@ class TcpBackend(Backend):
             pool.discard(connection)
             raise
         pool.give_back(connection)
-        if answer == Code.MISSING:
-            ranges = map(range, map(int, reply[::2]), map(int, reply[1::2]))
-            raise Missing([number for numbers in ranges for number in numbers])
-        if answer == Code.ERROR:
-            raise StoreError(reply[0].decode(errors="replace"))
+        if answer != Code.OK:
+            raise_if_refused(answer, reply)
         return answer, reply
+
+
+def check_size(fields: Sequence[bytes]) -> None:
+    if sum(map(len, fields)) + 4 * len(fields) + 32 > protocol.REQUEST_FRAME_BYTES:
+        raise StoreError(f"the request is over {formatting.size(2 * limits.VALUE_BYTES)}; make several")
+
+
+def raise_if_refused(code: int, fields: Sequence[bytes]) -> None:
+    if code == Code.MISSING:
+        raise Missing(protocol.decode_gaps(fields))
+    if code == Code.ERROR:
+        raise StoreError(fields[0].decode(errors="replace"))
+    if code == Code.UNAVAILABLE:
+        raise StoreUnavailable(fields[1].decode(errors="replace"), cast(Unavailability, fields[0].decode()))

@@ -33,11 +33,11 @@ _FIRST_READ_BYTES = 448  # Python allocates this much without malloc
 
 
 class Credentials:
-    """What a client's connections share: its token, and which server they have reached."""
+    """What a client's connections share: its token, how their sessions' names begin, and their server."""
 
-    def __init__(self, token: str, *, reserve: bool = False) -> None:
+    def __init__(self, token: str, session_mark: bytes = b"") -> None:
         self.token = token
-        self.session_mark = protocol.RESERVE_MARK if reserve else b""
+        self.session_mark = session_mark
         self.instance: bytes | None = None
 
 
@@ -123,9 +123,11 @@ class TcpConnection(Connection):
                 f"{store} speaks protocol version {version}, and this dlaunch version {protocol.VERSION}; "
                 "install the same dlaunch on every node"
             )
-        code, _, fields = self._parser.frame() or self._receive(deadline)
+        code, revision, fields = self._parser.frame() or self._receive(deadline)
         if code != Code.CHALLENGE or len(fields) != 3:
             raise ProtocolError("it sent no challenge")
+        if revision < protocol.REVISION and self._session.startswith(protocol.RELAY_MARK):
+            raise StoreDenied(f"{store} is served by an older dlaunch; install the same one on every node")
         instance, their_nonce, has_token = fields
         if expected not in (None, instance):
             raise self._replaced()

@@ -2,6 +2,7 @@
 
 Invariants:
 - A session has at most one wait, and every request of an attached session gets exactly one reply.
+  A relay's barrier may get CALLED before it, and LEFT for as long as any of its ranks remain.
 - A request that changed something is remembered with its reply until the session's next change,
   so a client that repeats it after losing the connection gets the same reply and changes nothing.
 - A change costs time in proportion to the waits on its own key, never to the number of clients.
@@ -11,57 +12,58 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from dlaunch.store import errors, limits
 from dlaunch.store.errors import ProtocolError, StoreError
 from dlaunch.store.tcp.keyspace import Keyspace
-from dlaunch.store.tcp.protocol import RESERVE_MARK, Code
+from dlaunch.store.tcp.protocol import Code, decode_ranks, decode_timeout, gaps
+from dlaunch.store.tcp.session import Reply, Session, Sessions
 
-_LONGEST_MILLISECONDS = int(limits.WAIT_SECONDS + 1) * 1000  # the client rounds up
-
-
-class Session:
-    """One client's sequence of requests, across its connections."""
-
-    __slots__ = ("applied", "applied_reply", "name", "reserve", "sequence", "wait")
-
-    def __init__(self, name: bytes) -> None:
-        self.name = name
-        self.reserve = limits.RESERVE_BYTES if name.startswith(RESERVE_MARK) else 0
-        self.sequence = 0
-        self.applied = -1
-        self.applied_reply: Sequence[bytes] = ()
-        self.wait: _Wait | None = None
+_ABOUT_A_WAIT = (Code.WITHDRAW, Code.ROLL_CALL)
 
 
 class _Wait:
-    __slots__ = ("absent", "code", "names", "number", "session", "timer")
+    __slots__ = ("absent", "began", "code", "cursor", "names", "ranks", "session", "timer")
 
-    def __init__(self, session: Session, code: int, names: list[bytes], number: int = 0) -> None:
+    def __init__(self, session: Session[_Wait], code: int, names: list[bytes], began: float) -> None:
         self.session = session
         self.code = code
         self.names = names  # the keys, or the one box or barrier
-        self.number = number  # the cursor in the box, or the rank in the barrier
-        self.absent: set[bytes]  # only a wait for keys has it
+        self.began = began
         self.timer = -1
+        # Each kind has one of these.
+        self.absent: set[bytes]
+        self.cursor: int
+        self.ranks: list[int]
+
+
+_Session = Session[_Wait]
 
 
 class _Barrier:
-    __slots__ = ("seen", "size", "waiting")
+    __slots__ = ("_unseen", "is_called", "seen", "size", "waiting")
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.waiting: dict[int, Session] = {}
+        self.is_called = False
+        self.waiting: dict[int, _Wait] = {}
         self.seen: set[int] = set()  # so that the first rank to time out is not blamed by the rest
+        self._unseen: tuple[int, list[bytes]] = (0, [])  # when so many were seen; every node may ask
+
+    def missing(self) -> list[bytes]:
+        if len(self.seen) == self.size:
+            return gaps(sorted(self.waiting), self.size)
+        if self._unseen[0] != len(self.seen):
+            self._unseen = len(self.seen), gaps(sorted(self.seen), self.size)
+        return self._unseen[1]
 
 
 class StateMachine:
     def __init__(self, keyspace: Keyspace) -> None:
-        self.replies: list[tuple[Session, int, Sequence[bytes]]] = []
+        self.replies: list[Reply] = []
         self._keyspace = keyspace
-        self._detached: OrderedDict[bytes, tuple[float, Session]] = OrderedDict()
+        self._sessions: Sessions[_Wait] = Sessions()
         # Dicts as ordered sets: the first to wait is the first woken.
         self._key_waits: dict[bytes, dict[_Wait, None]] = {}
         self._box_waits: dict[bytes, dict[_Wait, None]] = {}
@@ -69,7 +71,7 @@ class StateMachine:
         self._deadlines: list[tuple[float, int]] = []
         self._timers: dict[int, _Wait] = {}
         self._timer_numbers = itertools.count()
-        self._handlers: dict[int, Callable[[Session, int, list[bytes], float], None]] = {
+        self._handlers: dict[int, Callable[[_Session, int, list[bytes], float], None]] = {
             Code.GET: self._get,
             Code.WAIT: self._get,
             Code.BARRIER: self._barrier,
@@ -84,28 +86,27 @@ class StateMachine:
             Code.KEYS: self._keys,
         }
 
-    def attach(self, name: bytes, now: float) -> Session:
-        while self._detached and next(iter(self._detached.values()))[0] < now:
-            self._detached.popitem(last=False)
-        known = self._detached.pop(name, None)
-        return known[1] if known else Session(name)
+    def attach(self, name: bytes, now: float) -> _Session:
+        return self._sessions.attach(name, now)
 
-    def detach(self, session: Session, now: float) -> None:
+    def detach(self, session: _Session, now: float) -> None:
         if session.wait:
             self._withdraw(session.wait)
-        if session.applied == session.sequence:
-            self._detached[session.name] = (now + limits.SESSION_SECONDS, session)
+        self._sessions.detach(session, now)
 
-    def request(self, session: Session, code: int, sequence: int, fields: list[bytes], now: float) -> None:
+    def request(self, session: _Session, code: int, sequence: int, fields: list[bytes], now: float) -> None:
         handler = self._handlers.get(code)
-        if handler is None or session.wait:
-            raise ProtocolError("an unknown request, or one made before the last was answered")
-        session.sequence = sequence
-        if sequence == session.applied:
-            self.replies.append((session, Code.OK, session.applied_reply))
-            return
         try:
-            handler(session, code, fields, now)
+            if handler and not session.wait:
+                session.sequence = sequence
+                if sequence == session.applied:
+                    self.replies.append((session, Code.OK, session.applied_reply))
+                else:
+                    handler(session, code, fields, now)
+            elif code not in _ABOUT_A_WAIT:
+                raise ProtocolError("an unknown request, or one made before the last was answered")
+            elif session.wait and sequence == session.sequence:
+                self._change_wait(session.wait, code, fields)
         except StoreError as error:
             self.replies.append((session, Code.ERROR, (str(error).encode(),)))
         except (ValueError, IndexError) as error:
@@ -125,19 +126,19 @@ class StateMachine:
                 self._time_out(wait)
         return None
 
-    def _set(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _set(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         key, value = fields
         self._keyspace.set(key, value, session.reserve)
-        self._wake(key)
+        self._wake(key, now)
         self._applied(session)
 
-    def _add(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _add(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         key, amount = fields
         total = self._keyspace.add(key, int(amount), session.reserve)
-        self._wake(key)
+        self._wake(key, now)
         self._applied(session, total)
 
-    def _compare_set(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
+    def _compare_set(self, session: _Session, code: int, fields: list[bytes], now: float) -> None:
         key, value, *expected = fields
         present = [self._keyspace.values[key]] if key in self._keyspace.values else []
         if present == expected:
@@ -145,82 +146,109 @@ class StateMachine:
         else:
             self.replies.append((session, Code.DIFFERS, present))
 
-    def _append(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
+    def _append(self, session: _Session, code: int, fields: list[bytes], now: float) -> None:
         key, value = fields
         present = self._keyspace.values.get(key, b"")
         if len(present) + len(value) > limits.VALUE_BYTES:
             raise errors.too_long(key)
         self._set(session, code, [key, present + value], now)
 
-    def _keys(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _keys(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         prefix = fields[0]
         found = [key[len(prefix) :] for key in self._keyspace.values if key.startswith(prefix)]
         self.replies.append((session, Code.OK, found))
 
-    def _delete(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _delete(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         self._applied(session, b"%d" % self._keyspace.delete(fields[0]))
 
-    def _purge(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _purge(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         self._applied(session, b"%d" % self._keyspace.purge(fields[0]))
 
-    def _post(self, session: Session, _: int, fields: list[bytes], now: float) -> None:
+    def _post(self, session: _Session, _: int, fields: list[bytes], now: float) -> None:
         boxes = fields[::2]
         self._keyspace.post(list(zip(boxes, fields[1::2], strict=True)), now, session.reserve)
         for box in dict.fromkeys(boxes):
             for wait in list(self._box_waits.get(box, ())):
-                if self._deliver(wait.session, box, wait.number, now):
+                if self._deliver(wait.session, box, wait.cursor, now):
                     self._withdraw(wait)
         self._applied(session)
 
-    def _get(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
+    def _get(self, session: _Session, code: int, fields: list[bytes], now: float) -> None:
         keys = fields[1:]
         if not self._answer(session, code, keys):
-            wait = _Wait(session, code, keys)
-            self._begin(wait, _deadline(fields[0], now))
+            wait = _Wait(session, code, keys, now)
+            self._begin(wait, decode_timeout(fields[0]))
             self._watch_absent(wait)
 
-    def _answer(self, session: Session, code: int, keys: list[bytes]) -> bool:
+    def _answer(self, session: _Session, code: int, keys: list[bytes], waited: float = 0) -> bool:
         """Reply if all of the keys exist."""
         values, found = self._keyspace.values, []
         for key in keys:
             if key not in values:
                 return False
             found.append(values[key])
-        self.replies.append((session, Code.OK, found if code == Code.GET else ()))
+        fields = found if code == Code.GET else ()
+        if waited and session.is_relay:
+            self.replies.append((session, Code.WOKEN, (b"%d" % (waited * 1e6), *fields)))
+        else:
+            self.replies.append((session, Code.OK, fields))
         return True
 
-    def _receive(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
-        timeout, box, cursor = fields
-        deadline, wait = _deadline(timeout, now), _Wait(session, code, [box], int(cursor))
-        if not self._deliver(session, box, wait.number, now):
-            self._begin(wait, deadline)
+    def _receive(self, session: _Session, code: int, fields: list[bytes], now: float) -> None:
+        milliseconds, box, cursor = fields
+        timeout, wait = decode_timeout(milliseconds), _Wait(session, code, [box], now)
+        wait.cursor = int(cursor)
+        if not self._deliver(session, box, wait.cursor, now):
+            self._begin(wait, timeout)
             self._box_waits.setdefault(box, {})[wait] = None
 
-    def _barrier(self, session: Session, code: int, fields: list[bytes], now: float) -> None:
-        deadline, name, rank, size = _deadline(fields[0], now), fields[1], int(fields[2]), int(fields[3])
-        if not 0 <= rank < size <= limits.BARRIER_RANKS:
-            raise ValueError("the rank or the size is out of range")
+    def _barrier(self, session: _Session, code: int, fields: list[bytes], now: float) -> None:
+        timeout, name, size = decode_timeout(fields[0]), fields[1], int(fields[3])
+        ranks = decode_ranks(fields[2])
+        arrivals = dict.fromkeys(ranks, wait := _Wait(session, code, [name], now))
+        if not 0 <= min(ranks) <= max(ranks) < size <= limits.BARRIER_RANKS or len(arrivals) < len(ranks):
+            raise ValueError("a rank or the size is out of range")
         barrier = self._barriers.get(name) or self._barriers.setdefault(name, _Barrier(size))
         if size != barrier.size:
-            raise errors.other_size(name, rank, size, barrier.size)
-        if rank in barrier.waiting:
-            raise errors.rank_twice(name, rank)
-        barrier.waiting[rank] = session
-        barrier.seen.add(rank)
-        self._begin(_Wait(session, code, [name], rank), deadline)
+            raise errors.other_size(name, ranks[0], size, barrier.size)
+        if not barrier.waiting.keys().isdisjoint(ranks):
+            raise errors.rank_twice(name, min(barrier.waiting.keys() & ranks))
+        barrier.waiting.update(arrivals)
+        barrier.seen.update(ranks)
+        wait.ranks = ranks
+        self._begin(wait, timeout)
         if len(barrier.waiting) == size:
             del self._barriers[name]
-            for member in barrier.waiting.values():
-                assert member.wait
-                del self._timers[member.wait.timer]
-                member.wait = None
-                self._applied(member)
+            for each in dict.fromkeys(barrier.waiting.values()):
+                del self._timers[each.timer]
+                each.session.wait = None
+                self._applied(each.session)
+        elif barrier.is_called and session.is_relay:
+            self.replies.append((session, Code.CALLED, ()))
 
-    def _applied(self, session: Session, *reply: bytes) -> None:
+    def _change_wait(self, wait: _Wait, code: int, fields: list[bytes]) -> None:
+        if wait.code != Code.BARRIER:
+            self._time_out(wait)
+            return
+        barrier = self._barriers[wait.names[0]]
+        if code == Code.WITHDRAW:
+            self.replies.append((wait.session, Code.LEFT, (fields[0], *barrier.missing())))
+            leaving = set(decode_ranks(fields[0])).intersection(wait.ranks)
+            wait.ranks = [rank for rank in wait.ranks if rank not in leaving]
+            for rank in leaving:
+                del barrier.waiting[rank]
+            if not wait.ranks:
+                self._withdraw(wait)
+        elif not barrier.is_called:
+            barrier.is_called = True
+            sessions = (each.session for each in dict.fromkeys(barrier.waiting.values()))
+            self.replies += [(session, Code.CALLED, ()) for session in sessions if session.is_relay]
+
+    def _applied(self, session: _Session, *reply: bytes) -> None:
         session.applied, session.applied_reply = session.sequence, reply
         self.replies.append((session, Code.OK, reply))
 
-    def _deliver(self, session: Session, box: bytes, cursor: int, now: float) -> bool:
+    def _deliver(self, session: _Session, box: bytes, cursor: int, now: float) -> bool:
         cursor, messages = self._keyspace.read(box, cursor, now)
         if messages:
             self.replies.append((session, Code.OK, [b"%d" % cursor, *messages]))
@@ -233,28 +261,30 @@ class StateMachine:
                 wait.absent.add(key)
                 self._key_waits.setdefault(key, {})[wait] = None
 
-    def _wake(self, key: bytes) -> None:
+    def _wake(self, key: bytes, now: float) -> None:
         for wait in self._key_waits.pop(key, ()):
             wait.absent.remove(key)
             if wait.absent:
                 continue
-            if self._answer(wait.session, wait.code, wait.names):
+            if self._answer(wait.session, wait.code, wait.names, now - wait.began):
                 self._withdraw(wait)
             else:  # a key that came earlier has been deleted since
                 self._watch_absent(wait)
 
-    def _begin(self, wait: _Wait, deadline: float) -> None:
+    def _begin(self, wait: _Wait, timeout: float) -> None:
         wait.session.wait = wait
         wait.timer = timer = next(self._timer_numbers)
         self._timers[timer] = wait
-        heapq.heappush(self._deadlines, (deadline, timer))
+        if timeout < limits.WAIT_SECONDS or not wait.session.is_relay:  # a relay keeps its own deadlines
+            heapq.heappush(self._deadlines, (wait.began + timeout, timer))
 
     def _withdraw(self, wait: _Wait) -> None:
         wait.session.wait = None
         del self._timers[wait.timer]
         if wait.code == Code.BARRIER:
             waiting = self._barriers[wait.names[0]].waiting
-            del waiting[wait.number]
+            for rank in wait.ranks:
+                del waiting[rank]
             if not waiting:
                 del self._barriers[wait.names[0]]
             return
@@ -267,26 +297,11 @@ class StateMachine:
 
     def _time_out(self, wait: _Wait) -> None:
         if wait.code == Code.BARRIER:
-            barrier = self._barriers[wait.names[0]]
-            present = sorted(barrier.seen if len(barrier.seen) < barrier.size else barrier.waiting)
-            missing = _gaps(present, barrier.size)
+            missing = self._barriers[wait.names[0]].missing()
         elif wait.code == Code.RECEIVE:
             missing = []
         else:
             present = [position for position, key in enumerate(wait.names) if key in self._keyspace.values]
-            missing = _gaps(present, len(wait.names))
+            missing = gaps(present, len(wait.names))
         self._withdraw(wait)
         self.replies.append((wait.session, Code.MISSING, missing))
-
-
-def _deadline(milliseconds: bytes, now: float) -> float:
-    span = int(milliseconds)
-    if 0 <= span <= _LONGEST_MILLISECONDS:
-        return now + span / 1000
-    raise ValueError("the timeout is out of range")
-
-
-def _gaps(present: list[int], size: int) -> list[bytes]:
-    """The starts and stops of the ranges below `size` that the sorted `present` leaves out."""
-    pairs = itertools.pairwise([-1, *present, size])
-    return [b"%d" % edge for before, after in pairs if after > before + 1 for edge in (before + 1, after)]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support import open_mpi
+from support.hosts import ONLY_TCP
 from support.jobs import run
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -12,12 +13,8 @@ RANDOM, KNOWN = PROGRAMS / "random_calls.py", PROGRAMS / "known_faults.py"
 
 
 def on_hosts(cluster, ranks_by_host, *program):
-    options = ["--nnodes", 2, "--store", "tcp://node0:29400"]
-    jobs = [
-        cluster.launch(host, *options, "--nproc", ranks, *program)
-        for host, ranks in zip(cluster.hosts, ranks_by_host, strict=True)
-    ]
-    assert [job.wait() for job in jobs] == [0, 0], "".join(job.output for job in jobs)
+    jobs = cluster.launch_job(ranks_by_host, *program, env=ONLY_TCP)
+    assert [job.wait() for job in jobs] == [0] * len(jobs), "".join(job.output for job in jobs)
     return "".join(job.stdout for job in jobs)
 
 
@@ -26,8 +23,9 @@ def test_known_faults_on_one_host():
     assert run("--nproc", 2, KNOWN).stdout.count("in step True") == 2
 
 
-def test_known_faults_between_hosts(make_cluster):
-    assert on_hosts(make_cluster(2), [1, 1], KNOWN).count("in step False") == 2
+@pytest.mark.parametrize("engine", ["two-level", "mpi"])
+def test_known_faults_between_hosts(make_cluster, engine):
+    assert on_hosts(make_cluster(2), [1, 1], KNOWN, engine).count("in step False") == 2
 
 
 @pytest.mark.slow
@@ -38,8 +36,10 @@ def test_random_calls_on_one_host_give_the_oracles_value_or_raise(ranks, seed, o
     assert run("--nproc", ranks, *options, RANDOM, seed, 500).stdout.count("as the oracle says") == ranks
 
 
-def test_random_calls_on_two_hosts_give_the_oracles_value_or_raise(make_cluster):
-    assert on_hosts(make_cluster(2), [2, 1], RANDOM, 4, 500).count("as the oracle says") == 3
+@pytest.mark.parametrize(("ranks", "engine"), [([2, 1, 2], "two-level"), ([2, 1], "mpi")])
+def test_random_calls_between_hosts_give_the_oracles_value_or_raise(make_cluster, ranks, engine):
+    output = on_hosts(make_cluster(len(ranks)), ranks, RANDOM, 4, 500, engine)
+    assert output.count("as the oracle says") == sum(ranks)
 
 
 def test_random_calls_on_open_mpi_give_the_oracles_value_or_raise():

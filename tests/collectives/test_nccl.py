@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from dlaunch.collectives.bootstrap.unified import id_makers
 from dlaunch.collectives.engines.ccl import nccl
 from dlaunch.collectives.engines.ccl.loader import in_wheels, open_library
 from dlaunch.collectives.errors import CommunicationError
@@ -46,6 +47,7 @@ def stand_in(compile_with_header, tmp_path_factory):
 
 def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path):
     facts = [*headers.facts_of(nccl, "nccl"), f"ncclInProgress == {nccl.IN_PROGRESS}"]
+    facts.append(headers.declared("ncclCommInitRankScalable", ctypes.c_int, *nccl.SCALABLE_SIGNATURE))
     compile_with_header("c++", "-std=c++17", "-fsyntax-only", headers.asserting(tmp_path, "nccl.h", facts))
     wrong = headers.declared("ncclCommAbort", ctypes.c_int, ctypes.c_size_t)
     source = headers.asserting(tmp_path, "nccl.h", [wrong])
@@ -58,7 +60,7 @@ def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_devi
     job = PROGRAMS / "nccl_without_device.py"
     env = {"NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     version = importlib.metadata.version("nvidia-nccl-cu12")
-    assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128]") == 2
+    assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128, 256]") == 2
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,16 @@ def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified, fr
     for name in ("suite", "on_device"):
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * ranks
+
+
+def test_a_large_group_has_several_ids_unless_a_member_cannot_use_them(stand_in):
+    done = run("--nproc", 5, PROGRAMS / "nccl_several_ids.py", 4, env=stand_in)
+    assert re.findall("stand-in: (.*)", done.stderr) == ["2 ids for 3 ranks"] * 3
+
+
+def test_each_id_is_made_by_the_first_rank_of_those_that_meet_at_it():
+    assert id_makers(10, 3) == [0, 4, 7]  # NCCL's firstRankFromRoot
+    assert id_makers(100_000, 782)[-2:] == [99_746, 99_873]
 
 
 def test_failures_carry_the_librarys_words_and_abort(stand_in, tmp_path):

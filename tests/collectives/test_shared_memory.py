@@ -1,4 +1,4 @@
-"""The C extension under sanitizers, and the groups that must stay on MPI. The suite has the rest."""
+"""The C extension under sanitizers, and which memory a group gets. The suite has the rest."""
 
 import re
 import subprocess
@@ -33,29 +33,25 @@ def test_the_suite_is_clean_under_the_address_and_undefined_behaviour_sanitizers
 
 
 def test_the_memory_ordering_leaves_no_race(tmp_path):
-    sources = [PROGRAMS / "threads.c", SOURCES / "collectives.c", SOURCES / "barrier.c"]
+    sources = [
+        PROGRAMS / "threads.c",
+        *(SOURCES / f"{name}.c" for name in ("barrier", "collectives", "network", "two_level")),
+    ]
     program = compile_c(tmp_path / "threads", "-fsanitize=thread", "-pthread", *sources)
     # The sanitizer cannot cope with the wide address randomisation of newer kernels.
     done = subprocess.run([needs.program("setarch"), "-R", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "all agreed\n"), done.stderr
 
 
-def test_only_ranks_of_one_host_with_room_share_memory(make_cluster):
+def test_ranks_share_memory_without_using_up_a_small_dev_shm(make_cluster):
     cluster = make_cluster(2)
-    cluster.hosts[1].sh("mount -o remount,size=48m /dev/shm")
-    options = [
-        "--nproc",
-        2,
-        "--nnodes",
-        2,
-        "--store",
-        "tcp://node0:29400",
-        PROGRAMS / "which_engine.py",
-    ]
-    jobs = [cluster.launch(host, *options) for host in cluster.hosts]
+    cluster.hosts[1].sh("mount -o remount,size=64m /dev/shm")
+    jobs = cluster.launch_job([2, 2], PROGRAMS / "which_engine.py")
     assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
-    roomy, cramped = (set(re.findall(r"(\w+ s\w+)$", job.stdout, re.M)) for job in jobs)
-    assert (roomy, cramped) == ({"world sends", "node shares"}, {"world sends", "node sends"})
+    for job, place in zip(jobs, ("/dev/shm/", "/memfd:"), strict=True):
+        assert job.stdout.count("over shared memory within 2 hosts>") == 2
+        assert job.stdout.count("over shared memory>") == 2
+        assert re.findall(r"maps (.*)", job.stdout) == [f"{place} {place}"] * 2
 
 
 def test_nodes_on_one_machine_share_memory_and_those_known_to_be_apart_do_not_probe(make_cluster):

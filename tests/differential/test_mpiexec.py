@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,43 @@ def test_mpichs_line(site):
 def test_mpichs_hosts_run_as_many_ranks(site, flags):
     line = ["-launcher-exec", site.folder / "ssh", *flags.split(), *SHOW, "MPI_LOCALRANKID", "PMI_SIZE"]
     assert len(same_results(MPIEXEC, line, hosts=[site.infra])) == int(flags[-1])
+
+
+def over_tcp(site):
+    """MPICH's mpiexec chooses no interface. The hosts share a kernel, which UCX would use between them."""
+    return {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": ",".join(host.interface for host in site.hosts)}
+
+
+def test_several_programs_share_a_world(site):
+    needs.program("cc")
+    mpicc = Path(sys.executable).with_name("mpicc")
+    subprocess.run([mpicc, script("one_of_several.c"), "-o", site.folder / "c"], check=True, timeout=60)
+    python = shlex.join([sys.executable, str(script("one_of_several.py"))])
+    line = (
+        f"-launcher-exec {site.folder}/ssh -f hosts -genv A all -n 1 -wdir there -env B b {python} x"
+        f" : -env A own -n 2 ./c : -np 1 {python} 'y z'"
+    )
+    assert same_results(MPIEXEC, shlex.split(line), hosts=[site.infra], env=over_tcp(site)) == [
+        "c 1 1 6 own",
+        "c 2 1 6 own",
+        "python 0 0 6 node1 True all b x",
+        "python 3 2 6 node0 False all None y z",
+    ]
+
+
+def test_ranks_on_two_hosts_spawn_and_meet_by_name(site):
+    line = ["-launcher-exec", site.folder / "ssh", "-hosts", "node0:2,node1:2", "-ppn", 1, "-usize", "SYSTEM"]
+    line += ["-n", 2, sys.executable, script("dynamic_processes.py")]
+    assert same_results(MPIEXEC, line, hosts=[site.infra], env=over_tcp(site)) == [
+        "0 0 0 4 False node0 node1 [] 10",
+        "1 1 0 4 False node0 node1 [] 10",
+        "2 0 0 4 True node0 node0 node1 ['a b', 'c=é'] 10",
+        "3 1 1 4 False node0 node0 node1 [] 10",
+        "4 2 1 4 False node0 node0 node1 [] 10",
+        "accepted node1",
+        "gone: name service",
+        "published twice: name",
+    ]
 
 
 @pytest.mark.parametrize(

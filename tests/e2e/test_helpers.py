@@ -99,7 +99,7 @@ def faulty(name, error):
 
 
 def test_a_store_that_refuses_the_ranks_addresses_ends_the_job_and_is_named(tmp_path):
-    command = faulty("agent.process_manager:NodeExchange.all_gather", "store")
+    command = faulty("agent.process_manager:PmiExchange.pass_barrier", "store")
     script = write_script(tmp_path, "from mpi4py import MPI")
     job = run("--nproc", 2, script, command=command, expect=125, timeout=30)
     assert "MPI addresses through the store: the store is full" in job.stderr

@@ -120,6 +120,8 @@ def test_bash_completes_subcommands_options_choices_and_paths():
         bash.sendline('eval "$(_DLAUNCH_COMPLETE=bash_source dlaunch)"')
         for typed, completed in [
             ("hea", "health-check "),
+            ("log", "logs "),
+            ("logs --fo", "logs --follow "),
             ("--dry", "--dry-run "),
             ("--device g", "--device gpu "),
             ("store serve --li", "store serve --listen "),

@@ -128,8 +128,8 @@ def test_growth_is_free_and_a_node_that_is_cut_off_stops_its_ranks_and_is_droppe
 
 
 def test_the_ranks_of_a_frozen_node_are_fenced_out(make_cluster, tmp_path):
-    """Nothing can stop them while their agent sleeps, so they must be harmless."""
-    site = Site(make_cluster(3), "served", "--nnodes", 2, "--max-restarts", 1)
+    """Nothing can stop them while their agent sleeps, so they must be harmless, even without its relay."""
+    site = Site(make_cluster(3), "served", "--nnodes", 2, "--max-restarts", 1, "--env", "NO_RELAY=1")
     first, frozen = site.start_in_order(2)
     frozen.process.send_signal(signal.SIGSTOP)
     spare = site.start(2)

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from support import needs
 from support.jobs import Job, run, write_script
 from support.programs import copy_program, program
 
@@ -159,14 +158,3 @@ def test_mpi_abort_ends_the_job_with_its_code(tmp_path):
     job = run("--nproc", 3, write_script(tmp_path, source), expect=7)
     assert "rank 2" in job.stderr
     assert "MPI_Abort" in job.stderr
-
-
-@pytest.mark.parametrize("through_shell", [False, True])
-def test_open_mpi_is_refused_and_never_runs_as_worlds_of_one(tmp_path, through_shell):
-    python = needs.side_python("openmpi")
-    script = write_script(tmp_path, "from mpi4py import MPI\nprint('world of', MPI.COMM_WORLD.size)")
-    command = ["sh", "-c", f"{python} {script}"] if through_shell else ["--python", python, script]
-    with Job("--nproc", 2, *command) as job:
-        assert job.wait() != 0
-    assert "world of" not in job.stdout
-    assert "Open MPI needs PMIx" in job.stderr

@@ -31,6 +31,9 @@ def test_a_served_store_outlives_jobs_and_keeps_its_limits(tmp_path):
         assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (1000, 1000)
         node = ("--store", url, "--token-file", token, "--nnodes", 2, "--nproc", 1)
         assert "--job-id" in run(*node, script, expect=2).stderr
+        too_many = run(*node, "--job-id", "large", "--nnodes", 12_500, script, expect=2).stderr
+        assert "--node-timeout is raised from 15s to 65s" in too_many
+        assert "may open 1000 files, too few for 12500 nodes" in too_many and "to 100000" in too_many
         with Job(*node, "--job-id", "j", script) as first:
             second = run(*node, "--job-id", "j", script)
             assert first.wait() == 0

@@ -9,8 +9,9 @@ import sys
 import pexpect
 import pytest
 
+from support import open_mpi
 from support.jobs import ROOT
-from support.programs import copy_program
+from support.programs import copy_program, program
 from support.slurm import CPUS
 
 
@@ -43,6 +44,25 @@ def test_srun_needs_no_options(slurm, mpi):
     job = slurm.run("srun", "-N2", f"--mpi={mpi}", "dlaunch", "who.py")
     assert hosts(job) == ["node0,node1"]
     assert re.search(r"job=(\d+) slurm=\1 ", job.stdout)
+
+
+def test_several_programs_reach_the_nodes_although_srun_splits_at_a_colon(slurm):
+    show = "sh -c 'echo $0 $RANK $(hostname)'"
+    job = batch(slurm, "-N2 --ntasks-per-node=2", f"dlaunch -n 1 {show} a : -n 3 {show} b")
+    assert sorted(re.findall(r"\] (\w \d node\d)", job.output)) == [
+        "a 0 node0",
+        "b 1 node0",
+        "b 2 node1",
+        "b 3 node1",
+    ]
+
+
+def test_open_mpi_joins_dlaunchs_world_and_not_slurms(slurm):
+    library, script = open_mpi.variables("debian")["MPI4PY_LIBMPI"], program("open_mpi/world.py")
+    job = batch(
+        slurm, "-N2 --ntasks-per-node=2", f"SLURM_MPI_TYPE=pmix MPI4PY_LIBMPI={library} dlaunch {script}"
+    )
+    assert job.output.count("Open MPI 4: sum 10 of 4") == 4
 
 
 def test_several_tasks_on_a_node_are_refused_with_a_line_that_works(slurm):
@@ -140,3 +160,23 @@ def test_signals_to_the_batch_script_reach_the_ranks(slurm):
     slurm.ask("scancel", "--batch", "--signal=INT", job.id)
     assert job.wait() == 130, job.output
     assert job.output.count("] interrupted") == 2
+
+
+def test_a_detached_job_lasts_as_long_as_its_allocation(slurm):
+    job = batch(slurm, "-N2", 'id=$(dlaunch --detach who.py) && echo "id=$id." && dlaunch logs -f $id')
+    before, _, after = job.output.partition(f"id={job.id}.")
+    assert "ends with its allocation" in before and "hosts=node0,node1;" in after
+    refused = slurm.run("srun", "-N1", "dlaunch", "--detach", "who.py", expect=2)
+    assert "Slurm would then kill the job" in refused.stderr
+
+
+def test_a_batch_jobs_ranks_wait_at_their_breakpoints_for_dlaunch_debug(slurm, two_hosts):
+    (two_hosts.folder / "stop.py").write_text("import os\nbreakpoint()\nprint('went on')\n")
+    job = slurm.submit("-N", 2, "--wrap", "dlaunch --nproc 1 stop.py")
+    for rank in range(2):
+        job.expect(f"dlaunch debug {job.id} --rank {rank}")
+    (commands := two_hosts.folder / "commands").write_text("p os.environ['RANK'] * 3\nc\n" * 2)
+    with commands.open() as stdin:
+        shown = slurm.run("dlaunch", "debug", job.id, stdin=stdin).stdout
+    assert "[0] '000'" in shown and "[1] '111'" in shown
+    assert job.wait() == 0 and job.output.count("] went on") == 2

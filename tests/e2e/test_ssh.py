@@ -159,11 +159,41 @@ def test_a_spare_replaces_a_lost_node(site):
 def test_a_lost_node_that_nothing_can_replace_ends_the_job_at_once(site, lost):
     job = site.start("--hosts", "node0,node1", "--node-timeout", "5m", "--max-restarts", 3, "sleep.py")
     family = family_of_ranks(job, 2)
+    (site.logins.folder / "user.pub").write_text("")
     family[lost][0].kill()
     assert job.wait(30) == 125
     assert f"failed: lost {lost}" in job.stderr
     assert ("served the store" in job.stderr) == (lost == "node0")
+    assert ("node1 has not come back" in job.stderr) == (lost == "node1")
+    assert (site.logins.folder / "log-node1").read_text().count("authenticating user") == (lost == "node1")
     wait_until_gone(family)
+
+
+def test_an_elastic_job_takes_back_a_host_whose_link_was_down(site):
+    options = ["--nnodes", "1:2", "--max-restarts", 1, "--node-timeout", 3, "--last-call", 0.5]
+    job = site.start("--hosts", "node0,node1", *options, "sleep.py")
+    job.expect("up node1")
+    site.isolate(site.hosts[1])
+    job.expect("logging in to node1 again")
+    before = job.stdout.count("up node1")
+    site.heal()
+    job.expect("[1] up node1", before + 1)
+    family = job.descendants()
+    job.process.terminate()
+    assert job.wait(30) == 143, job.output
+    assert not any(alive(process.pid) for process in family)
+
+
+def test_a_job_waits_for_a_lost_host_until_the_join_timeout(site):
+    options = ["--max-restarts", 3, "--node-timeout", "5m", "--join-timeout", 8]
+    job = site.start("--hosts", "node0,node1", *options, "sleep.py")
+    family_of_ranks(job, 2)["node1"][0].kill()
+    job.expect("[1] up node1", 2)
+    site.logins.at_login(site.hosts[1], "echo still booting >&2; exit 1")
+    rank = psutil.Process(int(job.stdout.rpartition("up node1 ")[2].split()[0]))
+    next(p for p in rank.parents() if p.cmdline()[-1].endswith("remote.node")).kill()
+    assert job.wait(30) == 125
+    assert "failed: lost node1" in job.stderr and "still booting" in job.stderr, job.stderr
 
 
 def test_a_frozen_node_that_serves_the_store_does_not_keep_the_launcher(site):

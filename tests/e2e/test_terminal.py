@@ -92,3 +92,35 @@ def test_ctrl_z_suspends_the_ranks_too(tmp_path, shell):
     shell.sendline("")
     shell.expect(r"fg\s+\S+ -m dlaunch")
     assert status_of_last(shell) == 0
+
+
+def test_a_secret_stays_hidden_through_ctrl_z_and_the_shell_gets_its_echo_back(tmp_path, shell):
+    copy_program(tmp_path, "terminal/secret.py")
+    shell.sendline(f"{COMMAND} job.py")
+    shell.expect_exact("key: ")
+    shell.sendcontrol("z")
+    shell.expect_exact("Stopped")
+    shell.sendline("bg; stty -a; fg")
+    shell.expect(r" echo .*-m dlaunch")
+    assert shell.waitnoecho(30)
+    shell.sendline("hunter2")
+    shell.expect_exact("secret of 7")
+    assert "hunter2" not in shell.before
+    assert status_of_last(shell) == 0
+
+
+def test_a_background_jobs_prompt_waits_for_the_foreground(tmp_path, shell):
+    copy_program(tmp_path, "output/breakpoint_in_rank_0.py")
+    shell.sendline(f"{COMMAND} --nproc 2 job.py &")
+    shell.expect("dlaunch debug .* --rank 0")
+    shell.sendline("echo $((6 * 7)); fg")
+    shell.expect(r"42.*\[0\] \(Pdb\) ")
+    shell.sendcontrol("z")
+    shell.expect_exact("Stopped")
+    shell.sendline("bg; read; fg")
+    shell.expect("dlaunch debug .* --rank 0")
+    shell.sendline("")
+    shell.expect(r"-m dlaunch")
+    shell.sendline("c")
+    shell.expect_exact("[0] end")
+    assert status_of_last(shell) == 0

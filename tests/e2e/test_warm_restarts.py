@@ -68,6 +68,14 @@ def test_a_running_job_learns_and_its_restart_looks_like_its_first_attempt(proje
     assert first["seen"] == second["seen"]
 
 
+def test_the_next_snapshot_starts_warm_unless_its_own_module_has_changed(project, tmp_path_factory):
+    project.site = project.site.rename(tmp_path_factory.mktemp("host") / "site-packages")
+    sync = ["--hosts", "localhost", "--sync"]
+    assert [project.launch(*sync)["warm"] for _ in range(2)] == [COLD, WARM]
+    project.set_up("# edited")
+    assert project.launch(*sync)["warm"] == COLD
+
+
 def test_the_next_launch_starts_warm_unless_told_what_to_preload(project):
     assert project.launch("--preload", "none")["warm"] == []
     assert project.launch("--preload", "accelerate")["warm"] == COLD

@@ -50,6 +50,7 @@ def test_other_jobs_are_shown_and_the_damaged_one_is_named(damage):
     for path in (bad, put(jobs, "good") / "other.json", bad.parents[1] / ".clock", bad.parents[1] / "stray"):
         damage(path)
     assert [job["job_id"] for job in json.loads(invoke("status", "--json"))["others"]] == ["good"]
+    assert [job["job_id"] for job in json.loads(invoke("list", "--json"))["jobs"]] == ["good"]
     for name in COMMANDS:
         assert "no job of yours is running" in invoke(name)
         assert "job good succeeded" in invoke(name, "good")
@@ -88,7 +89,7 @@ def test_no_odd_value_in_any_field_breaks_status():
         for odd in ODD_VALUES:
             file.write_text(json.dumps(copy).replace('"ODD"', odd))
             if archive.read_runs(str(file.parent)):
-                assert invoke("status", "j")
+                assert invoke("status", "j") and invoke("list")
                 json.loads(invoke("status", "--json"), parse_constant=pytest.fail)
 
 

@@ -30,10 +30,11 @@ def figures(metrics, view=IDLE):
     return scrapes.parse(scrapes.exposition(metrics.collect(NodeReading(0, view))))
 
 
-def everything(program="train.py", host="node"):
+def everything(program="train.py", host="node", role=""):
     metrics, job = NodeMetrics("j", program), training(2, 1, host=host)
     metrics(events.AttemptStarted("j", 1, 2, 1, "cpu", "1", []))
-    view = replace(job.nodes[0], history=job.histories[0])
+    ranks = [replace(rank, role=role) for rank in job.nodes[0].ranks]
+    view = replace(job.nodes[0], history=job.histories[0], ranks=ranks)
     store = StoreTraffic(3, 0.1, 8), ServerUsage(1, 2, 3, 4)
     return scrapes.exposition(metrics.collect(NodeReading(9, view, StableCommits(1, 1, 1, 1), *store)))
 
@@ -48,7 +49,7 @@ def test_odd_names_are_bounded_and_escaped_as_promtool_wants():
 
 
 def test_the_docs_and_the_rules_name_only_metrics_that_exist():
-    names = {key.split()[0] for key in scrapes.parse(everything())}
+    names = {key.split()[0] for key in scrapes.parse(everything(role="trainer"))}
     table = re.findall(r"^(`[a-z].*?) \|", (ROOT / "docs/reference/metrics.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`(\w+)", "".join(table))) == names
     assert set(re.findall(r"dlaunch_(\w+)", RULES.read_text())) <= names

@@ -65,3 +65,20 @@ def test_a_modules_package_runs_first(tmp_path, monkeypatch, init, packages):
     (tmp_path / "package/train.py").write_text("import numpy")
     monkeypatch.chdir(tmp_path)
     assert choose("auto", Program("module", "package.train", []), forks_once=False).packages == packages
+
+
+@pytest.mark.parametrize(
+    ("source", "env", "is_loaded"),
+    [
+        ("import numpy\nfrom mpi4py import MPI", {}, True),
+        ("import numpy, mpi4py, os\nos.environ['MPI4PY_LIBMPI'] = 'x'\nfrom mpi4py import MPI", {}, False),
+        ("import numpy, mpi4py.MPI", {"MPI4PY_MPIABI": "openmpi"}, False),
+        ("import numpy, mpi4py.MPI", {"UCX_LOG_FILE": "ucx.%p"}, False),
+    ],
+)
+def test_the_bundled_mpich_is_loaded_ahead_only_if_the_ranks_would_load_it_alike(
+    tmp_path, source, env, is_loaded
+):
+    (tmp_path / "job.py").write_text(source)
+    preload = choose("auto", Program("script", str(tmp_path / "job.py"), []), forks_once=False, env=env)
+    assert [path.rpartition("/")[2] for path in preload.libraries] == ["libmpi.so.12"] * is_loaded

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import stat
 import threading
@@ -127,6 +128,9 @@ def test_records_of_every_released_format_open(root, sample):
     shown = run("status", "3fa2c1").stdout
     for text in ("[0] step 41", "no collective has advanced", "rank 1 on node0 raised ValueError"):
         assert text in shown
+    assert re.search(r"^3fa2c1 .* failed .* train.py .* raised ValueError", run("list").stdout, re.MULTILINE)
+    logs = run("logs", "3fa2c1")
+    assert "[0] step 41" in logs.stdout and "only the last lines" in logs.stderr
 
 
 def test_damaged_and_future_files_are_passed_over(root):
@@ -149,6 +153,8 @@ def test_nodes_are_one_run_if_their_lives_overlap_at_one_store(root):
 
 def test_the_oldest_jobs_go_but_no_running_one_and_a_large_job_counts_once(root):
     put(root, "running", age=3000, running=True)
+    (root / "detached/n.output/n").mkdir(parents=True)
+    put(root, "detached", age=2000)
     for number in range(retention.JOBS_KEPT + 4):
         put(root, f"job{number}", age=1000 - number)
     for node in range(1000):
@@ -162,8 +168,25 @@ def test_the_oldest_jobs_go_but_no_running_one_and_a_large_job_counts_once(root)
 def test_only_the_oldest_runs_of_one_id_go(root):
     for number in range(retention.RUNS_KEPT + 3):
         folder = put(root, "default", f"{number}", age=1000 - 10 * number)
+        (folder / f"{number}.output/node").mkdir(parents=True)
+        (folder / f"{number}.output/node/0").touch()
     retention.sweep(str(root), time.time())
-    assert sorted(int(path.stem) for path in folder.iterdir()) == list(range(3, retention.RUNS_KEPT + 3))
+    kept = range(3, retention.RUNS_KEPT + 3)
+    assert set(os.listdir(folder)) == {
+        f"{number}.{suffix}" for number in kept for suffix in ("json", "output")
+    }
+
+
+def test_a_recent_failure_outlasts_the_rest_of_its_sweep(root):
+    for name, age in (("recent", 86400), ("old", 2 * retention.FAILURES_KEPT_FOR)):
+        put(root, name, age=age, exit_code=1)
+        put(root, "one-id", name, age=age, exit_code=1)
+    for number in range(retention.JOBS_KEPT + 1):
+        put(root, f"job{number}", age=5000 - number)
+        put(root, "one-id", f"{number}", age=2000 - 10 * number)
+    retention.sweep(str(root), time.time())
+    assert {"recent", "old", "job0"} & set(archive.job_ids(root)) == {"recent"}
+    assert {"recent.json", "old.json", "0.json"} & set(os.listdir(root / "one-id")) == {"recent.json"}
 
 
 def test_the_secret_of_a_job_that_fell_silent_long_ago_is_cleared(root):

@@ -52,6 +52,22 @@ def test_a_rhythm_gives_the_true_count_or_none(script, steps):
     assert rhythm.steps == steps
 
 
+@pytest.mark.parametrize(
+    ("script", "is_bare"),
+    [
+        (calls("a", [1] * 420), True),
+        (calls("a", [1] * 400) * 3, False),
+        (calls("a", [1, 2] * 300), False),
+        (calls("broadcast", [None] * 600), False),
+    ],
+)
+def test_only_one_reduction_that_is_repeated_without_work_is_a_bare_loop(script, is_bare):
+    rhythm = Rhythm()
+    for call in script:
+        rhythm.call(*call, now=0)
+    assert rhythm.is_bare_loop == is_bare
+
+
 class Node:
     """A real monitor, and the counters of its ranks, on a clock that the test turns."""
 

@@ -1,6 +1,5 @@
 import contextlib
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +7,9 @@ import pytest
 from dlaunch.store import connect
 from dlaunch.store.tcp.server import StoreServer
 from support.jobs import eventually
+from support.proxy import Proxy
 from support.redis import RedisServer
+from support.relays import Node
 
 
 class Served:
@@ -21,6 +22,9 @@ class Served:
         stack.callback(self.server.close)
         self.stack, self.token, self.port = stack, token, self.server.port
         self.url = f"tcp://[{host}]:{self.port}" if ":" in host else f"tcp://{host}:{self.port}"
+
+    def login(self, url):
+        return url
 
     def connect(self, url=None, **options):
         return self.stack.enter_context(connect(url or self.url, **{"token": self.token, **options}))
@@ -36,15 +40,18 @@ class ServedRedis:
     """The same for Redis. Its clients are an ACL user with no more rights than the manual lists."""
 
     RIGHTS = ("~dlaunch:*", "resetchannels", "+@read", "+@write", "+@scripting", "+time", "+select")
+    token = ""
 
     def __init__(self, stack, folder, **options):
         self.stack, self.server = stack, stack.enter_context(RedisServer(folder, **options))
         self.server.call("ACL", "SETUSER", "trainer", "on", ">hunter2", *self.RIGHTS)
         self.port, self.url = self.server.port, self.server.url
 
+    def login(self, url):
+        return f"redis://trainer:hunter2@{url.partition('://')[2]}"
+
     def connect(self, url=None, **options):
-        place = (url or self.url).partition("://")[2]
-        return self.stack.enter_context(connect(f"redis://trainer:hunter2@{place}", **options))
+        return self.stack.enter_context(connect(self.login(url or self.url), **options))
 
     def calls(self):
         """How many commands Redis has run, those of scripts included."""
@@ -55,60 +62,26 @@ class ServedRedis:
         eventually(lambda: line in self.server.call("INFO", "clients"), what=f"{count} blocked requests")
 
 
-class Relay:
-    """A link to a store that can be cut, can lose a reply, or can fall silent. It records what it carries."""
+class Relayed:
+    """A store whose clients reach it through a node's relay. Each other URL gets a relay of its own."""
 
-    def __init__(self, port):
-        self._port = port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.carried = bytearray()
-        self.replies_to_lose = 0
-        self.silent = False
-        self._ends = []
-        self._threads = []
-        self._spawn(self._accept)
+    def __init__(self, served):
+        self.served, self.port, self.url, self._nodes = served, served.port, served.url, {}
 
-    def _spawn(self, function, *args):
-        self._threads.append(threading.Thread(target=function, args=args, daemon=True))
-        self._threads[-1].start()
+    def node(self, url=None, **options):
+        url = self.served.login(url or self.url)
+        return self.served.stack.enter_context(Node(url, self.served.token, **options))
 
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client = self._listener.accept()[0]
-                server = socket.create_connection(("127.0.0.1", self._port))
-                self._ends += [client, server]
-                self._spawn(self._carry, client, server, False)
-                self._spawn(self._carry, server, client, True)
+    def connect(self, url=None, **options):
+        if url not in self._nodes:
+            self._nodes[url] = self.node(url, has_other_nodes=False)
+        return self._nodes[url].connect(**options)
 
-    def _carry(self, source, sink, replies):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                self.carried += data
-                if replies and self.replies_to_lose:
-                    self.replies_to_lose -= 1
-                    break
-                if not self.silent:
-                    sink.sendall(data)
-        self._shut(sink)  # the other end may not notice, as after a real fault
-
-    def _shut(self, end):
-        with contextlib.suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
-
-    def cut(self):
-        for end in list(self._ends):
-            self._shut(end)
-
-    def close(self):
-        self._shut(self._listener)
-        self._threads[0].join()
-        self.cut()
-        for thread in self._threads:
-            thread.join()
-        for end in (self._listener, *self._ends):
-            end.close()
+    def expect_waiting(self, count):
+        """In the relays, with all of it passed on."""
+        eventually(lambda: sum(node.waiting() for node in self._nodes.values()) == count)
+        for store in map(self.connect, list(self._nodes)):
+            store.delete("a round trip")
 
 
 @pytest.fixture
@@ -140,10 +113,12 @@ def redis(stack, tmp_path):
     assert served.server.keys_without_expiry() == []
 
 
-@pytest.fixture(params=["tcp", "redis"])
+@pytest.fixture(params=["tcp", "redis", "tcp relayed", "redis relayed"])
 def backend(request):
     """Each kind of store in turn. A test that takes this is part of the contract."""
-    return request.getfixturevalue(request.param)
+    kind, _, is_relayed = request.param.partition(" ")
+    served = request.getfixturevalue(kind)
+    return Relayed(served) if is_relayed else served
 
 
 @pytest.fixture
@@ -152,5 +127,5 @@ def store(backend):
 
 
 @pytest.fixture
-def relay(backend, stack):
-    return stack.enter_context(contextlib.closing(Relay(backend.port)))
+def proxy(backend, stack):
+    return stack.enter_context(contextlib.closing(Proxy(backend.port)))

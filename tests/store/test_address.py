@@ -15,6 +15,8 @@ from dlaunch.store.address import StoreAddress, join_host_port, split_host_port
         ("redis://host", "redis://host:6379"),
         ("REDIS://me:hunter2@[::1]:7/3", "redis://[::1]:7/3"),
         ("rediss://:hunter2@/?#@host?db=2&ssl_ca_certs=/ca.pem", "rediss://host:6379/2"),
+        ("redis+sentinel://:hunter2@a,[::1]:7/jobs", "redis+sentinel://a:26379,[::1]:7/jobs"),
+        ("rediss+sentinel://a/jobs/2?sentinel_password=hunter2", "rediss+sentinel://a:26379/jobs/2"),
     ],
 )
 def test_a_url_is_read_and_printed_in_full(url, printed):
@@ -49,6 +51,12 @@ def test_a_url_is_read_and_printed_in_full(url, printed):
         ("redis://host?expiry=0", "whole seconds"),
         ("redis://:hunter2@host?ssl_ca_certs=ca.pem", "rediss://"),
         ("rediss://host?ssl_keyfile=key.pem", "give both"),
+        ("redis://host?sentinel_password=hunter2", "unknown or empty parameter"),
+        ("redis-sentinel://:hunter2@host#jobs", r"scheme redis-sentinel://; .* redis\+sentinel://"),
+        ("redis+sentinel://:hunter2@a,b", "must name the master"),
+        ("redis+sentinel://:hunter2@a,,b/jobs", "bad host or port"),
+        ("redis+sentinel://a/jobs?sentinel_username=hunter2", "give both"),
+        ("redis+sentinel://a/jobs?sentinel_password=x@hunter2", "a later @"),
         (None, "must be a str"),
     ],
 )

@@ -92,10 +92,10 @@ def test_tokens_that_differ_are_denied_without_retrying(serve, servers, clients,
 
 
 @pytest.mark.parametrize("backend", ["tcp"], indirect=True)
-def test_the_token_never_crosses_the_wire(tcp, relay):
-    tcp.connect(relay.url).set("visible", b"")
-    assert b"visible" in relay.carried
-    assert tcp.token.encode() not in relay.carried
+def test_the_token_never_crosses_the_wire(tcp, proxy):
+    tcp.connect(proxy.url).set("visible", b"")
+    assert b"visible" in proxy.carried
+    assert tcp.token.encode() not in proxy.carried
 
 
 def test_a_server_that_only_claims_the_token_is_denied(other_server):
@@ -131,9 +131,10 @@ def test_a_new_store_on_the_same_port_is_not_taken_for_the_old(tcp, serve):
     assert caught.value.reason == "gone"
 
 
-def test_retrying_ends_when_the_link_keeps_dropping(backend, relay):
-    store = backend.connect(relay.url, timeout=0.2)
-    relay.replies_to_lose = 1_000_000
+@pytest.mark.parametrize("backend", ["tcp", "redis"], indirect=True)
+def test_retrying_ends_when_the_link_keeps_dropping(backend, proxy):
+    store = backend.connect(proxy.url, timeout=0.2)
+    proxy.replies_to_lose = 1_000_000
     with pytest.raises(StoreUnavailable) as caught:
         store.add("n", 1)
     assert caught.value.reason == "dropped"

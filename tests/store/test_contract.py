@@ -1,4 +1,4 @@
-"""What every backend must do."""
+"""What every backend must do, also through a node's relay."""
 
 import itertools
 import os
@@ -19,6 +19,8 @@ KEYS = st.sampled_from(["", "a", "a/b", "é", "\udcff", "*"])
 VALUES = st.sampled_from([b"", b"1", b"-7", b"x", b"\0\xff"])
 STEPS = st.tuples(st.sampled_from(["set", "add", "swap", "delete"]), KEYS, VALUES, st.none() | VALUES)
 views = itertools.count()
+# Boxes and purges are the launcher's, which has its own connection.
+DIRECTLY = pytest.mark.parametrize("backend", ["tcp", "redis"], indirect=True)
 
 
 @given(steps=st.lists(STEPS, max_size=20))
@@ -155,6 +157,7 @@ def test_the_largest_key_and_value_fit_under_a_prefix(store):
     assert (view.get(key, timeout=float("inf")) == value[::-1]) is True
 
 
+@DIRECTLY
 def test_purge_removes_keys_and_boxes_under_its_prefix_alone(store):
     job, other = store.prefixed("job"), store.prefixed("job2")
     for view in (job, other):
@@ -165,6 +168,7 @@ def test_purge_removes_keys_and_boxes_under_its_prefix_alone(store):
     assert [Mailboxes(view).receive("box", timeout=0)[1] for view in (job, other)] == [[], [b"m"]]
 
 
+@DIRECTLY
 def test_a_box_repeats_its_messages_until_the_cursor_has_passed_them(backend, store, threads):
     boxes = Mailboxes(store)
     waiting = threads.submit(boxes.receive, "a")
@@ -226,45 +230,48 @@ def test_an_interrupted_wait_does_not_answer_the_next_request(backend, store, th
     assert store.add("n", 5) == 5
 
 
-def test_a_change_whose_reply_was_lost_is_applied_once(backend, store, relay):
-    flaky = backend.connect(relay.url)
+def test_a_change_whose_reply_was_lost_is_applied_once(backend, store, proxy):
+    flaky = backend.connect(proxy.url)
+    flaky.delete("a relay connects in the background")
 
     def losing_the_reply(operation, *args):
-        relay.replies_to_lose = 1
+        proxy.replies_to_lose = 1
         result = operation(*args)
-        assert relay.replies_to_lose == 0
+        assert proxy.replies_to_lose == 0
         return result
 
     assert losing_the_reply(flaky.add, "n", 1) == 1
     assert losing_the_reply(flaky.compare_set, "n", b"1", b"2") == b"2"
     assert losing_the_reply(flaky.delete, "n") is True
+    if hasattr(backend, "served"):
+        return
     losing_the_reply(Mailboxes(flaky).post, [("box", b"once")])
     assert losing_the_reply(Mailboxes(flaky).receive, "box", "", 0)[1] == [b"once"]
 
 
-def test_a_barrier_whose_release_was_lost_is_not_entered_again(backend, store, relay, threads):
-    waiting = threads.submit(backend.connect(relay.url).barrier, "b", 0, 2)
+def test_a_barrier_whose_release_was_lost_is_not_entered_again(backend, store, proxy, threads):
+    waiting = threads.submit(backend.connect(proxy.url).barrier, "b", 0, 2)
     backend.expect_waiting(1)
-    relay.replies_to_lose = 1
+    proxy.replies_to_lose = 1
     store.barrier("b", 1, 2)
     waiting.result(30)
-    assert relay.replies_to_lose == 0
+    assert proxy.replies_to_lose == 0
 
 
-def test_waits_outlast_a_cut_connection(backend, store, relay, threads):
-    flaky = backend.connect(relay.url)
+def test_waits_outlast_a_cut_connection(backend, store, proxy, threads):
+    flaky = backend.connect(proxy.url)
     value, barrier = threads.submit(flaky.get, "k"), threads.submit(flaky.barrier, "b", 0, 2)
     backend.expect_waiting(2)
-    relay.cut()
+    proxy.cut()
     store.set("k", b"v")
     store.barrier("b", 1, 2)
     assert (value.result(), barrier.result()) == (b"v", None)
 
 
 @pytest.mark.slow
-def test_a_link_that_falls_silent_is_noticed(backend, relay):
-    flaky = backend.connect(relay.url, timeout=0)
-    relay.silent = True
+def test_a_link_that_falls_silent_is_noticed(backend, proxy):
+    flaky = backend.connect(proxy.url, timeout=0)
+    proxy.silent = True
     with pytest.raises(StoreUnavailable, match="has not answered") as caught:
         flaky.get("k", timeout=0.1)
     assert caught.value.reason == "unreachable"

@@ -28,8 +28,7 @@ def fill(store):
 def test_a_full_store_refuses_only_its_users_writes(small, stack):
     user = small.connect()
     fill(user)
-    token = getattr(small, "token", "")
-    launcher = stack.enter_context(connect_with_reserve(small.url, token=token))
+    launcher = stack.enter_context(connect_with_reserve(small.url, token=small.token))
     launcher.set("state", bytes(200_000))
     assert launcher.add("count") == 1
     assert launcher.compare_set("lead", None, b"me") == b"me"
@@ -48,7 +47,7 @@ def test_keys_that_are_being_purged_make_room_at_once(small):
     store.set("kept", b"v")
     fill(store.prefixed("old"))
     assert purge_batch(store.prefixed("old"))
-    store.set("new", bytes(1_000_000 if hasattr(small, "token") else 300_000))
+    store.set("new", bytes(1_000_000 if small.token else 300_000))
     purge(store.prefixed("old"))
     assert (store.get("kept"), store.delete("old/0")) == (b"v", False)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import signal
-import subprocess
 import threading
 import time
 
@@ -12,9 +11,8 @@ from dlaunch.store import StoreDenied, StoreError, StoreTimeout, StoreUnavailabl
 from dlaunch.store.housekeeping import addresses, purge
 from dlaunch.store.mailbox import Mailboxes
 from dlaunch.store.redis import backend as redis_backend
-from support import needs
 from support.jobs import eventually
-from support.redis import RedisServer, free_port
+from support.redis import RedisServer, free_port, make_certificate
 
 
 @pytest.fixture
@@ -75,14 +73,7 @@ def test_a_server_of_the_wrong_kind_is_named(tcp, redis, start):
 
 
 def test_tls_checks_both_sides(start, tmp_path, threads):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
-    request += " -addext subjectAltName=IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
-    subprocess.run(
-        [needs.program("openssl"), *request.split(), "-out", certificate, "-keyout", key],
-        check=True,
-        capture_output=True,
-    )
+    certificate, key = make_certificate(tmp_path)
     files = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate]
     server = start(tls=True, password="hunter2", options=files)
     trusting = f"{server.url}?ssl_ca_certs={certificate}"

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dlaunch.store import StoreError, StoreTimeout, connect
-from dlaunch.store.tcp import protocol, server
+from dlaunch.store.tcp import clients, protocol, server
 from dlaunch.store.tcp.protocol import Code
 from support.jobs import Job, eventually
 from support.programs import program
@@ -59,7 +59,7 @@ def lone_server():
     ids=["http", "version", "huge", "large", "no proof", "empty proof", "wrong proof"],
 )
 def test_a_client_without_the_token_is_dropped_having_changed_nothing(tcp, monkeypatch, data):
-    monkeypatch.setattr(server, "HANDSHAKE_SECONDS", 3600)
+    monkeypatch.setattr(clients, "HANDSHAKE_SECONDS", 3600)
     store, stranger = tcp.connect(), tcp.dial()
     stranger.sendall(data)
     expect_hang_up(stranger)
@@ -102,7 +102,7 @@ def test_half_frames_and_unread_replies_hold_up_nobody(tcp):
 
 def test_the_handshake_has_a_deadline_and_an_admitted_client_none(tcp, monkeypatch):
     admitted = admitted_socket(tcp)
-    monkeypatch.setattr(server, "HANDSHAKE_SECONDS", 0.05)
+    monkeypatch.setattr(clients, "HANDSHAKE_SECONDS", 0.05)
     expect_hang_up(tcp.dial())
     admitted.sendall(frame(Code.SET, b"k", b"v"))
     assert admitted.recv(64) == frame(Code.OK)

@@ -12,6 +12,8 @@ from support import needs
 from support.jobs import Job
 
 _INTERFACES = ("eth1", "ens5", "bond0", "enp3s0")
+# The hosts share a kernel, so UCX would take shared memory between them.
+ONLY_TCP = {"UCX_TLS": "tcp,self", "OMPI_MCA_pml": "ob1"}
 
 
 class Namespace:
@@ -110,6 +112,14 @@ class Cluster(contextlib.ExitStack):
     def launch(self, host, *args, **options):
         """Start `dlaunch ARGS` on a host. The job ends with the cluster at the latest."""
         return self.enter_context(Job(*args, wrap=host.wrap, **options))
+
+    def launch_job(self, ranks_by_host, *args, port=29400, **options):
+        """One job on the first hosts, whose ranks are numbered in their order."""
+        shape = ["--nnodes", len(ranks_by_host), "--store", f"tcp://node0:{port}"]
+        return [
+            self.launch(self.hosts[node], *shape, "--node-rank", node, "--nproc", ranks, *args, **options)
+            for node, ranks in enumerate(ranks_by_host)
+        ]
 
     def filter(self, host, *rules):
         """Apply nftables rules to what arrives at a host. They drop in silence, as a dead link does."""

@@ -1,5 +1,6 @@
 """A real redis-server, on loopback or on a pretend host."""
 
+import contextlib
 import socket
 import subprocess
 import tempfile
@@ -15,12 +16,15 @@ PASSWORD = "hunter2"
 class RedisServer:
     """`options` go to redis-server. With `tls`, they must name its certificate."""
 
-    def __init__(self, folder, host=None, *, password=None, tls=False, options=()):
+    READY = "eady to accept"
+    _first_words = ()
+
+    def __init__(self, folder, host=None, *, port=0, password=None, tls=False, options=()):
         self._program = needs.program("redis-server")
         self._folder = Path(tempfile.mkdtemp(prefix="redis-", dir=folder))
         self._host, self._password, self._tls, self._options = host, password, tls, options
         self.address = host.address if host else "127.0.0.1"
-        self.port = 6379 if host else free_port()
+        self.port = port or (6379 if host else free_port())
         self.process = None
 
     @property
@@ -33,13 +37,14 @@ class RedisServer:
         log = self._folder / "log"
         log.write_text("")
         addresses = [self.address, self._host.address6 if self._host else "-::1"]
-        command = [self._program, "--bind", *addresses, "--protected-mode", "no", "--save", ""]
+        command = [self._program, *self._first_words, "--bind", *addresses, "--protected-mode", "no"]
+        command += [] if self._first_words else ["--save", ""]
         command += ["--dir", self._folder, "--logfile", log, "--unixsocket", "socket"]
         command += ["--port", 0, "--tls-port", self.port] if self._tls else ["--port", self.port]
         command += ["--requirepass", self._password] if self._password else []
         wrap = self._host.wrap if self._host else []
         self.process = subprocess.Popen([*wrap, *map(str, [*command, *self._options])])
-        eventually(lambda: "eady to accept" in log.read_text() or self.process.poll() is not None)
+        eventually(lambda: self.READY in log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, log.read_text()
 
     def stop(self):
@@ -80,3 +85,106 @@ class RedisServer:
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+class SentinelGroup:
+    """A master, its replicas and three real Sentinels, on one host. `tls` is a certificate and its key."""
+
+    NAME, SENTINEL_PASSWORD = "jobs", "hunter2-of-sentinels"
+
+    def __init__(self, folder, replicas=1, *, host=None, sentinel_password=SENTINEL_PASSWORD, tls=()):
+        self._folder, self._tls, self._sentinel_password = folder, tls, sentinel_password
+        files = (
+            ["--tls-cert-file", tls[0], "--tls-key-file", tls[1], "--tls-ca-cert-file", tls[0]] if tls else []
+        )
+        self._common = [*files, "--tls-replication", "yes"] if tls else []
+        options = [*self._common, "--masterauth", PASSWORD, "--repl-diskless-sync-delay", 0]
+        self.servers = [
+            RedisServer(folder, host, port=free_port(), password=PASSWORD, tls=bool(tls), options=options)
+        ]
+        options = [*options, "--replicaof", self.servers[0].address, self.servers[0].port]
+        self.servers += [
+            RedisServer(folder, host, port=free_port(), password=PASSWORD, tls=bool(tls), options=options)
+            for _ in range(replicas)
+        ]
+        self.sentinels = [
+            _Sentinel(folder, host, port=free_port(), password=sentinel_password, tls=bool(tls))
+            for _ in range(3)
+        ]
+        self._stack = contextlib.ExitStack()
+
+    @property
+    def url(self):
+        places = ",".join(f"{sentinel.address}:{sentinel.port}" for sentinel in self.sentinels)
+        query = [f"sentinel_password={self._sentinel_password}"] if self._sentinel_password else []
+        if self._tls:
+            query += [f"ssl_ca_certs={self._tls[0]}&ssl_certfile={self._tls[0]}&ssl_keyfile={self._tls[1]}"]
+        return f"redis{'s' * bool(self._tls)}+sentinel://:{PASSWORD}@{places}/{self.NAME}?{'&'.join(query)}"
+
+    @property
+    def master(self):
+        port = int(self.sentinels[-1].call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.NAME)[1])
+        return next(server for server in self.servers if server.port == port)
+
+    def await_replicas(self, count):
+        """Until every living Sentinel knows that so many follow the master."""
+
+        def following(sentinel):
+            rows = sentinel.call("SENTINEL", "REPLICAS", self.NAME)
+            replicas = [dict(zip(row[::2], row[1::2], strict=True)) for row in rows]
+            return sum(
+                each[b"master-link-status"] == b"ok" and each[b"flags"] == b"slave" for each in replicas
+            )
+
+        living = [sentinel for sentinel in self.sentinels if sentinel.process.poll() is None]
+        eventually(lambda: all(following(sentinel) == count for sentinel in living), 60)
+
+    def await_successor(self, old):
+        eventually(lambda: self.master is not old, 60, "the failover")
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            master, *replicas = map(stack.enter_context, self.servers)
+            for replica in replicas:
+                eventually(lambda replica=replica: b"link_status:up" in replica.call("INFO", "replication"))
+            lines = [
+                f"monitor {self.NAME} {master.address} {master.port} 2",
+                f"auth-pass {self.NAME} {PASSWORD}",
+            ]
+            lines += [f"down-after-milliseconds {self.NAME} 1000", f"failover-timeout {self.NAME} 2000"]
+            for sentinel in self.sentinels:  # told of each other, which saves seconds
+                peers = [
+                    f"known-sentinel {self.NAME} {peer.address} {peer.port} {peer.port:040}"
+                    for peer in self.sentinels
+                    if peer is not sentinel
+                ]
+                sentinel.configure([*lines, f"myid {sentinel.port:040}", *peers], self._common)
+                stack.enter_context(sentinel)
+            self.await_replicas(len(replicas))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+
+class _Sentinel(RedisServer):
+    READY = "Sentinel ID is"
+
+    def configure(self, lines, options):
+        path = self._folder / "sentinel.conf"
+        path.write_text("".join(f"sentinel {line}\n" for line in lines))
+        self._first_words, self._options = [path, "--sentinel"], options
+
+
+def make_certificate(folder):
+    """For 127.0.0.1, and its own authority. Returns it and its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
+    request += " -addext subjectAltName=IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
+    subprocess.run(
+        [needs.program("openssl"), *request.split(), "-out", certificate, "-keyout", key],
+        check=True,
+        capture_output=True,
+    )
+    return certificate, key

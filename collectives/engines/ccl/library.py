@@ -36,12 +36,20 @@ class CclLibrary(ABC):
     group_start: Call
     group_end: Call
 
+    # In a larger group, each block of so many ranks meets at an id of its own. 0: never. It must be the same
+    # for all versions of a library, while `takes_several_ids` says whether this one can go along.
+    ranks_per_id = 0
+    takes_several_ids = False
+
     @abstractmethod
     def make_id(self) -> bytes: ...
 
     @abstractmethod
     def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
-        """Join a group and return its `comm`. This runs on a new thread, so it must choose the device."""
+        """Join a group and return its `comm`. This runs on a new thread, so it must choose the device.
+
+        Several ids come one after the other in `group_id`.
+        """
 
     @abstractmethod
     def destroy(self, comm: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from ctypes import POINTER, byref, c_int, c_void_p
 
 from dlaunch.collectives.device.nvidia import NVIDIA
@@ -24,11 +25,15 @@ SIGNATURES = signatures(ID_BYTES, c_int) | {
     "CommAbort": (c_void_p,),
     "CommGetAsyncError": (c_void_p, POINTER(c_int)),
 }
+# comm, size, rank, how many ids, the ids, and a config that may be NULL
+SCALABLE_SIGNATURE = (POINTER(c_void_p), c_int, c_int, c_int, SIGNATURES["GetUniqueId"][0], c_void_p)
+FIRST_SCALABLE = (2, 23, 0)
 OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 
 
 class NCCL(NcclStyleLibrary):
     name, ops = "nccl", OPS
+    ranks_per_id = 128  # as torch has it
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.version = _version(library)
@@ -38,12 +43,20 @@ class NCCL(NcclStyleLibrary):
                 f"{library._name} is {self.title}, and dlaunch needs {_dotted(OLDEST)} or newer; "
                 f"{SEARCH.remedy}, or set {SEARCH.variable} to a newer one"
             )
-        super().__init__(library, SIGNATURES)
+        # NCCL_COMM_ID makes all ids the same address.
+        self.takes_several_ids = self.version >= FIRST_SCALABLE and not os.environ.get("NCCL_COMM_ID")
+        scalable = {"CommInitRankScalable": SCALABLE_SIGNATURE} if self.takes_several_ids else {}
+        super().__init__(library, SIGNATURES | scalable)
         self.async_error = self._async_error
 
     def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
         NVIDIA.select(device_index)
-        return self._init_rank(group_id, rank, size, f"gpu:{device_index}")
+        if len(group_id) == ID_BYTES:
+            return self._init_rank(group_id, rank, size, f"gpu:{device_index}")
+        comm, ids = c_void_p(), (self._id_type * (len(group_id) // ID_BYTES)).from_buffer_copy(group_id)
+        code = self._calls["CommInitRankScalable"](byref(comm), size, rank, len(ids), ids, None)
+        self.check(code, f"joining a group on gpu:{device_index}")
+        return comm.value or 0
 
     def abort(self, comm: int) -> None:
         self._calls["CommAbort"](comm)

@@ -1,1 +1,1 @@
-"""Collectives over shared memory, for a group whose ranks are on one host."""
+"""Collectives over shared memory: within one host, and as the lower level of those between hosts."""

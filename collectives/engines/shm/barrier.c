@@ -17,8 +17,11 @@
 
 enum {
     SPINS = 200,
+    POLLS_PER_SLEEP = 16, /* since one poll may move only a little data */
     /* In nanoseconds. */
     YIELD_FOR = 200 * 1000,
+    POLL_FOR = 1000 * 1000,
+    MAX_POLL_SLEEP = 500 * 1000,
     TIME_SLICE = 1500 * 1000,
     SHORT_SLEEP = 20 * 1000,
     FIRST_SLEEP = 1000 * 1000,
@@ -46,67 +49,106 @@ static inline _Atomic uint32_t *flag(const Barrier *self, int rank) {
 
 /* The ranks below `seen` are known to have arrived. */
 static inline bool all_arrived(const Barrier *self, int *seen) {
-    while (*seen < self->size && atomic_load(flag(self, *seen)) == self->generation) ++*seen;
+    while (*seen < self->size && (int32_t)(atomic_load(flag(self, *seen)) - self->generation) >= 0) ++*seen;
     return *seen == self->size;
 }
 
-static void futex_wake(BarrierHeader *header) {
-    atomic_fetch_add(&header->futex_word, 1);
-    syscall(SYS_futex, &header->futex_word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+static int64_t shorter(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static void futex_wake(BarrierHeader *header, uint32_t turn) {
+    atomic_fetch_add(&header->futex_words[turn], 1);
+    syscall(SYS_futex, &header->futex_words[turn], FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 void barrier_abort(Barrier *self, int rank) {
     uint32_t none = 0;
     atomic_compare_exchange_strong(&self->header->aborted_by, &none, (uint32_t)rank + 1);
-    futex_wake(self->header);
+    futex_wake(self->header, 0);
+    futex_wake(self->header, 1);
 }
 
-static void futex_wait(const Barrier *self, int *seen, long nanoseconds) {
+static void futex_wait(const Barrier *self, int *seen, int64_t nanoseconds) {
     BarrierHeader *header = self->header;
-    atomic_fetch_add(&header->sleepers, 1);
-    uint32_t word = atomic_load(&header->futex_word);
+    const uint32_t turn = self->generation % 2;
+    atomic_fetch_add(&header->sleepers[turn], 1);
+    uint32_t word = atomic_load(&header->futex_words[turn]);
     struct timespec longest = {.tv_nsec = nanoseconds};
-    if (!all_arrived(self, seen))
-        syscall(SYS_futex, &header->futex_word, FUTEX_WAIT, word, &longest, NULL, 0);
-    atomic_fetch_sub(&header->sleepers, 1);
+    if (!all_arrived(self, seen) && !atomic_load(&header->aborted_by))
+        syscall(SYS_futex, &header->futex_words[turn], FUTEX_WAIT, word, &longest, NULL, 0);
+    atomic_fetch_sub(&header->sleepers[turn], 1);
 }
 
-static Outcome wait_for(Barrier *self, int *seen) {
-    BarrierHeader *header = self->header;
-    for (int spins = self->oversubscribed ? 0 : SPINS; spins > 0; spins--) {
-        if (all_arrived(self, seen)) return DONE;
-        relax();
-    }
-    int64_t began = now();
-    for (int64_t time = began; time - began < YIELD_FOR && time >= self->no_yield_until;) {
-        int64_t before = time;
-        sched_yield();
-        time = now();
-        /* Another process keeps the core for its whole time slice, whereas a woken sleeper takes it back. */
-        if (time - before > TIME_SLICE) self->no_yield_until = time + MAX_SLEEP;
-        if (all_arrived(self, seen)) return DONE;
-    }
+/* Returns the time. */
+static int64_t yield(Barrier *self, int64_t before) {
+    sched_yield();
+    int64_t time = now();
+    if (time - before <= TIME_SLICE) return time;
+    /* Another process keeps the core for its whole time slice, whereas a woken sleeper takes it back. It may
+     * have been a passing one, so a rank stops yielding for longer only as this repeats. */
+    const bool repeats = before - self->no_yield_until < TIME_SLICE;
+    self->no_yield_for = repeats ? shorter(4 * self->no_yield_for, MAX_SLEEP) : FIRST_SLEEP;
+    self->no_yield_until = time + self->no_yield_for;
+    return time;
+}
 
-    for (long length = FIRST_SLEEP;;) {
-        futex_wait(self, seen, length);
-        if (all_arrived(self, seen)) return DONE;
-        WaitAction action = self->on_wakeup(self->context, now() - began > LONG_WAIT);
-        if (action == ABORT) {
-            barrier_abort(self, self->rank);
-            return INTERRUPTED;
-        }
-        if (atomic_load(&header->aborted_by)) return ABORTED;
-        length = action == POLL_OFTEN ? SHORT_SLEEP : 2 * length < MAX_SLEEP ? 2 * length : MAX_SLEEP;
+static int64_t first_sleep(const Barrier *self) { return self->all_in_call ? MAX_SLEEP : FIRST_SLEEP; }
+
+/* Sets `next` to the time until it should be called again. */
+static Outcome wake_up(Barrier *self, int64_t waited, int64_t *next) {
+    WaitAction action = self->on_wakeup(self->context, waited > LONG_WAIT);
+    if (action == ABORT) {
+        barrier_abort(self, self->group_rank);
+        return INTERRUPTED;
+    }
+    *next = action == POLL_OFTEN ? SHORT_SLEEP : shorter(waited, MAX_SLEEP);
+    return atomic_load(&self->header->aborted_by) ? ABORTED : DONE;
+}
+
+bool barrier_is_full(const Barrier *self) { return all_arrived(self, &(int){0}); }
+
+void barrier_arrive(Barrier *self) {
+    self->generation++;
+    atomic_store(flag(self, self->rank), self->generation);
+    const uint32_t turn = self->generation % 2;
+    if (barrier_is_full(self) && atomic_load(&self->header->sleepers[turn])) futex_wake(self->header, turn);
+}
+
+Outcome barrier_await(Barrier *self, bool brief) {
+    int seen = 0;
+    for (int spins = self->oversubscribed ? 0 : SPINS; !all_arrived(self, &seen) && spins > 0; spins--) relax();
+    if (seen == self->size) return DONE;
+    const int64_t began = now();
+    for (int64_t time = began; brief && time - began < YIELD_FOR && time >= self->no_yield_until;) {
+        time = yield(self, time);
+        if (all_arrived(self, &seen)) return DONE;
+    }
+    for (int64_t length = first_sleep(self);;) {
+        futex_wait(self, &seen, length);
+        if (all_arrived(self, &seen)) return DONE;
+        Outcome outcome = wake_up(self, now() - began, &length);
+        if (outcome != DONE) return outcome;
     }
 }
 
 Outcome barrier_wait(Barrier *self) {
-    BarrierHeader *header = self->header;
-    if (atomic_load(&header->aborted_by)) return ABORTED;
-    self->generation++;
-    atomic_store(flag(self, self->rank), self->generation);
-    int seen = 0;
-    if (!all_arrived(self, &seen)) return wait_for(self, &seen);
-    if (atomic_load(&header->sleepers)) futex_wake(header);
+    if (atomic_load(&self->header->aborted_by)) return ABORTED;
+    barrier_arrive(self);
+    return barrier_await(self, true);
+}
+
+Outcome barrier_pause(Barrier *self, Polling *polling) {
+    const int64_t time = now();
+    if (!polling->began) *polling = (Polling){.began = time, .wakeup_at = time + first_sleep(self)};
+    const int64_t waited = time - polling->began;
+    if (time >= polling->wakeup_at || atomic_load(&self->header->aborted_by)) {
+        int64_t next = 0;
+        Outcome outcome = wake_up(self, waited, &next);
+        polling->wakeup_at = now() + next;
+        return outcome;
+    }
+    if (waited < POLL_FOR && time >= self->no_yield_until)
+        yield(self, time);
+    else if (++polling->polls % POLLS_PER_SLEEP == 0)
+        nanosleep(&(struct timespec){.tv_nsec = shorter(SHORT_SLEEP + waited / 16, MAX_POLL_SLEEP)}, NULL);
     return DONE;
 }

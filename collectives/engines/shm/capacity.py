@@ -7,8 +7,8 @@ import os
 FOLDER = "/dev/shm"
 # Each rank has two. Small enough to stay in the cache, large enough that the barriers cost little.
 BUFFER_BYTES = 256 << 10
-# A group leaves the rest to MPI, NCCL and DataLoader workers, which have nothing to fall back on.
-_LEFT_FREE = 64 << 20
+# A group leaves this much to MPI, NCCL and DataLoader workers, which have nothing to fall back on.
+LEFT_FREE = 64 << 20
 
 
 def extension_problem() -> str | None:
@@ -19,14 +19,6 @@ def extension_problem() -> str | None:
     return None
 
 
-def needed(ranks: int) -> int:
-    """The free bytes that a group must find."""
-    return 2 * BUFFER_BYTES * ranks + _LEFT_FREE
-
-
-def has_space(ranks: int) -> bool:
-    try:
-        status = os.statvfs(FOLDER)
-    except OSError:
-        return False
-    return status.f_bavail * status.f_frsize >= needed(ranks)
+def free_bytes() -> int:
+    status = os.statvfs(FOLDER)
+    return status.f_bavail * status.f_frsize

@@ -126,19 +126,42 @@ KERNEL(avg_complex128, double, double, SAME, PLUS, PART_OF_MEAN, SAME)
 PLAIN(prod_complex64, pair_float, times_float)
 PLAIN(prod_complex128, pair_double, times_double)
 
-#define ROW(dtype, op, kernel) {#dtype, #op, kernel}
+#define CONVERSION(name, stored, from, to, convert, finish) \
+    WIDEST_SIMD static void name(void *out, const void *in, size_t bytes, int n) { \
+        (void)n; \
+        for (size_t i = 0; i < bytes / sizeof(stored); i++) \
+            ((to *)out)[i] = convert(finish(((const from *)in)[i])); \
+    }
+#define HALF_CONVERSIONS(dtype, load, store) \
+    CONVERSION(widen_##dtype, uint16_t, uint16_t, float, load, SAME) \
+    CONVERSION(narrow_##dtype, uint16_t, float, uint16_t, store, SAME) \
+    CONVERSION(mean_##dtype, uint16_t, float, uint16_t, store, MEAN)
+HALF_CONVERSIONS(float16, fp16_to_float, float_to_fp16)
+HALF_CONVERSIONS(bfloat16, bf16_to_float, float_to_bf16)
+CONVERSION(mean_float32, float, float, float, SAME, MEAN)
+CONVERSION(mean_float64, double, double, double, SAME, MEAN)
+CONVERSION(mean_complex64, float, float, float, SAME, PART_OF_MEAN)
+CONVERSION(mean_complex128, double, double, double, SAME, PART_OF_MEAN)
+
+#define ROW(dtype, op, kernel) {#dtype, #op, kernel, kernel, NULL, NULL}
+#define MEAN_ROW(dtype, part) {#dtype, "avg", avg_##dtype, sum_##part, NULL, mean_##dtype}
+#define WIDE_ROW(dtype, op, partial, finish) \
+    {#dtype, #op, op##_##dtype, partial##_float32, widen_##dtype, finish##_##dtype}
 #define ORDERED_ROWS(dtype, twin) \
     ROW(dtype, sum, sum_##twin), ROW(dtype, prod, prod_##twin), \
     ROW(dtype, min, min_##dtype), ROW(dtype, max, max_##dtype)
 #define INTEGER_ROWS(bits) ORDERED_ROWS(int##bits, bits), ORDERED_ROWS(uint##bits, bits)
-#define FLOAT_ROWS(dtype) ORDERED_ROWS(dtype, dtype), ROW(dtype, avg, avg_##dtype)
+#define FLOAT_ROWS(dtype) ORDERED_ROWS(dtype, dtype), MEAN_ROW(dtype, dtype)
+#define HALF_ROWS(dtype) \
+    WIDE_ROW(dtype, sum, sum, narrow), WIDE_ROW(dtype, prod, prod, narrow), WIDE_ROW(dtype, min, min, narrow), \
+    WIDE_ROW(dtype, max, max, narrow), WIDE_ROW(dtype, avg, sum, mean)
 #define COMPLEX_ROWS(dtype, part) \
-    ROW(dtype, sum, sum_##part), ROW(dtype, avg, avg_##dtype), ROW(dtype, prod, prod_##dtype)
+    ROW(dtype, sum, sum_##part), MEAN_ROW(dtype, part), ROW(dtype, prod, prod_##dtype)
 
 const Reduction REDUCTIONS[] = {
     INTEGER_ROWS(8), INTEGER_ROWS(16), INTEGER_ROWS(32), INTEGER_ROWS(64),
-    FLOAT_ROWS(float16), FLOAT_ROWS(bfloat16), FLOAT_ROWS(float32), FLOAT_ROWS(float64),
+    HALF_ROWS(float16), HALF_ROWS(bfloat16), FLOAT_ROWS(float32), FLOAT_ROWS(float64),
     COMPLEX_ROWS(complex64, float32), COMPLEX_ROWS(complex128, float64),
-    {"bool", "sum", any}, {"bool", "max", any}, {"bool", "prod", all}, {"bool", "min", all},
+    ROW(bool, sum, any), ROW(bool, max, any), ROW(bool, prod, all), ROW(bool, min, all),
 };
 const int REDUCTION_COUNT = sizeof REDUCTIONS / sizeof *REDUCTIONS;

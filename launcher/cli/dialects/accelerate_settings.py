@@ -6,13 +6,14 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from dlaunch.launcher import codec, formatting
-from dlaunch.launcher.agent.helpers import BOOT
+from dlaunch.launcher.agent.guardian_process import BOOT
 from dlaunch.launcher.config.configure import parse_env
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
+from dlaunch.launcher.frozen import dataclass
 
 
 @dataclass(frozen=True)

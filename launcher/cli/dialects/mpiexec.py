@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import click
 
-from dlaunch.launcher.cli.dialects import mpiexec_placement
+from dlaunch.launcher.cli.dialects import mpiexec_placement, mpiexec_programs
 from dlaunch.launcher.cli.dialects.mpiexec_placement import Distribution
+from dlaunch.launcher.cli.dialects.mpiexec_programs import Segment
 from dlaunch.launcher.cli.dialects.translation import (
     LAST_PORT,
     Dialect,
@@ -21,7 +22,7 @@ from dlaunch.launcher.cli.dialects.translation import (
     Translation,
 )
 from dlaunch.launcher.config import rank_aliases, rank_env
-from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.config.request import LaunchRequest, ProgramRequest
 
 # Each entry is one flag: its name, and then its other spellings. All take one dash or two.
 _WITH_VALUE = (
@@ -49,11 +50,9 @@ _WITHOUT_VALUE = (
     *("disable-auto-cleanup enable-recovery", "pmi-port profile hybrid-hosts disable-hostname-propagation"),
 )
 _OURS = ("--env", "--hosts", "--hostfile")
-# Spellings that tell whose mpiexec the line was written for. Both have -np; Open MPI's users write it most.
+# Spellings that only MPICH's mpiexec has. A line without any may have been written for Open MPI's.
 _OF_MPICH = {"f", "hosts", "hostlist", "ppn", "perhost", "genv", "env", "genvall", "envall", "l", "launcher"}
 _OF_MPICH |= {"genvlist", "envlist", "prepend-rank", "prepend-pattern", "bootstrap", "iface"}
-_OF_OPEN_MPI = {"np", "H", "N", "npernode", "pernode", "x", "mca", "gmca", "tag-output", "oversubscribe"}
-_OF_OPEN_MPI |= {"allow-run-as-root", "use-hwthread-cpus", "wd", "output-filename"}
 
 _NO_BINDING = "dlaunch binds no rank; call os.sched_setaffinity in the script, or start it through numactl"
 _UNNEEDED = {
@@ -62,7 +61,6 @@ _UNNEEDED = {
     **dict.fromkeys(("iface", "localhost"), "each node uses the interface by which it reaches the store"),
     **dict.fromkeys(("launcher", "rmk"), "dlaunch finds the scheduler, and uses ssh for other hosts"),
     **dict.fromkeys(("display", "display-map"), "--dry-run shows where each rank runs"),
-    "tune": "it tunes Open MPI, while dlaunch's ranks run on MPICH",
     "genvall": "the ranks inherit the environment",
     "byslot": "the hosts' slots are filled in order",
     "nooversubscribe": "only --oversubscribe, or a flag of MPICH's, lets the ranks exceed the slots",
@@ -76,7 +74,8 @@ _UNSUPPORTED = {
     **dict.fromkeys(
         ("outfile-pattern", "errfile-pattern", "output"), "--log-dir DIR keeps each rank's output"
     ),
-    **dict.fromkeys(("demux", "pmi-port", "usize"), "it tunes MPICH's own process manager"),
+    **dict.fromkeys(("demux", "pmi-port"), "it tunes MPICH's own process manager"),
+    "tune": "give its settings by --mca and -x",
     "timestamp-output": "pipe the output through ts",
     "merge-stderr-to-stdout": "add 2>&1",
     "timeout": "start dlaunch through the timeout command, or use --stall-timeout",
@@ -86,7 +85,7 @@ _REFUSED = {
     "npersocket": "use -N with the ranks of a whole node",
     "rankfile": "list the hosts with their slots, in the order of their ranks",
     "order-nodes": "list the hosts in the order of their ranks",
-    "configfile": "all ranks run one command; give it on the command line",
+    "configfile": "give the programs on the command line, joined by ':'",
     "nolocal": "leave this host out of the list",
     "path": "give the program by its path",
     "genvnone": "the ranks inherit the environment, so start dlaunch through env -i",
@@ -95,27 +94,69 @@ _REFUSED = {
 }
 _SHELL_SETTINGS = {"plm_rsh_agent": "agent", "plm_ssh_agent": "agent", "orte_rsh_agent": "agent"}
 _SHELL_SETTINGS |= {"plm_rsh_args": "args", "plm_ssh_args": "args"}
+# How the settings of mpirun itself begin.
+_OF_MPIRUN = (
+    "plm",
+    "ras",
+    "rmaps",
+    "routed",
+    "oob",
+    "odls",
+    "iof",
+    "ess",
+    "schizo",
+    "orte_",
+    "prte_",
+    "hwloc_",
+)
 _MAP_BY = re.compile(r"(?:ppr:(?P<count>[^:]*):)?(?P<unit>[^:]*)(?::(?P<modifiers>.*))?", re.DOTALL)
 _PARTS_OF_A_NODE = ("socket", "package", "numa", "board", "l1cache", "l2cache", "l3cache")
 
 
 def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
-    if refusals := list(_refusals(request, flags)):
+    first = Segment(flags, list(request.command), request.module, request.no_python)
+    segments = mpiexec_programs.split(first, _FLAGS, translation)
+    if refusals := [refusal for segment in segments for refusal in _refusals(segment.flags)]:
         raise click.UsageError("\n".join(refusals))
-    spellings = {use.source.lstrip("-") for given in flags.values() for use in given.every_use}
+    spellings = {use.source.lstrip("-") for each in segments for _, use in _each_spelling(each.flags)}
     is_mpichs = bool(spellings & _OF_MPICH)
-    if spellings & _OF_OPEN_MPI and not is_mpichs:
+    if not is_mpichs:
         request = replace(request, rank_aliases=(rank_aliases.OPEN_MPI,))
     request = replace(request, was_once_per_node=False)
-    if given := flags.get("wdir"):
-        request = replace(request, folder=given.value or given.reject("a folder"))
-    request = _export(request, flags, translation)
-    request = _choose_shell(request, flags, translation)
+    if len(segments) > 1:
+        request = _with_programs(request, segments, translation)
+        flags = mpiexec_programs.of_the_job(segments, _FLAGS)
+    request = _export(replace(request, folder=_folder(flags) or request.folder), flags, translation)
+    request = _choose_shell(_tune(request, flags, translation), flags)
     request = _route_output(request, flags, translation)
-    request = mpiexec_placement.name_hosts(request, flags, translation)
     wanted = replace(_distribution(flags, translation), wraps=is_mpichs)
+    if any("host" in segment.flags for segment in segments[1:]):
+        hosts = mpiexec_placement.hosts_of_programs([each.flags for each in segments], wanted, translation)
+        flags, wanted = {**flags, "host": hosts}, Distribution(wanted.total)
+    request = mpiexec_placement.name_hosts(request, flags, translation)
+    if given := flags.get("usize"):
+        request = replace(request, universe_size=mpiexec_placement.universe_size(request, given))
     _note(request, flags, translation)
     return mpiexec_placement.place(request, wanted, translation)
+
+
+def _folder(flags: ForeignArgs) -> str:
+    return (given.value or given.reject("a folder")) if (given := flags.get("wdir")) else ""
+
+
+def _with_programs(
+    request: LaunchRequest, segments: list[Segment], translation: Translation
+) -> LaunchRequest:
+    programs = []
+    for index, each in enumerate(segments):
+        own = mpiexec_programs.of_one(segments, index, _FLAGS)
+        exported = _export(replace(request, env=()), own, translation)
+        count, command = own["n"].number(1), tuple(each.command)
+        programs.append(
+            ProgramRequest(count, command, each.module, each.no_python, exported.env, _folder(own))
+        )
+        request = replace(exported, env=request.env)  # the master's address is the whole world's
+    return replace(request, programs=tuple(programs))
 
 
 def _note(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> None:
@@ -143,7 +184,7 @@ def _each_spelling(flags: ForeignArgs) -> list[tuple[str, ForeignArg]]:
     )
 
 
-def _refusals(request: LaunchRequest, flags: ForeignArgs) -> Iterator[str]:
+def _refusals(flags: ForeignArgs) -> Iterator[str]:
     """All at once, so that a long line takes one correction."""
     for name, given in _each_spelling(flags):
         if name in _REFUSED:
@@ -156,8 +197,6 @@ def _refusals(request: LaunchRequest, flags: ForeignArgs) -> Iterator[str]:
                 ("node",) if count else ("", "slot", "core", "hwthread", "node", *_PARTS_OF_A_NODE)
             ):
                 yield f"{given} is not supported: use slot, node, or ppr:N:node with a node's ranks"
-    if ":" in request.command[:-1]:
-        yield "several programs, joined by ':', are not supported: run one that chooses its part by RANK"
 
 
 def _read_map_by(given: ForeignArg) -> tuple[str | None, str, list[str]]:
@@ -230,18 +269,32 @@ def _variables(flags: ForeignArgs) -> Iterator[tuple[ForeignArg, str, str | None
                     yield given, name, value if equals else os.getenv(name)
 
 
-def _choose_shell(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
-    """Of Open MPI's settings, only those that say how to reach a host mean anything here."""
+def _tune(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
+    """Open MPI's library takes its settings from variables."""
+    env, passed, unneeded = [], [], []
+    for given in flags["mca"].every_use if "mca" in flags else ():
+        key = given.value.partition("=")[0]
+        if key in _SHELL_SETTINGS:
+            continue
+        if key.startswith(_OF_MPIRUN) or given.source.endswith("prtemca"):
+            unneeded.append(key)
+        else:
+            passed.append(key)
+            env.append(f"{'PMIX' if given.source.endswith('pmixmca') else 'OMPI'}_MCA_{given.value}")
+    if unneeded:
+        named = ForeignArg(f"{flags['mca'].source} {', '.join(unneeded)}", "")
+        translation.unneeded(named, "it tunes mpirun itself")
+    if passed:
+        translation.notes.append(f"{flags['mca'].source} {', '.join(passed)} is passed on, for Open MPI only")
+    return replace(request, env=(*env, *request.env))
+
+
+def _choose_shell(request: LaunchRequest, flags: ForeignArgs) -> LaunchRequest:
     shell = {"agent": flags["launcher-exec"]} if "launcher-exec" in flags else {}
-    others = []
     for given in flags["mca"].every_use if "mca" in flags else ():
         key, _, value = given.value.partition("=")
         if key in _SHELL_SETTINGS:
             shell[_SHELL_SETTINGS[key]] = ForeignArg(f"{given.source} {key}", value)
-        else:
-            others.append(key)
-    if others:
-        translation.unneeded(ForeignArg(f"{flags['mca'].source} {', '.join(others)}", ""), _UNNEEDED["tune"])
     if not shell:
         return request
     from dlaunch.launcher.remote import login

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import click
 
@@ -13,6 +14,7 @@ from dlaunch.launcher.cli.dialects.translation import ForeignArg, ForeignArgs, T
 from dlaunch.launcher.config.hostfile import LOCALHOST, Host, format_hosts, listed_hosts, parse_hosts
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.frozen import dataclass
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,65 @@ def name_hosts(request: LaunchRequest, flags: ForeignArgs, translation: Translat
         if file and request.hosts is None and (listed := listed_hosts(request)) != _one_localhost(listed):
             return replace(request, hosts=format_hosts(_one_localhost(listed)), hostfile=None)
         return request
-    hosts = _one_localhost(parse_hosts(",".join(given.value for given in named.every_use), named.source))
+    hosts = _named_hosts(named)
     if file or "hostfile" in translation.typed:  # Open MPI picks from the file
         slots = {host.name: host.slots for host in _one_localhost(listed_hosts(replace(request, hosts=None)))}
         if strangers := [host.name for host in hosts if host.name not in slots]:
             named.reject(f"hosts that {request.hostfile} lists, unlike {formatting.some(strangers)}")
         hosts = [replace(host, slots=host.slots or slots[host.name]) for host in hosts]
     return replace(translation.set(request, "hosts", named, format_hosts(hosts)), hostfile=None)
+
+
+def hosts_of_programs(
+    programs: Sequence[ForeignArgs], wanted: Distribution, translation: Translation
+) -> ForeignArg:
+    """One list of hosts, with the ranks of each, for programs that each name their own."""
+    placed = []
+    for flags in programs:
+        if not (named := flags.get("host")):
+            raise click.UsageError(
+                "only some of the programs name their hosts; give each its -host, or only the first, for all"
+            )
+        hosts = _named_hosts(named)
+        own = replace(wanted, total=flags["n"])
+        counts = _count([host.slots for host in hosts], own, flags["n"], translation)
+        placed += [replace(host, slots=count) for host, count in zip(hosts, counts, strict=True) if count]
+    merged = [
+        Host(name, sum(host.slots or 0 for host in same), user)
+        for (name, user), same in itertools.groupby(placed, lambda host: (host.name, host.user))
+    ]
+    names = [host.name.lower() for host in merged]
+    if apart := next((name for name in names if names.count(name) > 1), None):
+        raise click.UsageError(
+            f"the ranks on {apart} would not be consecutive, and dlaunch numbers them host by host; "
+            "put that host's programs next to each other"
+        )
+    return ForeignArg(programs[0]["host"].source, format_hosts(merged))
+
+
+def universe_size(request: LaunchRequest, given: ForeignArg) -> int | None:
+    """Before the ranks are placed, since SYSTEM counts the slots that they leave free too."""
+    if given.value.upper() == "INFINITE":
+        return None
+    if given.value.upper() != "SYSTEM":
+        return given.number(1) if given.value.isdecimal() else given.reject("a number, SYSTEM or INFINITE")
+    if request.lists_hosts:
+        return sum(host.slots or 1 for host in listed_hosts(request))
+    if os.environ.get("SLURM_JOB_ID") and not is_inside_a_job():
+        from dlaunch.launcher.schedulers.slurm_allocation import UNIVERSE_SIZE, number, read_allocation
+
+        if allocation := read_allocation():
+            return number(UNIVERSE_SIZE, sum(allocation.tasks))
+    elif schedulers.in_batch_job():
+        from dlaunch.launcher.schedulers.batch import allocation_for
+
+        if batch := allocation_for(request):
+            return sum(host.slots or 1 for host in batch.hosts)
+    return request.max_nodes
+
+
+def _named_hosts(named: ForeignArg) -> list[Host]:
+    return _one_localhost(parse_hosts(",".join(given.value for given in named.every_use), named.source))
 
 
 def _one_localhost(hosts: list[Host]) -> list[Host]:
@@ -98,7 +152,8 @@ def _on_hosts(
     if request.nnodes and len(used) < len(hosts):
         raise click.UsageError(f"{given} leaves a node of --nnodes without a rank; leave --nnodes out")
     even = used[0].slots if len({host.slots for host in used}) == 1 else None
-    request = translation.set(request, "nproc", given, even)
+    unused = tuple(host.name for host, count in zip(hosts, counts, strict=True) if not count)
+    request = replace(translation.set(request, "nproc", given, even), unused_hosts=unused)
     if [host.login for host in (*used, *spares)] == [LOCALHOST]:
         return replace(request, hosts=None, hostfile=None, nnodes=(1, 1))
     spares = [replace(host, slots=even or host.slots) for host in spares]

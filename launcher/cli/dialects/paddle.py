@@ -9,6 +9,7 @@ from dataclasses import replace
 import click
 
 from dlaunch.launcher import schedulers
+from dlaunch.launcher.cli.dialects import paddle_ps
 from dlaunch.launcher.cli.dialects.translation import (
     LAST_PORT,
     Dialect,
@@ -20,12 +21,13 @@ from dlaunch.launcher.cli.dialects.translation import (
 from dlaunch.launcher.config.output import OutputConfig
 from dlaunch.launcher.config.request import LaunchRequest
 
+_HETEROGENEOUS = ("heter_workers", "heter_worker_num", "heter_devices", "coordinators", "coordinator_num")
 _NAMES = (
     *("master", "rank", "ips", "host", "start_port", "sort_ip", "job_id", "run_mode", "legacy"),
     *("devices", "gpus", "xpus", "npus", "max_restart", "elastic_level", "elastic_timeout"),
     *("log_level", "log_overwrite", "enable_gpu_log"),
     *("auto_parallel_config", "auto_cluster_config", "auto_tuner_json"),
-    *("servers", "trainers", "trainer_num", "server_num", "gloo_port", "with_gloo"),
+    *(*paddle_ps.NAMES, "gloo_port", "with_gloo", *_HETEROGENEOUS),
 )
 _START_PORT = 6070
 _SAME = {
@@ -35,9 +37,9 @@ _SAME = {
     "elastic_timeout": "last_call",
 }
 _DEVICE_FLAGS = {"devices": "", "gpus": "gpu", "xpus": "xpu"}
-_COLLECTIVE_ONLY = "dlaunch runs collective jobs; keep Paddle's launcher for this one"
+_OTHER_MODE = "dlaunch runs collective and ps jobs, without heterogeneous workers; keep Paddle's launcher"
 _REFUSED = {
-    **dict.fromkeys(("servers", "trainers", "trainer_num", "server_num"), _COLLECTIVE_ONLY),
+    **dict.fromkeys(_HETEROGENEOUS, _OTHER_MODE),
     **dict.fromkeys(
         ("auto_parallel_config", "auto_tuner_json"),
         "tune with Paddle's launcher, then run the chosen settings with dlaunch",
@@ -49,7 +51,6 @@ _UNNEEDED = {
     "log_level": "--verbose says more of what dlaunch decides",
     "sort_ip": "nodes without --rank are ordered by their host names",
     "elastic_level": "--max_restart allows restarts, and --nnodes MIN:MAX a change of size",
-    **dict.fromkeys(("gloo_port", "with_gloo"), "it is for parameter servers"),
 }
 _UNSUPPORTED = {
     "log_overwrite": "dlaunch appends to workerlog.N, so clear the folder first",
@@ -69,8 +70,8 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
             request = translation.name_job(request, given)
         elif name == "rank" and given.number(-1) >= 0:
             request = translation.set(request, "node_rank", given, given.value)
-        elif name == "run_mode" and given.value != "collective":
-            given.refuse(_COLLECTIVE_ONLY)
+        elif name == "run_mode" and given.value not in ("collective", "ps"):
+            given.refuse(_OTHER_MODE)
         elif name in _REFUSED:
             given.refuse(_REFUSED[name])
         elif name in _UNNEEDED:
@@ -78,6 +79,14 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
         elif name in _UNSUPPORTED:
             translation.unsupported(given, _UNSUPPORTED[name])
     request = _choose_devices(request, flags, translation)
+    if paddle_ps.is_meant(flags):
+        request = paddle_ps.translate(request, flags, translation)
+    for name in () if request.roles else flags.keys() & {"gloo_port", "with_gloo"}:
+        translation.unneeded(flags[name], "it is for parameter servers")
+    if listed := paddle_ps.listed_hosts(request, flags):
+        if "ips" in flags:
+            translation.unneeded(flags["ips"], "--servers and --trainers name the hosts")
+        flags = {**flags, "ips": listed}
     return _meet(request, flags, translation)
 
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import click
 from click.core import ParameterSource
 
 from dlaunch.launcher.cli import dialects, options
 from dlaunch.launcher.cli.dialects import accelerate, deepspeed, mpiexec, paddle, torchrun
-from dlaunch.launcher.cli.dialects.translation import Dialect, Flag, ForeignArg, ForeignArgs, Translation
+from dlaunch.launcher.cli.dialects.translation import (
+    Dialect,
+    Flag,
+    ForeignArg,
+    ForeignArgs,
+    Translation,
+    by_name,
+)
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
@@ -44,12 +50,7 @@ def scan(parameters: Sequence[click.Parameter], arguments: Sequence[str]) -> Typ
         if word[:2] in _BY_SPELLING and word[2:3].isdecimal():  # -n4, -r3
             name, equals, value = word[:2], "=", word[2:]
         if flag := _identify(name, own):
-            if flag.takes_value and not equals:
-                value = next(words, "")
-            if flag.takes_pair and not equals and "=" not in value:
-                value += "=" + next(words, "")
-            # In NAME=VALUE, spaces are part of the value.
-            typed.append((flag, ForeignArg(name, value if "=" in value else value.strip())))
+            typed.append((flag, flag.read(name, value if equals else None, words)))
         elif not dialects.joins_own_options(word, own):
             break
     return typed
@@ -167,12 +168,7 @@ def _meanings(read_as: Flag, given: ForeignArg) -> dict[Dialect, Flag]:
 
 
 def _flags_of(dialect: Dialect, typed: TypedFlags) -> dict[str, ForeignArg]:
-    found: dict[str, ForeignArg] = {}
-    for flag, given in typed:
-        if flag in dialect.flags:
-            earlier = found.get(flag.name)
-            found[flag.name] = replace(given, earlier=earlier.every_use) if earlier else given
-    return found
+    return by_name((flag, given) for flag, given in typed if flag in dialect.flags)
 
 
 def _variables(dialect: Dialect) -> dict[str, ForeignArg]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import field, replace
 from typing import Any, NoReturn
 
 import click
 
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.store.address import join_host_port, split_host_port
 from dlaunch.store.errors import StoreError
 
@@ -24,6 +25,15 @@ class Flag:
     spellings: tuple[str, ...]
     takes_value: bool = True
     takes_pair: bool = False  # NAME VALUE in two words, or NAME=VALUE in one; its value is the latter
+
+    def read(self, spelling: str, joined: str | None, words: Iterator[str]) -> ForeignArg:
+        """`joined` is what came in the flag's own word. Without it, the value is taken from `words`."""
+        value = joined or ""
+        if self.takes_value and joined is None:
+            value = next(words, "")
+        if self.takes_pair and joined is None and "=" not in value:
+            value += "=" + next(words, "")
+        return ForeignArg(spelling, value if "=" in value else value.strip())  # in NAME=VALUE, spaces count
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +81,14 @@ class ForeignArg:
 
 
 ForeignArgs = Mapping[str, ForeignArg]  # by their flags' names
+
+
+def by_name(typed: Iterable[tuple[Flag, ForeignArg]]) -> dict[str, ForeignArg]:
+    found: dict[str, ForeignArg] = {}
+    for flag, given in typed:
+        earlier = found.get(flag.name)
+        found[flag.name] = replace(given, earlier=earlier.every_use if earlier else ())
+    return found
 
 
 @dataclass

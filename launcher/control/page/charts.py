@@ -9,8 +9,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.control.page import document
+from dlaunch.launcher.control.page.document import escaped
 from dlaunch.launcher.control.page.timeline import Timeline
 from dlaunch.launcher.control.summary import step_time
+from dlaunch.launcher.rank_names import RankNames
 
 _PLOT_HEIGHT, _AXIS_HEIGHT, _LABEL_HEIGHT = 180, 24, 14
 _MOST_ROWS, _COLUMNS, _MAP_HEIGHT, _TALLEST_ROW = 64, 60, 448, 28
@@ -54,7 +56,7 @@ def step_times(timeline: Timeline) -> str:
     return _chart("Step time over time", timeline, _PLOT_HEIGHT, labels, parts)
 
 
-def heat_map(timeline: Timeline, slow: Collection[int]) -> str:
+def heat_map(timeline: Timeline, slow: Collection[int], names: RankNames) -> str:
     """Empty if no rank's waiting is known. Of a row's several ranks it shows the one that waits least, since
     a mean would hide a slow one."""
     waiting = timeline.waiting(_COLUMNS)
@@ -73,9 +75,14 @@ def heat_map(timeline: Timeline, slow: Collection[int]) -> str:
                 least, rank = min(known)
                 at = formatting.duration(column * timeline.seconds / _COLUMNS)
                 shade = f"cell shade{min(int(least / band), _SHADES - 1)}"
-                x, tip = 100 * column / _COLUMNS, f"rank {rank} at {at}: waits {least:.0%}"
+                x, tip = (
+                    100 * column / _COLUMNS,
+                    f"{escaped(names.describe(rank))} at {at}: waits {least:.0%}",
+                )
                 parts.append(_box(shade, x, 100 / _COLUMNS, place * height, height - gap, tip))
-    chart = _chart("Heat map of ranks", timeline, height * len(rows), _row_labels(rows, height, slow), parts)
+    chart = _chart(
+        "Heat map of ranks", timeline, height * len(rows), _row_labels(rows, height, slow, names), parts
+    )
     bounds = [f"{shade * band:.0%}" for shade in range(1, _SHADES)]
     words = [f"under {bounds[0]}", *(f"to {bound}" for bound in bounds[1:]), "more"]
     keys = [f'<i class="shade{shade}"></i> {word}' for shade, word in enumerate(words)]
@@ -83,7 +90,7 @@ def heat_map(timeline: Timeline, slow: Collection[int]) -> str:
     return chart + document.legend(keys)
 
 
-def _row_labels(rows: list[list[int]], height: int, slow: Collection[int]) -> Iterator[str]:
+def _row_labels(rows: list[list[int]], height: int, slow: Collection[int], names: RankNames) -> Iterator[str]:
     """As many as have room, slow ranks' first."""
     apart = math.ceil(_LABEL_HEIGHT / height)
     wanted = [(place, rank, "warn") for place, row in enumerate(rows) for rank in row if rank in slow]
@@ -92,7 +99,11 @@ def _row_labels(rows: list[list[int]], height: int, slow: Collection[int]) -> It
     for place, rank, tone in wanted:
         if all(abs(place - other) >= apart for other in taken):
             taken.append(place)
-            yield _label((place + 0.5) * height, f"rank {rank}", tone)
+            yield _label(
+                (place + 0.5) * height,
+                escaped(names.label(rank)) if names.split(rank)[0] else f"rank {rank}",
+                tone,
+            )
 
 
 def _chart(name: str, timeline: Timeline, height: int, labels: Iterable[str], parts: Iterable[str]) -> str:

@@ -36,7 +36,7 @@ def _body(job: Snapshot) -> Iterator[str]:
         yield _section("Step time", f"Since the job's start.{restarts}", chart)
     elif not job.progress.source:
         yield _section("Step time", "No steps have been counted in this job.")
-    if heat_map := charts.heat_map(timeline, slow):
+    if heat_map := charts.heat_map(timeline, slow, job.names):
         about = (
             "Each rank's share of time spent waiting for others. A slow rank is the one that does not wait."
         )
@@ -53,9 +53,11 @@ def _body(job: Snapshot) -> Iterator[str]:
             columns.pop("PROGRESS", None)
         yield _ranks(job, columns, slow)
     if shown := summary.ranks_with_output(job):
-        failed = [rank.rank for rank in job.ranks if (rank.status or 0) > 0 and rank.rank in shown]
+        failed = [rank.rank for rank in job.ranks if rank.failed_status > 0 and rank.rank in shown]
         first = (failed or shown)[0]
-        lines = (_details("\n".join([f"rank {n}", *job.output[n]]), is_open=n == first) for n in shown)
+        lines = (
+            _details("\n".join([job.names.describe(n), *job.output[n]]), is_open=n == first) for n in shown
+        )
         rest = len(job.output) - len(shown)
         yield _section("Last output", f"`dlaunch status --json` has {rest} more." if rest else "", *lines)
 
@@ -82,7 +84,7 @@ def _header(job: Snapshot) -> Iterator[str]:
     slow = job.progress.slow
     remarks = [("warn", "Slow", summary.slow_rank(each)) for each in slow[:_SLOW_SHOWN]]
     if rest := slow[_SLOW_SHOWN:]:
-        remarks.append(("warn", "Slow", f"also {formatting.ranks(each.rank for each in rest)}"))
+        remarks.append(("warn", "Slow", f"also {job.names.describe(*(each.rank for each in rest))}"))
     remarks += [("fail", "Silent", line) for line in display.silent_nodes(job)]
     remarks += [("warn", "From its record", f"It cannot be asked: {job.problem}")] if job.problem else []
     remarks += [("skip", "Nodes", line) for line in display.activities(job) if job.state != "ended"]
@@ -132,13 +134,13 @@ def _ranks(job: Snapshot, columns: summary.Columns, slow: Collection[int]) -> st
             for name, column in columns.items()
         )
         rows.append(f'<tr class="{states[number][0]}">{"".join(cells)}</tr>')
-    return _section("Ranks", about, _squares(states, columns), _table("ranks", list(columns), rows))
+    return _section("Ranks", about, _squares(job, states, columns), _table("ranks", list(columns), rows))
 
 
-def _squares(states: dict[int, tuple[str, str]], columns: summary.Columns) -> str:
+def _squares(job: Snapshot, states: dict[int, tuple[str, str]], columns: summary.Columns) -> str:
     squares, hosts = [], columns.get("HOST", {})
     for number, (tone, word) in states.items():
-        tip = escaped(f"rank {number} on {hosts.get(number, '')}: {word}")
+        tip = escaped(f"{job.names.describe(number)} on {hosts.get(number, '')}: {word}")
         squares.append(f'<i class="{tone}" title="{tip}"></i>')
     tally = Counter(states.values())
     keys = [f'<i class="{tone}"></i> {number:,} {escaped(word)}' for (tone, word), number in tally.items()]
@@ -151,13 +153,13 @@ def _state(rank: RankView | None, is_slow: bool) -> tuple[str, str]:
     """Its tone, and one of a few words."""
     if rank is None:
         return "fail", "no answer"
-    if rank.status and rank.status not in _SIGNALS_OF_A_STOP:
+    if rank.failed_status and rank.status not in _SIGNALS_OF_A_STOP:
         return "fail", summary.state_of(rank)
     if rank.state in ("stopped", "unresponsive"):
         return "fail", rank.state
     if is_slow or rank.state == "debugger":
         return "warn", "slow" if is_slow else "in a debugger"
-    if rank.status or rank.state == "starting":
+    if rank.failed_status or rank.state == "starting":
         return "skip", summary.state_of(rank)
     return "ok", summary.state_of(rank) if rank.state == "exited" else "running"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.steps.figures import AttemptSummary, History, Interval
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from dlaunch.launcher import codec, formatting
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:

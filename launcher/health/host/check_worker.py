@@ -10,11 +10,11 @@ import importlib
 import os
 import signal
 import sys
-from dataclasses import dataclass
 
 from dlaunch.launcher import codec
 from dlaunch.launcher.child import system
 from dlaunch.launcher.failure.outcome import signal_name
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.host.checks import CheckResult, CheckSpec, Setting, checks_for
 
 MARK = "check: "  # Python's start-up may print too

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.findings import Check, Status
 
 

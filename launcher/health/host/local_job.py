@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 
 from dlaunch.launcher import cgroups, codec, events, formatting
 from dlaunch.launcher.config import devices
@@ -14,6 +13,7 @@ from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure import verdict
 from dlaunch.launcher.failure.outcome import Failure
+from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.health.host import all_reduce as program
 from dlaunch.launcher.health.host.checks import RERUN_ALL_REDUCE, CheckResult, Setting
 from dlaunch.launcher.launch import run_node

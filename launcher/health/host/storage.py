@@ -43,15 +43,12 @@ def shared_memory(setting: Setting) -> CheckResult:
 
 
 def fast_collectives(setting: Setting) -> CheckResult:
-    ranks, slower = max(setting.nproc, 2), "so collectives on this host fall back to MPI, which is slower"
     if lack := capacity.extension_problem():
         fix = "install a C compiler and Python's headers (gcc, python3-dev), then reinstall dlaunch"
-        return CheckResult("warn", f"{lack}, {slower}", fix)
-    if not capacity.has_space(ranks):
         return CheckResult(
-            "warn", f"{_SHM} has under {formatting.size(capacity.needed(ranks))} free, {slower}", _ENLARGE
+            "warn", f"{lack}, so collectives on this host fall back to MPI, which is slower", fix
         )
-    return CheckResult("ok", "the C extension loads, and has room in /dev/shm")
+    return CheckResult("ok", "the C extension loads")
 
 
 def disk(setting: Setting) -> CheckResult:

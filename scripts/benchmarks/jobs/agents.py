@@ -44,10 +44,11 @@ def serve_c10d() -> None:
 async def join_dlaunch(url: str, total: int, numbers: range) -> None:
     from dlaunch.launcher.rendezvous import wire
     from dlaunch.launcher.rendezvous.clock import Clock
-    from dlaunch.launcher.rendezvous.member import Elect, Finish, Member, MemberInput, Send, Start
+    from dlaunch.launcher.rendezvous.member import Member
     from dlaunch.launcher.rendezvous.member_driver import MemberDriver
+    from dlaunch.launcher.rendezvous.member_messages import Elect, Finish, MemberInput, Send, Start
     from dlaunch.launcher.rendezvous.messages import Node, RendezvousConfig
-    from dlaunch.launcher.rendezvous.state import MASTER_PORTS
+    from dlaunch.launcher.rendezvous.roles import MASTER_PORTS
     from dlaunch.launcher.tasks import Inbox, in_thread
     from dlaunch.store import Store, connect
 

@@ -15,6 +15,7 @@ import numpy as np
 SIZES = (8, 64 << 10, 1 << 20, 16 << 20)
 ROUNDS = 7
 ROUND_SECONDS = 0.03
+WARM_CALLS = 2500  # dlaunch looks at a rank's first collectives, to find its steps
 
 
 class Contender(NamedTuple):
@@ -87,6 +88,8 @@ def measure(contenders: dict[str, Contender], nbytes: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     chosen = {name: globals()[name]() for name in sys.argv[1:]}
+    for each in chosen.values():
+        each.repeat(np.zeros(1, np.float32), np.zeros(1, np.float32), WARM_CALLS)
     results = {nbytes: measure(chosen, nbytes) for nbytes in SIZES}
     if next(iter(chosen.values())).rank == 0:
         print(f"seconds {json.dumps(results)}")

@@ -1,4 +1,7 @@
-"""A rank that times torch's all-reduce and a DDP step on dlaunch's back end and on gloo, in turn."""
+"""A rank that times torch's all-reduce and a DDP step on dlaunch's back end and on gloo, in turn.
+
+With --steps-only it leaves out the all-reduces.
+"""
 
 import json
 import statistics
@@ -14,7 +17,7 @@ from torch import nn
 import dlaunch.torch  # noqa: F401
 
 WIDTH, LAYERS, BATCH = 1024, 4, 32
-WARM_STEPS, ROUNDS, STEPS = 2, 3, 2
+WARM_STEPS, ROUNDS, STEPS = 2, 7, 2
 
 
 def all_reduce(group: Any) -> Contender:
@@ -65,7 +68,8 @@ if __name__ == "__main__":
     dist.init_process_group("dlaunch")
     groups = {"dlaunch": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
     contenders = {name: all_reduce(group) for name, group in groups.items()}
-    results = {str(nbytes): measure(contenders, nbytes) for nbytes in SIZES}
+    sizes = () if "--steps-only" in sys.argv else SIZES
+    results = {str(nbytes): measure(contenders, nbytes) for nbytes in sizes}
     results["step"] = measure_steps(groups)
     if dist.get_rank() == 0:
         print(f"seconds {json.dumps(results)}")

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from mpi4py import MPI
 
+from dlaunch.collectives.engines.mpi import FIRST_FREE_TAG
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.collectives.group import Group
 from dlaunch.collectives.progress import call_site, inside
@@ -28,7 +29,6 @@ from dlaunch.torch.work import Work, ended, seconds
 if TYPE_CHECKING:
     from dlaunch.collectives.external.departures import Departures
 
-_FIRST_TAG = 2  # the engine has those below
 # A new group may get the MPI context of a destroyed one, with its late messages. So each epoch shifts tags.
 _TAG_SHIFT = 1_000_003
 _PID = os.getpid()
@@ -68,7 +68,7 @@ class MessageWork(Work):
     ) -> None:
         """`name` is send or recv. Without a `peer`, any rank's message is taken."""
         super().__init__(name, [tensor])
-        last_tag = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - _FIRST_TAG
+        last_tag = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - FIRST_FREE_TAG
         if tensor.nbytes > _MOST_BYTES:
             raise unsupported("messages of 2 GiB or more on a library before MPI 4")
         self._name, self._peer, self._timeout = name, peer, timeout
@@ -80,7 +80,7 @@ class MessageWork(Work):
         self._group, self._mpi, self._comm = group, group.mpi, group.mpi.comm
         self._dtype, self._epoch = str(tensor.dtype), group.mpi.requests.epoch
         self._torch_tag, self._shares_tag = tag, tag >= last_tag
-        self._tag = _FIRST_TAG + (min(tag, last_tag) + self._epoch * _TAG_SHIFT) % (last_tag + 1)
+        self._tag = FIRST_FREE_TAG + (min(tag, last_tag) + self._epoch * _TAG_SHIFT) % (last_tag + 1)
         self._header = bytearray(f"{self._dtype} {self._epoch} {tag:d}".encode().ljust(_HEADER_BYTES))
         self._requests: list[MPI.Request] = []
         self._status = MPI.Status()

@@ -24,5 +24,10 @@ for unified in (1, 0):
     for _ in range(2):
         with refused("joining a group on gpu:", vendor.title, "unhandled cuda error"):
             comm.group([0, 1], ring_id=unified).all_reduce(x)
-assert len(set(ids)) == 2 and comm.all_gather_object(ids) == [ids, ids]
+dlaunch.set_flags({UNIFIED_COMM: 1})
+vendor.ranks_per_id = 1
+with refused("joining a group on gpu:", vendor.title, "unhandled cuda error"):
+    comm.group([0, 1], ring_id=2).all_reduce(x)
+assert ids[2][:128] != ids[2][128:]
+assert len(set(ids)) == 3 and comm.all_gather_object(ids) == [ids, ids]
 print(vendor.title, [len(group_id) for group_id in ids])

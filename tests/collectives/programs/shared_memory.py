@@ -1,9 +1,10 @@
-"""Checks of what only the engine over shared memory promises."""
+"""Checks of what only the engines over shared memory promise."""
 
 import os
 import signal
 import threading
 import time
+from contextlib import nullcontext
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -18,12 +19,21 @@ def segments():
         return [line for line in maps if "/dev/shm/dlaunch-" in line]
 
 
+def on_mpi_alone(comm, ring_id):
+    from dlaunch.collectives.engines.shm import attach
+
+    with patch.object(attach, "_attach", side_effect=OSError) if comm.rank == 1 else nullcontext():
+        group = comm.group(range(comm.size), ring_id)
+    assert "shared memory" not in repr(group)
+    return group
+
+
 def drawn(rank, count):
     random = np.random.default_rng([rank, count])
     return (random.normal(size=count) * 10.0 ** random.integers(-4, 4, count)).astype(np.float32)
 
 
-def check_segments_have_no_name_and_go_with_their_group(comm):
+def check_on_one_host_segments_have_no_name_and_go_with_their_group(comm):
     before, open_files = segments(), len(os.listdir("/proc/self/fd"))
     group = comm.group(range(comm.size), ring_id=20)
     group.barrier()
@@ -34,7 +44,7 @@ def check_segments_have_no_name_and_go_with_their_group(comm):
     assert made not in segments()
 
 
-def check_every_size_is_summed_in_rank_order_to_the_last_bit(comm):
+def check_on_one_host_every_size_is_summed_in_rank_order_to_the_last_bit(comm):
     per_buffer = BUFFER_BYTES // 4
     edges = (1, 24, 64, (16 << 10) // comm.size, per_buffer // comm.size, per_buffer, 2 * per_buffer)
     for count in sorted({edge + step for edge in edges for step in (-1, 0, 1)} | {5 * per_buffer + 77}):
@@ -48,7 +58,7 @@ def check_every_size_is_summed_in_rank_order_to_the_last_bit(comm):
         assert comm.all_reduce(own, out=own).tobytes() == total.tobytes()
 
 
-def check_every_float16_is_widened_and_rounded_as_numpy_does(comm):
+def check_on_one_host_every_float16_is_widened_and_rounded_as_numpy_does(comm):
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     parts = [np.random.default_rng(rank).permutation(every) for rank in range(comm.size)]
     for rows in (parts, [every] * comm.size):
@@ -96,7 +106,7 @@ def check_a_waiting_rank_sleeps_and_lets_its_threads_run(comm):
 
 
 def check_mpi_moves_on_while_a_rank_waits_here(comm):
-    handle = comm.all_reduce(np.ones(1 << 20), async_op=True)
+    handle = on_mpi_alone(comm, 23).all_reduce(np.ones(1 << 20), async_op=True)
     if comm.rank == 0:
         handle.wait()
     comm.barrier()
@@ -105,7 +115,7 @@ def check_mpi_moves_on_while_a_rank_waits_here(comm):
 
 def check_two_threads_never_use_one_mpi_request(comm):
     """Rank 0 waits for a handle on one thread, just as another, in a barrier, asks after its request."""
-    group = comm.group(range(comm.size), ring_id=22)
+    group = on_mpi_alone(comm, 22)
     if comm.rank:
         comm.store.get("both threads wait", timeout=30)
         comm.barrier()

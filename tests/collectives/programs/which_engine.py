@@ -1,10 +1,17 @@
-"""Prints whether the world, and each pair of ranks, share memory."""
+"""Prints the world and each pair of ranks, and where their memory is."""
+
+import re
+from pathlib import Path
 
 import numpy as np
 
 import dlaunch
 
 world = dlaunch.init()
-for name, comm in {"world": world, "node": world.split(world.rank // 2)}.items():
+pair = world.split(world.rank // 2)
+for comm in (world, pair):
     assert comm.all_reduce(np.ones(1 << 17)).min() == comm.size
-    print(name, "shares" if "shared memory" in repr(comm) else "sends")
+    print(comm)
+print(
+    "maps", *re.findall(r"(/dev/shm/|/memfd:)dlaunch-\S*-[0-9a-f]{32} ", Path("/proc/self/maps").read_text())
+)

@@ -58,6 +58,20 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int r
     return result(core_connect((core_comm **)comm, id.internal + sizeof id - CORE_ID_BYTES, rank, size));
 }
 
+/* All ids go into the one that the ranks meet at, so ranks whose lists differ never meet. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int count, ncclUniqueId *ids,
+                                      ncclConfig_t *config) {
+    if (config || count < 1 || count > size) return ncclInvalidArgument;
+    ncclUniqueId all = ids[0];
+    for (int i = 1; i < count; i++) {
+        if (!memcmp(&ids[i], &ids[i - 1], sizeof all) || ids[i].internal[sizeof all - 1] != 1)
+            return ncclInvalidArgument;
+        for (size_t at = 0; at < sizeof all - 1; at++) all.internal[at] = 3 * all.internal[at] + ids[i].internal[at];
+    }
+    fprintf(stderr, "stand-in: %d ids for %d ranks\n", count, size);
+    return ncclCommInitRank(comm, size, all, rank);
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     standin_open_comms--;
     core_destroy(COMM);

@@ -107,6 +107,17 @@ def test_variables_are_given_in_every_form(monkeypatch, capsys):
     assert re.findall(r"-x (\w+) is not needed", capsys.readouterr().err) == ["UNSET", "WORLD_SIZE"]
 
 
+def test_the_settings_of_open_mpis_library_reach_the_ranks(capsys):
+    request = translated("-n 2 --mca btl self,tcp --mca rmaps_base_x 1 --pmixmca psec native x.py")
+    assert request.env == ("OMPI_MCA_btl=self,tcp", "PMIX_MCA_psec=native")
+    assert "rmaps_base_x is not needed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("line", "aliases"), [("-n 2", ("open-mpi",)), ("-n 2 -genv A a", ())])
+def test_ranks_get_open_mpis_variables_unless_the_line_is_mpichs(line, aliases):
+    assert translated(f"{line} x.py").rank_aliases == aliases
+
+
 def test_open_mpis_settings_for_reaching_a_host_are_honoured():
     shell = translated("-mca plm_rsh_args '-p 12345' x.py").remote_shell
     assert (shell[0], *shell[-2:]) == ("ssh", "-p", "12345")
@@ -140,8 +151,48 @@ def test_the_flags_that_mpichs_help_lists_are_known():
     assert len(listed) > 30 and listed - known <= {"-verbose", "-info"}
 
 
+def programs(line):
+    return [
+        (each.count, " ".join(each.command), *each.env, each.folder) for each in translated(line).programs
+    ]
+
+
+def test_each_program_has_its_own_count_variables_and_folder(capsys):
+    line = "-n 1 -x ALL=1 -env A a -wdir d x.py -n 5 : -genv G g -x B=b -np 2 -m y : -n3 -l -- z : 1"
+    assert programs(line) == [(1, "x.py -n 5", "A=a", "d"), (2, "y", "B=b", ""), (3, "z : 1", "")]
+    request = translated(line)
+    assert (request.nproc, request.env, request.folder) == (6, ("ALL=1", "G=g"), "")
+    assert [each.module for each in request.programs] == [False, True, False]
+    assert "a ':' that no -n follows is passed to the program" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["--nproc 2 x.py : -n 2 y.py", "-n 2 x.py : y.py", "-n 2 x.py : --lr 1 :"])
+def test_any_other_colon_is_an_argument(line, capsys):
+    request = translated(line)
+    assert (request.nproc, request.programs, request.command) == (2, (), tuple(line.split()[2:]))
+    assert ("warning" in capsys.readouterr().err) == line.startswith("-n")
+
+
+def test_programs_fill_the_hosts_in_turn_or_name_their_own():
+    assert placement("-f hosts -n 1 y.py : -n 4") == "a:4 b:1"
+    assert placement("-n 1 -host b y.py : -n 3 -host b,a z.py : -n 1 -host c") == "b:3 a:1 c:1"
+
+
+def test_the_universe_is_a_number_or_the_hosts_slots():
+    lines = ["-n 1", "-n 1 -usize 9", "-n 1 -usize INFINITE", "-n 1 -usize SYSTEM -f hosts"]
+    assert [translated(f"{line} x.py").universe_size for line in lines] == [None, 9, None, 8]
+
+
 MISTAKES = {
-    "-np 4 --map-by ppr:1:socket -rf r -genvnone A : -n 2 B": "(?s)ppr.*-rf.*-genvnone.*':'",
+    "-l x.py : -n 2 y.py": "the first of several programs has no -n",
+    "-n 1 x.py : -n 2": "no program follows -n 2",
+    "-n 1 x.py : -n two y.py": "-n two: expected a whole number",
+    "-n 1 x.py : --max-restarts 1 -n 2 y.py": "--max-restarts is not a flag of one program",
+    "-n 1 x.py : -n 2 -envnone y.py": "-envnone is not supported",
+    "-n 1 x.py : -n 2 -host a y.py": "only some of the programs name their hosts",
+    "-n 1 -host a x.py : -n 1 -host b y.py : -n 1 -host a z.py": "ranks on a would not be consecutive",
+    "-n 1 -usize many x.py": "a number, SYSTEM or INFINITE",
+    "-np 4 --map-by ppr:1:socket -rf r -genvnone A : -n 2 B": "(?s)ppr.*-rf.*-genvnone",
     "-np 9 -hostfile hosts x.py": "8 slots; list more, or add --oversubscribe",
     "-np 5 -N 2 -H a,b x.py": "4 slots",
     "-N 2 --map-by ppr:3:node x.py": "contradicts",

@@ -68,7 +68,11 @@ SAMPLES = {
     "master_addr": "a",
     "master": "a:7",
     "ips": "a,b",
-    "run_mode": "ps",
+    "run_mode": "rpc",
+    "servers": "a:3",
+    "trainers": "a:4",
+    "server_num": "2",
+    "trainer_num": "2",
 }
 
 
@@ -120,6 +124,10 @@ def test_every_flag_of_paddles_launcher_is_honoured_or_reported(translate, peers
         base = "--run_mode collective" + {"rank": "", "nnodes": " --store b:1", "ips": " --rank 0"}.get(
             name, " --ips a,b,c --rank 0"
         )
+        if name in ("server_num", "trainer_num"):
+            base = "--run_mode ps"
+        elif name in ("servers", "trainers"):
+            base = "--servers a:1 --trainers a:2"
         for word in spellings:
             effect(translate, base, word, f"{word}={SAMPLES.get(name, '1')}")
 
@@ -193,6 +201,27 @@ def test_what_is_typed_outranks_our_variables_which_outrank_torchruns(translate)
     assert translate("x.py", PET_STANDALONE="0", PET_NAME="Rex", PET_ROLE="")["launcher"] == ""
 
 
+@pytest.mark.parametrize(
+    ("line", "trainers", "servers"),
+    [
+        ("--run_mode ps", 1, 1),
+        ("--worker_num 3 --server_num 2", 3, 2),
+        ("--servers a:1 --workers a:2,a:3", 2, 1),
+    ],
+)
+def test_a_parameter_server_line_is_two_roles(translate, line, trainers, servers):
+    roles = translate(f"{line} x.py --lr 1")["roles"]
+    expected = [("trainer", trainers, False), ("server", servers, True)]
+    assert [(role.name, role.nproc, role.service) for role in roles] == expected
+    assert {role.command for role in roles} == {("x.py", "--lr", "1")}
+
+
+def test_paddles_variable_for_gloo_is_beneath_its_flag(translate):
+    for line, value in {"": 2, "--env PADDLE_WITH_GLOO=0": 0, "--with_gloo 1": 1}.items():
+        roles = translate(f"--run_mode ps {line} x.py", PADDLE_WITH_GLOO="2")["roles"]
+        assert all(f"PADDLE_WITH_GLOO={value}" in role.env for role in roles)
+
+
 def test_redirected_output_gets_a_folder_that_is_named(translate):
     result = translate("-r 3 x.py")
     assert os.path.isdir(result["log_dir"]) and result["log_dir"] in result["notes"]
@@ -221,6 +250,16 @@ MISTAKES = {
     "--master etcd://a:1": "--store redis",
     "--ips a,b --host c": "add --rank",
     "--ips a,b --nnodes 3": "contradicts --nnodes",
+    "--server_num 1 --heter_worker_num 1": "without heterogeneous workers",
+    "--run_mode ps-heter": "without heterogeneous workers",
+    "--run_mode collective --server_num 1": "contradicts --run_mode collective",
+    "--trainer_num 2 --worker_num 3": "contradicts --worker_num 3",
+    "--server_num 0": "from 1 to 1024",
+    "--server_num 1 --nproc_per_node 2": "give --server_num and --trainer_num",
+    "--servers a:1": "give both, or neither",
+    "--servers a --trainers a:2": "HOST:PORT",
+    "--servers a:1 --trainers a:1": "a:1 is listed twice",
+    "--servers a:1 --trainers a:2,b:2,a:3": "side by side",
     "-n 3 --nnodes 2": "evenly",
     "-n 5 --hosts a:2,b:2": "4 slots",
     "-n 0": "from 1 up",

@@ -144,7 +144,7 @@ def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
 def test_a_gpu_that_miscounts_and_an_nccl_that_adds_nothing_are_found(tmp_path):
     idle = "int ncclGetVersion(int *code) { return *code = 23000, 0; }\n" + "".join(
         f"long nccl{name}() {{ return 0; }}\n"
-        for name in (*nccl.SIGNATURES, *nccl_api.TEXT_SIGNATURES)
+        for name in (*nccl.SIGNATURES, *nccl_api.TEXT_SIGNATURES, "CommInitRankScalable")
         if name != "GetVersion"
     )
     env = devices.nvidia(2) | {nccl.SEARCH.variable: stand_in(tmp_path, nccl.SEARCH.file, idle)}

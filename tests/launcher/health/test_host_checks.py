@@ -131,7 +131,7 @@ def test_room_in_shared_memory_and_on_disk(tmp_path):
     tiny, dockers, ample, read_only = map(json.loads, lines)
     expect(tiny[0], "fail", "1 MiB free", "--shm-size")
     expect(tiny[1], "fail", "1 MiB free", "--log-dir")
-    expect(dockers[2], "warn", "fall back to MPI", "--shm-size")
+    expect(dockers[2], "ok")
     expect(ample[2], "ok")
     for found, status in ((dockers, "warn"), (ample, "ok"), (read_only, "fail")):
         expect(found[0], status)

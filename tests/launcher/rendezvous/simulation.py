@@ -13,14 +13,14 @@ import types
 
 from dlaunch.launcher import events
 from dlaunch.launcher.agent import interface as io
-from dlaunch.launcher.agent import supervisor
+from dlaunch.launcher.agent import supervisor_messages as messages
 from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock
 from dlaunch.launcher.rendezvous.commit_messages import Commit, CommitOrder, CommitStatus, Holding, Secured
 from dlaunch.launcher.rendezvous.coordinator_driver import CoordinatorDriver
-from dlaunch.launcher.rendezvous.member import (
+from dlaunch.launcher.rendezvous.member_messages import (
     Connected,
     Elect,
     NodeGone,
@@ -32,7 +32,7 @@ from dlaunch.launcher.rendezvous.member import (
     StoreReset,
 )
 from dlaunch.launcher.rendezvous.messages import LeaderRecord, Node, Order
-from dlaunch.launcher.rendezvous.state import MASTER_PORTS
+from dlaunch.launcher.rendezvous.roles import MASTER_PORTS
 from dlaunch.store import Store
 from dlaunch.store.backend import Missing
 
@@ -110,10 +110,12 @@ class Processes:
             case io.PrepareAttempt(assignment):
                 assert not self.living, "nothing is left of the attempt before"
                 self.attempt, self.signalled = assignment.key_prefix, set()
+                first, nproc = assignment.first_rank, self.agent.member.status.node.nproc
+                self.agent.post(messages.RankGroup(range(first, first + nproc)))
                 self.through_helpers(self.agent.post, io.AttemptPrepared())
-            case supervisor.SpawnRank(rank):
+            case messages.SpawnRank(rank):
                 self.through_helpers(self.spawn, rank)
-            case supervisor.SignalRank(rank):
+            case messages.SignalRank(rank):
                 assert rank not in self.signalled, "no rank is signalled twice"
                 self.signalled.add(rank)
                 limit = min(self.agent.halts[-1].grace, self.job.exit_time)
@@ -138,7 +140,7 @@ class Processes:
 
     def spawn(self, rank):
         self.living.add(rank)
-        self.agent.post(supervisor.RankStarted(rank))
+        self.agent.post(messages.RankStarted(rank))
         self.job.after(self.job.work, self.exit, self.attempt, rank, 0)
 
     def exit(self, attempt, rank, code):
@@ -147,9 +149,9 @@ class Processes:
             if code or rank in self.signalled:
                 self.agent.spoilt.add(attempt)
             failure = Failure("signal", "was killed", code, self.agent.node.host, rank) if code else None
-            self.through_helpers(self.agent.post, supervisor.RankExited(rank, failure))
+            self.through_helpers(self.agent.post, messages.RankExited(rank, failure))
             if self.held:
-                self.agent.post(supervisor.RankVanished(rank))
+                self.agent.post(messages.RankVanished(rank))
 
     def kill_all(self):
         for rank in sorted(self.living):
@@ -237,7 +239,7 @@ class SimulatedNode:
         self.examining = self.passed_at = None  # passed_at: when the check began, until a start uses it up
         self.timer = self.led_epoch = 0
         self.inbox = collections.deque()
-        agent = Agent(rules, node, self, is_python=True)
+        agent = Agent(rules, node, self)
         self.member, self.life = agent.member, agent.run()
 
     @property
@@ -253,12 +255,12 @@ class SimulatedNode:
     def kill(self):
         self.alive, self.running = False, None
 
-    def kill_and_tell(self):
+    def kill_and_tell(self, may_return=False):
         """As when its ssh ends."""
         self.kill()
         failure = Failure("node-lost", f"lost {self.node.host}", 125, self.node.host)
         for other in self.job.agents:
-            other.post(NodeGone(self.node.id, failure, self.node.serves_store))
+            other.post(NodeGone(self.node.id, failure, self.node.serves_store, may_return))
 
     def freeze(self, seconds):
         self.disturbed, self.frozen_until = True, max(self.frozen_until, self.job.now + seconds)
@@ -280,7 +282,7 @@ class SimulatedNode:
         if place and place.first_rank in self.processes.living and self.job.now >= self.frozen_until:
             failure = Failure("exit", "failed", code, self.node.host, place.first_rank, **details)
             self.spoilt.add(place.key_prefix)
-            self.post(supervisor.RankReported(place.first_rank, failure, script_ended=False))
+            self.post(messages.RankReported(place.first_rank, failure, script_ended=False))
 
     def trouble_helpers(self, state):
         if self.processes.helpers == "well":
@@ -337,10 +339,10 @@ class SimulatedNode:
                 job.check_start(self, place)
                 self.running, self.passed_at = place, None
                 self.starts.append((job.now, place))
-            case supervisor.PrepareStop(halt):
+            case messages.PrepareStop(halt):
                 assert self.member.status.running, "a halt is for ranks that run"
                 self.halts.append(halt)
-                self.post(supervisor.StopPrepared(halt))
+                self.post(messages.StopPrepared(halt))
             case RunPreflight():
                 assert self.rules.preflight
                 assert not self.running and not self.processes.living, "no checks beside ranks"

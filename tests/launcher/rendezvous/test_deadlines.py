@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from dlaunch.launcher.agent.agent import HELPER_TIMEOUT, PREPARE_TIMEOUT, SWEEP_TIMEOUT
+from dlaunch.launcher.agent.supervisor_messages import RankPrompted
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from dlaunch.launcher.rendezvous.phases import HALT_MARGIN
 
@@ -76,6 +77,27 @@ def test_a_node_that_never_reports_the_end_of_its_ranks_is_given_up():
     assert history(agents[0]) == [(3, 0, 0), (2, 0, 1)]
 
 
+def test_a_halt_waits_for_a_prompt_however_long_and_the_cause_stays():
+    job, agents = running_job(2, work=600)
+    agents[1].post(RankPrompted(rank := agents[1].running.first_rank, holds_halt=True))
+    agents[1].fail()
+    job.run(job.rules.grace + HALT_MARGIN + 3)
+    assert rank not in agents[1].processes.signalled and not any(agent.outcome for agent in agents)
+    agents[1].post(RankPrompted(rank, holds_halt=False))
+    job.finish(5)
+    assert causes(agents) == {(7, agents[1].node.host)}
+
+
+def test_a_stop_on_another_node_reaches_the_node_whose_prompt_holds_the_halt():
+    job, agents = running_job(2)
+    agents[1].post(RankPrompted(agents[1].running.first_rank, holds_halt=True))
+    agents[1].fail()
+    job.run(3)
+    agents[0].stop(signal.SIGTERM)
+    job.run(3)
+    assert not agents[1].halts[-1].after_failure
+
+
 def listed(hosts, least, most, **settings):
     """As the ssh launcher starts them. The spares come first, and the others one by one."""
     names = [f"n{number}" for number in range(hosts)]
@@ -108,3 +130,19 @@ def test_a_spare_replaces_a_node_that_is_known_to_have_ended_at_once():
     agents[1].kill_and_tell()
     job.run(2)
     assert history(agents[2]) == [(2, 1, 1)]
+
+
+def test_a_job_waits_for_a_host_that_may_return_until_it_is_given_up():
+    job, agents = listed(2, 2, 2, node_timeout=300, max_restarts=3)
+    agents[1].kill_and_tell(may_return=True)
+    job.run(20)
+    job.join("n1", rank=1)
+    job.run(2)
+    back = job.agents[-1]
+    assert history(back) == [(2, 1, 1)]
+    back.kill_and_tell(may_return=True)
+    job.run(20)
+    assert agents[0].outcome is None
+    back.kill_and_tell()
+    job.finish(1)
+    assert agents[0].outcome.cause.message == "lost n1"

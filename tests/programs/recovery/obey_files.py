@@ -18,6 +18,8 @@ def save(*_):
 
 if "SAVE_TIME" in os.environ:
     signal.signal(signal.SIGTERM, save)
+if "NO_RELAY" in os.environ:
+    del os.environ["DLAUNCH_ATTEMPT_RELAY"]
 comm, written = dlaunch.init(), None
 print(f"rank {rank} of {size}, restart {restarts}, pid {os.getpid()}")
 while not os.path.exists("finish"):

@@ -1,0 +1,1 @@
+"""One node's relay: its ranks reach the store through it, and the store sees only the node."""

@@ -1,0 +1,24 @@
+"""Rank 1 raises, or all ranks do. argv[1] says who opens the debugger."""
+
+import os
+import pdb
+import sys
+import time
+
+rank, how = int(os.environ["RANK"]), sys.argv[1]
+
+
+def train(batch):
+    if rank == 1 or how == "all":
+        raise ValueError("bad batch")
+    time.sleep(600)
+
+
+if how == "hook":
+    sys.excepthook = lambda *_: pdb.pm()
+try:
+    train(batch=7 * 6)
+except ValueError:
+    if how == "except":
+        pdb.post_mortem()
+    raise
