@@ -18,7 +18,7 @@ from dlaunch.launcher.config import SUBCOMMANDS, program
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers import slurm_allocation
+from dlaunch.launcher.schedulers import slurm_allocation, slurm_gpus
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
 from dlaunch.launcher.schedulers.srun import ROLES, SrunStep, with_task_ids
 from dlaunch.store.address import StoreAddress
@@ -32,12 +32,6 @@ _SETTINGS = (
     *("--kill-on-bad-exit=0", "--wait=0"),  # the agents end each other, and agree on the exit status
     "--disable-status",  # the first Ctrl-C reaches the agents
     *("--export=ALL", "--input=0", "--mpi=none"),
-)
-# srun would read these as requests for each task, and give an agent the share of one rank.
-_PER_TASK = (
-    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPUS_PER_TASK"),
-    *("SLURM_NTASKS_PER_", "SLURM_CPU_BIND", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_DISTRIBUTION"),
-    *("SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_PTY_"),
 )
 
 
@@ -149,7 +143,7 @@ def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> Launc
 def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_tasks: bool) -> SrunStep:
     """On the allocation's first `nodes` nodes. With `by_tasks`, each runs a rank for each of its tasks."""
     tasks = allocation.tasks[:nodes]
-    gpus = _gpus_of_tasks(min(tasks))
+    gpus = slurm_gpus.of_tasks(min(tasks))
     if gpus and min(tasks) < max(tasks) and (by_tasks or (request.nproc or 0) > min(tasks)):
         raise RequestError(
             "with --gpus-per-task and uneven tasks per node, Slurm cannot give each agent all of its node's "
@@ -163,7 +157,7 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
             "dlaunch needs srun to reach this Slurm job's nodes, and it is not on PATH. Where it is, run:"
             + _corrected(request, words, **changes)
         )
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)}
+    env = slurm_gpus.step_environment()
     if request.roles:
         env[ROLES] = codec.dumps(request.roles).decode()
     if by_tasks:
@@ -176,12 +170,6 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
     nproc_by_host = dict(zip(allocation.hosts, counts, strict=False))
     sends_token = nodes > 1 and _uses_default_token(request)
     return SrunStep(tuple(words), env, nproc_by_host, sends_token, request.verbose)
-
-
-def _gpus_of_tasks(tasks: int) -> list[str]:
-    """A step that names no GPUs inherits the job's --gpus-per-task, and so gets one task's."""
-    kind, colon, each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
-    return [f"--gpus-per-node={kind}{colon}{int(each) * tasks}"] if each.isdecimal() else []
 
 
 def _uses_default_token(request: LaunchRequest) -> bool:
@@ -220,7 +208,7 @@ def _wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> RequestE
 def _several_tasks(request: LaunchRequest, allocation: Allocation) -> RequestError:
     """Slurm has split the node's CPUs and GPUs between the tasks, so none of them can stand for the node."""
     nodes, tasks = len(allocation.hosts), sum(allocation.tasks)
-    srun = [*_srun_words(nodes), *_gpus_of_tasks(min(allocation.tasks))]
+    srun = [*_srun_words(nodes), *slurm_gpus.of_tasks(min(allocation.tasks))]
     if cpus := parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
         srun.append(f"--cpus-per-task={min(cpus)}")
     nproc = request.nproc or -(-tasks // nodes)
