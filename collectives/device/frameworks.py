@@ -6,9 +6,10 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
+from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import Device, Vendor
-from dlaunch.collectives.device.xpu import INTEL, KUNLUNXIN
+from dlaunch.collectives.device.xpu import KUNLUNXIN
 
 
 class Framework(ABC):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import LISTING_SECONDS, Accelerator, DeviceError, Vendor
-from dlaunch.collectives.device.xpu import INTEL, KUNLUNXIN
+from dlaunch.collectives.device.xpu import KUNLUNXIN
 from dlaunch.store.retry import BlockingCall
 
 # In order of preference. Intel is last because its graphics are built into so many hosts of other cards.

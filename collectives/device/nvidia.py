@@ -97,7 +97,8 @@ def _visible(nvml: Any, mask: str | None) -> list[Accelerator]:
     for index in range(nvml.nvmlDeviceGetCount()):
         # A cgroup, such as Slurm's, may deny us a GPU. CUDA does not number those.
         with contextlib.suppress(nvml.NVMLError_NoPermission):
-            gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            gpus.append(_describe(nvml, handle, _pci_address(nvml, handle)))
     if mask and mask.lstrip().startswith("MIG-"):
         return _named_instance(nvml, gpus, mask.split(",")[0].strip())
     shown = [gpus[position] for position in apply_mask(mask, [gpu.uuid for gpu in gpus])]
@@ -132,12 +133,19 @@ def _instances(nvml: Any, gpu: Accelerator) -> list[Accelerator]:
     found = []
     for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu.handle)):
         with contextlib.suppress(nvml.NVMLError_NotFound, nvml.NVMLError_NoPermission):
-            found.append(_describe(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, slot)))
+            handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, slot)
+            found.append(_describe(nvml, handle, gpu.pci_address))
     return found
 
 
-def _describe(nvml: Any, handle: Any) -> Accelerator:
-    return Accelerator(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), handle)
+def _describe(nvml: Any, handle: Any, pci_address: str) -> Accelerator:
+    return Accelerator(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), pci_address, handle)
+
+
+def _pci_address(nvml: Any, handle: Any) -> str:
+    if (pci := ask(nvml, "DeviceGetPciInfo", handle)) is None:
+        return ""
+    return f"{pci.domain:04x}:{os.fsdecode(pci.busId).partition(':')[2].lower()}"  # NVML's domain is longer
 
 
 @functools.cache

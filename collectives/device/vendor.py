@@ -6,11 +6,13 @@ import ctypes
 import functools
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlaunch.collectives.device import list_devices
 from dlaunch.collectives.errors import UsageError
 from dlaunch.store.errors import DlaunchError
 
@@ -48,6 +50,7 @@ class Accelerator:
 
     name: str
     uuid: str = ""
+    pci_address: str = ""  # as under /sys/bus/pci/devices, such as 0000:3b:00.0; empty if unknown
     handle: Any = field(default=None, compare=False)  # NVML's, good within `nvidia.management()`
 
 
@@ -87,6 +90,30 @@ def find(name: str, env: Mapping[str, str], first: Sequence[str] = ()) -> str | 
     folders = [*first, *filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep))]
     paths = (os.path.join(folder, name) for folder in folders)
     return next(filter(os.path.isfile, paths), None) or (name if load(name) else None)
+
+
+def list_in_subprocess(
+    lister: Callable[[ctypes.CDLL], list[str]], runtime: str, env: Mapping[str, str]
+) -> list[Accelerator]:
+    """Run one of `list_devices`'s functions in a process of its own."""
+    import subprocess
+
+    command = [sys.executable, "-I", "-S", list_devices.__file__, lister.__name__, runtime]
+    try:
+        result = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=LISTING_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise DeviceError(f"{runtime} did not list its devices in {LISTING_SECONDS}s") from None
+    if result.returncode:
+        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")
+    lines = result.stdout.decode(errors="replace").splitlines()
+    return [
+        Accelerator(line.removeprefix(list_devices.MARK))
+        for line in lines
+        if line.startswith(list_devices.MARK)
+    ]
 
 
 def apply_mask(mask: str | None, uuids: Sequence[str]) -> list[int]:

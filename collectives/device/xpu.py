@@ -1,20 +1,20 @@
-"""The two makes of `xpu`: Paddle's is Kunlunxin's, by libxpurt, and torch's is Intel's, by Level Zero."""
+"""Kunlunxin's XPUs, which are Paddle's `xpu`: listed and driven by libxpurt."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from dlaunch.collectives.device import list_devices
 from dlaunch.collectives.device.vendor import (
-    LISTING_SECONDS,
     Accelerator,
     DeviceError,
     Vendor,
     apply_mask,
     find,
+    list_in_subprocess,
     load,
 )
 
@@ -29,7 +29,7 @@ class Kunlunxin(Vendor):
         if (library := _find_runtime(env)) is None:
             return []
         unmasked = {name: value for name, value in env.items() if name not in self.masks}
-        found, mask = _list_in_subprocess(list_devices.xpurt, library, unmasked), self.mask(env)
+        found, mask = list_in_subprocess(list_devices.xpurt, library, unmasked), self.mask(env)
         return [found[place] for place in apply_mask(mask[1] if mask else None, [""] * len(found))]
 
     def select(self, index: int) -> None:
@@ -57,41 +57,3 @@ def call_runtime(function: str, *arguments: object) -> None:
 
 
 KUNLUNXIN = Kunlunxin()
-
-
-class Intel(Vendor):
-    """Level Zero has no current device, and all work is in the framework's queues."""
-
-    name, kind, library, masks = "Intel", "xpu", "oneccl", ("ZE_AFFINITY_MASK",)
-
-    def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
-        # The driver applies the mask: what an entry means depends on how it is told to show tiles.
-        loader = find("libze_loader.so.1", env)
-        return _list_in_subprocess(list_devices.level_zero, loader, env) if loader else []
-
-
-INTEL = Intel()
-
-
-def _list_in_subprocess(
-    lister: Callable[[ctypes.CDLL], list[str]], runtime: str, env: Mapping[str, str]
-) -> list[Accelerator]:
-    """Run one of `list_devices`'s functions in a process of its own."""
-    import subprocess
-
-    command = [sys.executable, "-I", "-S", list_devices.__file__, lister.__name__, runtime]
-    try:
-        result = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=LISTING_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise DeviceError(f"{runtime} did not list its devices in {LISTING_SECONDS}s") from None
-    if result.returncode:
-        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")
-    lines = result.stdout.decode(errors="replace").splitlines()
-    return [
-        Accelerator(line.removeprefix(list_devices.MARK))
-        for line in lines
-        if line.startswith(list_devices.MARK)
-    ]

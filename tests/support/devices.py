@@ -42,13 +42,14 @@ def mig_uuid(gpu, instance):
     return f"MIG-cd{gpu:02x}{instance:02x}00-1111-2222-3333-444444444444"
 
 
-def nvidia(*gpus, sources=()):
+def nvidia(*gpus, sources=(), pci=()):
+    """`pci` has their addresses, such as "0000:3b:00.0"."""
     kinds = ["whole"] * gpus[0] if isinstance(gpus[0], int) else gpus
     folders = [
         built("libnvidia-ml.so.1", DRIVERS / "nvml.c", *sources),
         built("libcuda.so.1", DRIVERS / "cuda.c"),
     ]
-    return _variables(folders, STAND_IN_GPUS="".join(kind[0] for kind in kinds))
+    return _variables(folders, STAND_IN_GPUS="".join(kind[0] for kind in kinds), STAND_IN_PCI=",".join(pci))
 
 
 def kunlunxin(count):

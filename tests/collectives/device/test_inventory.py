@@ -73,6 +73,15 @@ def test_gpus_that_a_cgroup_denies_are_not_numbered():
     check_masks(devices.nvidia("denied", "whole", "denied", "whole"), {"1": [gpu_uuid(3)], "2": []})
 
 
+def test_a_gpu_has_its_pci_address_as_sysfs_spells_it_and_an_instance_its_parents():
+    script = """
+        from dlaunch.collectives.device.inventory import take_inventory
+        print(*(take_inventory({"CUDA_VISIBLE_DEVICES": mask}).devices[0].pci_address for mask in "01"))
+    """
+    env = devices.nvidia("whole", "mig", pci=["0000:3b:00.0", "000a:c1:00.0"])
+    assert devices.python(script, env=env).split() == ["0000:3b:00.0", "000a:c1:00.0"]
+
+
 def test_a_failing_driver_counts_as_no_device_and_is_quoted():
     lost, mismatch = listed(devices.nvidia("whole", "lost"), {}, {"STAND_IN_NVML_ERROR": "18"})
     assert lost[0] == mismatch[0] == []

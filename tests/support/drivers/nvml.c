@@ -1,6 +1,7 @@
 /* libnvidia-ml. STAND_IN_GPUS has a letter for each GPU: w whole, m in two MIG instances, e in MIG mode but
  * empty, d denied by a cgroup, l lost. STAND_IN_NVML_ERROR is the result of initialising, or -1
- * to hang. */
+ * to hang. STAND_IN_PCI lists the GPUs' addresses, as "0000:3b:00.0,0000:5e:00.0"; without it they are
+ * 0000:a0:00.0, 0000:a1:00.0 and so on. */
 #include "nvml_stand_in.h"
 
 static int users;
@@ -40,6 +41,22 @@ int nvmlDeviceGetUUID(Handle handle, char *uuid, unsigned size) {
     snprintf(uuid, size, "%s%02x%02x00-1111-2222-3333-444444444444", instance ? "MIG-cd" : "GPU-ab",
              gpu_of(handle), instance ? instance - 1 : 0);
     return users ? SUCCESS : UNINITIALIZED;
+}
+
+typedef struct {
+    char legacy_id[16];
+    unsigned domain, bus, device, model, subsystem;
+    char id[32];
+} PciInfo;
+
+int nvmlDeviceGetPciInfo_v3(Handle handle, PciInfo *pci) {
+    const char *given = setting("STAND_IN_PCI");
+    if (instance_of(handle)) return INVALID_ARGUMENT;
+    *pci = (PciInfo){.bus = 0xa0 + gpu_of(handle)};
+    if (strlen(given) > 13 * gpu_of(handle))
+        sscanf(given + 13 * gpu_of(handle), "%x:%x:%x", &pci->domain, &pci->bus, &pci->device);
+    snprintf(pci->id, sizeof pci->id, "%08X:%02X:%02X.0", pci->domain, pci->bus, pci->device);
+    return SUCCESS;
 }
 
 int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
