@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from dlaunch.launcher.agent.guardian_process import GuardianProcess
+from dlaunch.launcher.agent.processes.guardian_process import GuardianProcess
 from dlaunch.launcher.errors import EXIT_LAUNCHER, EXIT_USAGE, RequestError
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.store.errors import DlaunchError
@@ -25,7 +25,7 @@ def run_node(
     guardian: GuardianProcess | None = None,
 ) -> Outcome:
     """The job's events go to `reporter`, or else to the user. The caller holds back the job's signals."""
-    from dlaunch.launcher.agent.helpers import HelperProcesses
+    from dlaunch.launcher.agent.processes.helpers import HelperProcesses
 
     # The fork server imports the script's modules while we import the rest of the agent.
     with HelperProcesses(

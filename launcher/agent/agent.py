@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from dlaunch.launcher import formatting
 from dlaunch.launcher.agent import interface as io
-from dlaunch.launcher.agent.grace import Grace, RanksExamined
-from dlaunch.launcher.agent.supervisor import Supervisor
-from dlaunch.launcher.agent.supervisor_messages import RankReported, SupervisorInput
+from dlaunch.launcher.agent.supervision.grace import Grace, RanksExamined
+from dlaunch.launcher.agent.supervision.supervisor import Supervisor
+from dlaunch.launcher.agent.supervision.supervisor_messages import RankReported, SupervisorInput
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.failure import classify

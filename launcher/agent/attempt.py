@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 from dlaunch.collectives.pmi.server import FINALIZE
 from dlaunch.launcher.agent.debugger_socket import DebuggerSocket
 from dlaunch.launcher.agent.interface import AttemptFault, Input
-from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.spawner import Spawner
-from dlaunch.launcher.agent.step_monitor import StepMonitor
-from dlaunch.launcher.agent.store_host import StoreHost
-from dlaunch.launcher.agent.store_relay import StoreRelay
-from dlaunch.launcher.agent.supervisor_messages import (
+from dlaunch.launcher.agent.processes.spawner import Spawner
+from dlaunch.launcher.agent.ranks.rank import Rank
+from dlaunch.launcher.agent.ranks.step_monitor import StepMonitor
+from dlaunch.launcher.agent.store.store_host import StoreHost
+from dlaunch.launcher.agent.store.store_relay import StoreRelay
+from dlaunch.launcher.agent.supervision.supervisor_messages import (
     ExitHandlersRan,
     RankBound,
     RankExited,
@@ -47,7 +47,7 @@ from dlaunch.store.address import join_host_port, split_host_port
 
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.dynamic.service import DynamicProcesses
-    from dlaunch.launcher.agent.page_watch import PageWatch
+    from dlaunch.launcher.agent.ranks.page_watch import PageWatch
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from dlaunch.launcher.agent.interface import RestartRequested
-from dlaunch.launcher.agent.store_host import StoreHost
+from dlaunch.launcher.agent.store.store_host import StoreHost
 from dlaunch.launcher.rendezvous.messages import Assignment
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import Store

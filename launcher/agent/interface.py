@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
-from dlaunch.launcher.agent.supervisor_messages import (
+from dlaunch.launcher.agent.supervision.grace import ExamineRanks, RanksExamined
+from dlaunch.launcher.agent.supervision.supervisor_messages import (
     ClearRank,
     PrepareStop,
     SignalRank,

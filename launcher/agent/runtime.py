@@ -16,27 +16,28 @@ from typing import TYPE_CHECKING
 
 from dlaunch.collectives.ports import Ports
 from dlaunch.launcher import events
-from dlaunch.launcher.agent import inquiry
 from dlaunch.launcher.agent import interface as io
-from dlaunch.launcher.agent.activity import RankExaminer
 from dlaunch.launcher.agent.agent import Agent
 from dlaunch.launcher.agent.announcements import announcements
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.code import CodeSource, CodeUpdater
 from dlaunch.launcher.agent.debugger_socket import DebuggerSocket
-from dlaunch.launcher.agent.grace import ExamineRanks, RanksExamined
-from dlaunch.launcher.agent.helpers import HelperProcesses
 from dlaunch.launcher.agent.identity import describe_node
-from dlaunch.launcher.agent.node_status import NodeStatus
+from dlaunch.launcher.agent.monitors import inquiry
+from dlaunch.launcher.agent.monitors.activity import RankExaminer
+from dlaunch.launcher.agent.monitors.slow_monitor import SlowMonitor
+from dlaunch.launcher.agent.monitors.stall_monitor import StallMonitor
+from dlaunch.launcher.agent.monitors.step_timeout import NEVER_GUARDED
 from dlaunch.launcher.agent.preflight import Preflight
+from dlaunch.launcher.agent.processes.helpers import HelperProcesses
+from dlaunch.launcher.agent.processes.spawner import Spawner
+from dlaunch.launcher.agent.ranks.step_monitor import StepMonitor
 from dlaunch.launcher.agent.signals import STOP_SIGNALS, Signals
-from dlaunch.launcher.agent.slow_monitor import SlowMonitor
-from dlaunch.launcher.agent.spawner import Spawner
-from dlaunch.launcher.agent.stall_monitor import StallMonitor
-from dlaunch.launcher.agent.step_monitor import StepMonitor
-from dlaunch.launcher.agent.step_timeout import NEVER_GUARDED
-from dlaunch.launcher.agent.store_host import StoreHost
-from dlaunch.launcher.agent.supervisor_messages import (
+from dlaunch.launcher.agent.status.node_status import NodeStatus
+from dlaunch.launcher.agent.status.work_monitor import WorkMonitor
+from dlaunch.launcher.agent.store.store_host import StoreHost
+from dlaunch.launcher.agent.supervision.grace import ExamineRanks, RanksExamined
+from dlaunch.launcher.agent.supervision.supervisor_messages import (
     ClearRank,
     PrepareStop,
     RankStarted,
@@ -44,7 +45,6 @@ from dlaunch.launcher.agent.supervisor_messages import (
     SpawnRank,
     StopPrepared,
 )
-from dlaunch.launcher.agent.work_monitor import WorkMonitor
 from dlaunch.launcher.child import system
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
@@ -367,7 +367,7 @@ class NodeRuntime:
 
     async def _watch_ports(self, attempt: Attempt) -> None:
         if not net.is_loopback(attempt.assignment.address):  # else all nodes are on this machine
-            from dlaunch.launcher.agent.port_monitor import PortMonitor
+            from dlaunch.launcher.agent.monitors.port_monitor import PortMonitor
 
             with contextlib.suppress(OSError):  # the job can do without it
                 await PortMonitor(self._services, attempt, self._node.id).run()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from dlaunch.launcher.agent.attempt import AgentServices
 from dlaunch.launcher.agent.interface import Signalled
-from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.child import system
 from dlaunch.launcher.tasks import Tasks
 from dlaunch.launcher.terminal.messages import FromNode

@@ -18,10 +18,10 @@ from dlaunch.collectives.pmi.protocol import WorldAttributes
 from dlaunch.launcher.agent.pmix.manager import WithPmix
 from dlaunch.launcher.agent.pmix.namespace import MpiRank, Namespace, PmixHooks
 from dlaunch.launcher.agent.process_manager import PmiManager, ProcessManager
-from dlaunch.launcher.agent.store_host import StoreHost
-from dlaunch.launcher.agent.store_relay import StoreRelay
-from dlaunch.launcher.agent.supervisor_messages import RankGroup
-from dlaunch.launcher.agent.torch_gateway import TorchGateway
+from dlaunch.launcher.agent.store.store_host import StoreHost
+from dlaunch.launcher.agent.store.store_relay import StoreRelay
+from dlaunch.launcher.agent.store.torch_gateway import TorchGateway
+from dlaunch.launcher.agent.supervision.supervisor_messages import RankGroup
 from dlaunch.launcher.config import rank_env
 from dlaunch.launcher.config.former_launcher import with_local_rank
 from dlaunch.launcher.config.job import JobConfig

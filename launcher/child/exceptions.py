@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .files import OUR_FOLDER
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -16,7 +18,6 @@ TEXT_LIMIT = 8000
 _MESSAGE_LIMIT = 1000
 _CHAIN_LIMIT = 5
 _DEEPEST = 100
-_FOLDER = os.path.dirname(__file__)
 _C10D = "torch.distributed.distributed_c10d"
 
 
@@ -55,7 +56,7 @@ def prints_traceback(hook: object) -> bool:
 
 
 def _is_ours(step: TracebackType) -> bool:
-    return os.path.dirname(step.tb_frame.f_code.co_filename) == _FOLDER
+    return step.tb_frame.f_code.co_filename.startswith(OUR_FOLDER)
 
 
 def _summary(error: BaseException) -> str:

@@ -6,6 +6,8 @@ import os
 import stat
 import sys
 
+# What frames of the code in this folder begin with. The package's name depends on who has loaded it.
+OUR_FOLDER, OUR_PACKAGE = os.path.dirname(__file__) + os.sep, f"{__package__}."
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
 

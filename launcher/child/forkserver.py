@@ -11,10 +11,12 @@ import signal
 import sys
 import warnings
 
-from . import channel, files, import_watch, imports, linux, main_module, origins, runner, title  # noqa: F401 (for the runner)
-from .imports import Unsafe
-from .learner import Learner
+from . import channel, files, main_module, origins, runner, title
 from .parent import Parent
+from .preload import import_watch, imports  # noqa: F401 (for the runner)
+from .preload.imports import Unsafe
+from .preload.learner import Learner
+from .system import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

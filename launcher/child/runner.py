@@ -11,27 +11,13 @@ import atexit
 import os
 import sys
 
-from . import (
-    channel,
-    children,
-    collective_steps,
-    debugger,
-    exceptions,
-    jax_cluster,
-    main_module,
-    optimizer_steps,
-    origins,
-    paddle_gloo,
-    role_port,
-    slurm,
-    threads,
-    title,
-    torch_checks,
-    torch_rendezvous,
-)
-from .probe import RankProbe
-from .step_counter import counter
-from .step_timer import StepTimer
+from . import channel, debugger, exceptions, main_module, origins, title
+from .hooks import children, jax_cluster, paddle_gloo, role_port, slurm, torch_checks, torch_rendezvous
+from .probe import threads
+from .probe.probe import RankProbe
+from .steps import collective_steps, optimizer_steps
+from .steps.step_counter import counter
+from .timing.step_timer import StepTimer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +25,7 @@ if TYPE_CHECKING:
     from types import TracebackType
 
     from .channel import Message
-    from .learned_import import LearnedImport
+    from .preload.learned_import import LearnedImport
 
 
 def prepare_path(program: list[str]) -> str:
@@ -53,7 +39,9 @@ def prepare_path(program: list[str]) -> str:
         with origins.StandardFirst():
             import traceback  # noqa: F401
 
-            from . import clocks, import_watch, timed_calls, wait_sampler, waits  # noqa: F401
+            from .preload import import_watch  # noqa: F401
+            from .probe import waits  # noqa: F401
+            from .timing import clocks, timed_calls, wait_sampler  # noqa: F401
 
             children.mpi_owner()
         origins.forget_shadowed()
@@ -105,7 +93,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     role_port.share_on_import()
     paddle_gloo.choose_interface_on_import()
     if rules := os.environ.pop(channel.LEARNING_VARIABLE, ""):
-        from .import_watch import ImportWatch
+        from .preload.import_watch import ImportWatch
 
         ImportWatch(rules, learned, report)
     counter.connect(report)

@@ -11,7 +11,7 @@ import sys
 
 from . import files, main_module, origins
 from .after_import import after_import
-from .captured_output import CapturedOutput
+from .preload.captured_output import CapturedOutput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dlaunch.launcher import formatting, launch, schedulers
-from dlaunch.launcher.agent.guardian_process import GuardianProcess
+from dlaunch.launcher.agent.processes.guardian_process import GuardianProcess
 from dlaunch.launcher.child.channel import JOB_SIGNALS
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError

@@ -11,8 +11,8 @@ from dlaunch.collectives import network
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX, JobEnvironment
 from dlaunch.collectives.mpi_owner import is_pmix_identity
 from dlaunch.launcher import cgroups
-from dlaunch.launcher.child import jax_cluster
 from dlaunch.launcher.child.channel import PMI_FD
+from dlaunch.launcher.child.hooks import jax_cluster
 from dlaunch.launcher.config import rank_aliases, role
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.frozen import dataclass

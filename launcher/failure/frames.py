@@ -115,7 +115,7 @@ def imports_mpi(stack: Sequence[Frame]) -> bool:
 
 
 def collective_in(stack: Sequence[Frame]) -> str:
-    """The collective that this stack is in, if a library's frames show it. child/waits.py finds others."""
+    """The collective that a library's frames in this stack show. child/probe/waits.py finds others."""
     if stack and stack[-1].file.endswith("/commits/client.py"):
         return "a commit" if any(frame.function == "begin" for frame in stack) else ""
     # Not the standard library's, nor those of dlaunch's store and back end beneath torch.

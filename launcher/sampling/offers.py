@@ -1,4 +1,4 @@
-"""The Python processes of one rank whose memory may be read: see child/memory_access.py and search.py."""
+"""A rank's Python processes whose memory may be read: see child/probe/memory_access.py and search.py."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import socket
 import threading
 import weakref
 
-from dlaunch.launcher.child.memory_access import OFFER
+from dlaunch.launcher.child.probe.memory_access import OFFER
 
 _MOST_PROCESSES = 65  # a rank and its children. Each takes one of the agent's descriptors.
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import field
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.child.step_page import SOURCES
+from dlaunch.launcher.child.steps.step_page import SOURCES
 from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.steps.figures import JobProgress, SlowRank
 

@@ -12,7 +12,7 @@ from dlaunch.launcher.frozen import dataclass
 
 
 class StepWork(NamedTuple):
-    """One timed step of one rank, and the stretch of steps since the one before: see child/step_timer.py."""
+    """A rank's timed step, and the stretch of steps since the one before: see child/timing/step_timer.py."""
 
     step: int
     stretch: int  # its steps, of which this is the last

@@ -1,7 +1,7 @@
 """Serves this node's ranks on loopback, on the event loop of the node's relay.
 
-A rank first asks to join, in a line of JSON (child/torch_rendezvous.py). The answer is the port at which
-torch's client finds that initialisation's keys, and no others.
+A rank first asks to join, in a line of JSON (child/hooks/torch_rendezvous.py). The answer is the port at
+which torch's client finds that initialisation's keys, and no others.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.agent.grace import Activity, ExamineRanks, RanksExamined
+from dlaunch.launcher.agent.supervision.grace import Activity, ExamineRanks, RanksExamined
 
 from .rendezvous import simulation
 from .rendezvous.test_recovery import running_job

@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.child import memory_access
+from dlaunch.launcher.child.probe import memory_access
 from dlaunch.launcher.control import flame_graph, speedscope
 from dlaunch.launcher.control.profile import Recording
 from dlaunch.launcher.failure import stalls

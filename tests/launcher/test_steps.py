@@ -10,9 +10,10 @@ import tracemalloc
 import pytest
 
 from dlaunch.launcher import codec, events
-from dlaunch.launcher.agent.step_monitor import StepMonitor
-from dlaunch.launcher.child import channel, step_counter, step_page
-from dlaunch.launcher.child.rhythm import Rhythm
+from dlaunch.launcher.agent.ranks.step_monitor import StepMonitor
+from dlaunch.launcher.child import channel
+from dlaunch.launcher.child.steps import step_counter, step_page
+from dlaunch.launcher.child.steps.rhythm import Rhythm
 from dlaunch.launcher.failure import frames, stalls
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.failure.views import NodeView, RankView

@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 
-from dlaunch.launcher.child import threads, waits
+from dlaunch.launcher.child.probe import threads, waits
 
 
 class Tensor:

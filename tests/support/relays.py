@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 
-from dlaunch.launcher.agent.store_relay import StoreRelay
+from dlaunch.launcher.agent.store.store_relay import StoreRelay
 from dlaunch.store.relay.caller import RelayAccess
 from dlaunch.store.relay.client import connect_through
 

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
-from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store import StoreError
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dlaunch.launcher.agent.debugger.prompt import Prompt
-from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.events import Notice

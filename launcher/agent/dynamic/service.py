@@ -20,9 +20,9 @@ from dlaunch.launcher import codec, formatting, rank_names
 from dlaunch.launcher.agent.dynamic import names, placement, spawned_world
 from dlaunch.launcher.agent.dynamic.departures import POOL_WORKER
 from dlaunch.launcher.agent.dynamic.spawned_world import Readiness, SpawnedWorld, SpawnOrder
-from dlaunch.launcher.agent.helpers import files_needed
 from dlaunch.launcher.agent.process_manager import NodeExchange
-from dlaunch.launcher.agent.rank import Rank
+from dlaunch.launcher.agent.processes.helpers import files_needed
+from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.agent.world import World, WorldServices
 from dlaunch.launcher.child import system
 from dlaunch.launcher.config.job import MAX_RANKS_PER_NODE, JobConfig

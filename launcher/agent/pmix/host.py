@@ -12,8 +12,8 @@ import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from dlaunch.launcher import cgroups
-from dlaunch.launcher.agent.guardian_process import BOOT
 from dlaunch.launcher.agent.pmix.namespace import SERVER, Namespace
+from dlaunch.launcher.agent.processes.guardian_process import BOOT
 from dlaunch.launcher.child import channel
 from dlaunch.launcher.child_channel import ChildMessage
 from dlaunch.launcher.failure.outcome import signal_name

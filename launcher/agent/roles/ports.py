@@ -9,11 +9,11 @@ import socket
 from collections.abc import Collection
 
 from dlaunch.launcher import formatting
-from dlaunch.launcher.agent import connections, rank_status
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
 from dlaunch.launcher.agent.interface import AttemptFault
-from dlaunch.launcher.agent.rank import Rank
-from dlaunch.launcher.agent.supervisor_messages import RankListening
+from dlaunch.launcher.agent.ranks.rank import Rank
+from dlaunch.launcher.agent.status import connections, rank_status
+from dlaunch.launcher.agent.supervision.supervisor_messages import RankListening
 from dlaunch.launcher.child import system
 from dlaunch.launcher.errors import EXIT_TIMEOUT
 from dlaunch.launcher.events import Notice

@@ -7,9 +7,9 @@ import contextlib
 import os
 import signal
 
-from dlaunch.launcher.agent import activity
 from dlaunch.launcher.agent.attempt import AgentServices, Attempt
-from dlaunch.launcher.agent.supervisor_messages import ClearRank, RankCleared
+from dlaunch.launcher.agent.monitors import activity
+from dlaunch.launcher.agent.supervision.supervisor_messages import ClearRank, RankCleared
 from dlaunch.launcher.tasks import in_thread
 from dlaunch.store.retry import Deadline, backoff
 

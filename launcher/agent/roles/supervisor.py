@@ -18,8 +18,8 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from dlaunch.launcher.agent import supervisor as s
-from dlaunch.launcher.agent import supervisor_messages as messages
+from dlaunch.launcher.agent.supervision import supervisor as s
+from dlaunch.launcher.agent.supervision import supervisor_messages as messages
 from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.events import Notice, RankRestarted
 from dlaunch.launcher.failure import classify, verdict

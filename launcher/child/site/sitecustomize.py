@@ -15,11 +15,11 @@ sys.path[:] = [kept for entry in sys.path for kept in (_instead if entry == _FOL
 if sys.version_info >= (3, 8):  # noqa: UP036 (the oldest that torch 2.4 runs on)
     _package = sys.modules["_dlaunch_site"] = type(sys)("_dlaunch_site")
     _package.__path__ = [os.path.dirname(_FOLDER)]
-    __import__("_dlaunch_site.torch_rendezvous", fromlist=["*"]).install_on_import()
-    __import__("_dlaunch_site.role_port", fromlist=["*"]).share_on_import()
-    __import__("_dlaunch_site.paddle_gloo", fromlist=["*"]).choose_interface_on_import()
+    __import__("_dlaunch_site.hooks.torch_rendezvous", fromlist=["*"]).install_on_import()
+    __import__("_dlaunch_site.hooks.role_port", fromlist=["*"]).share_on_import()
+    __import__("_dlaunch_site.hooks.paddle_gloo", fromlist=["*"]).choose_interface_on_import()
     if sys.version_info >= (3, 10):  # noqa: UP036
-        __import__("_dlaunch_site.site_steps", fromlist=["*"]).count_on_import()
+        __import__("_dlaunch_site.steps.site_steps", fromlist=["*"]).count_on_import()
         __import__("_dlaunch_site.debugger", fromlist=["*"]).install_on_import()
 
 # Where there is no other, Python takes the ImportError as it would without us.

@@ -9,7 +9,7 @@ import sys
 from dataclasses import field
 
 from dlaunch.launcher import codec, formatting
-from dlaunch.launcher.agent.guardian_process import BOOT
+from dlaunch.launcher.agent.processes.guardian_process import BOOT
 from dlaunch.launcher.config.configure import parse_env
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError

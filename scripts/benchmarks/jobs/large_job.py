@@ -27,7 +27,7 @@ from unittest import mock
 from dlaunch.collectives.bootstrap.unified import id_makers
 from dlaunch.collectives.engines.ccl import nccl
 from dlaunch.launcher import cli, codec
-from dlaunch.launcher.agent.store_host import StoreHost
+from dlaunch.launcher.agent.store.store_host import StoreHost
 from dlaunch.launcher.commits.memory import holding_of, own_name, shared_names
 from dlaunch.launcher.config.job import StoreChoice
 from dlaunch.launcher.failure.outcome import Failure
@@ -342,7 +342,7 @@ def visit(url: str, count: int, requests: Sequence[tuple[int, Sequence[bytes]]])
 
 
 def look_for_slow_ranks(node: SimulatedNode) -> None:
-    """One round of agent/slow_monitor.py."""
+    """One round of agent/monitors/slow_monitor.py."""
     node_ids = wire.read_state(node.store).nodes_of()
     views = queries.ask(node.store, node_ids, queries.Query("work", steps=(0, len(STEPS))))
     if len(views) < len(node_ids) or SlowJudge().observe([view.work for view in views.values()], 1):

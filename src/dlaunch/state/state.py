@@ -15,7 +15,7 @@ from typing import Any, Literal
 from dlaunch.collectives.environment import JobEnvironment
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.launcher_env import find_launcher
-from dlaunch.launcher.child.step_counter import counter
+from dlaunch.launcher.child.steps.step_counter import counter
 from dlaunch.launcher.commits.client import CommitClient, StateError
 from dlaunch.state.batches import Batches, Start
 from dlaunch.state.commit_reader import CommitReader

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dlaunch.launcher.agent.departures import PATIENCE, DepartureJudge
+from dlaunch.launcher.agent.monitors.departures import PATIENCE, DepartureJudge
 from dlaunch.launcher.failure.views import RankView, Wait
 
 AT_WORK = None

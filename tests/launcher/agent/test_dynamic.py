@@ -9,12 +9,12 @@ import pytest
 from dlaunch.collectives.pmi.dynamic import SpawnCommand, SpawnReader, read_name_request
 from dlaunch.collectives.pmi.protocol import segment_prefixes
 from dlaunch.launcher import rank_names
-from dlaunch.launcher.agent import supervisor as s
-from dlaunch.launcher.agent import supervisor_messages as messages
-from dlaunch.launcher.agent.departures import DepartureJudge
 from dlaunch.launcher.agent.dynamic import placement
 from dlaunch.launcher.agent.dynamic.departures import POOL_WORKER, of_role, to_judge
-from dlaunch.launcher.agent.grace import Activity
+from dlaunch.launcher.agent.monitors.departures import DepartureJudge
+from dlaunch.launcher.agent.supervision import supervisor as s
+from dlaunch.launcher.agent.supervision import supervisor_messages as messages
+from dlaunch.launcher.agent.supervision.grace import Activity
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.failure.views import RankView, Wait

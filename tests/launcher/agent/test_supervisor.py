@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from dlaunch.launcher.agent import supervisor as s
-from dlaunch.launcher.agent import supervisor_messages as messages
-from dlaunch.launcher.agent.grace import Activity
+from dlaunch.launcher.agent.supervision import supervisor as s
+from dlaunch.launcher.agent.supervision import supervisor_messages as messages
+from dlaunch.launcher.agent.supervision.grace import Activity
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous.messages import Halt
 

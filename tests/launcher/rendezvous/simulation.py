@@ -13,8 +13,8 @@ import types
 
 from dlaunch.launcher import events
 from dlaunch.launcher.agent import interface as io
-from dlaunch.launcher.agent import supervisor_messages as messages
 from dlaunch.launcher.agent.agent import Agent
+from dlaunch.launcher.agent.supervision import supervisor_messages as messages
 from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.rendezvous import failures, wire
 from dlaunch.launcher.rendezvous.clock import Clock

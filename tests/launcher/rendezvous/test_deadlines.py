@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from dlaunch.launcher.agent.agent import HELPER_TIMEOUT, PREPARE_TIMEOUT, SWEEP_TIMEOUT
-from dlaunch.launcher.agent.supervisor_messages import RankPrompted
+from dlaunch.launcher.agent.supervision.supervisor_messages import RankPrompted
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from dlaunch.launcher.rendezvous.phases import HALT_MARGIN
 

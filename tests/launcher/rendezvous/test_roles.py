@@ -4,8 +4,8 @@ import dataclasses
 import signal
 
 from dlaunch.launcher import codec
-from dlaunch.launcher.agent import supervisor_messages as messages
 from dlaunch.launcher.agent.roles.supervisor import RoleSupervisor
+from dlaunch.launcher.agent.supervision import supervisor_messages as messages
 from dlaunch.launcher.events import Notice
 from dlaunch.launcher.failure.classify import among_roles, left_early
 from dlaunch.launcher.failure.outcome import Failure

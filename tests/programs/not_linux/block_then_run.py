@@ -2,7 +2,7 @@ import os
 import threading
 import time
 
-from dlaunch.launcher.child.portable import MainThreadPulse
+from dlaunch.launcher.child.system.portable import MainThreadPulse
 
 
 def look():

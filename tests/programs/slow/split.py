@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-from dlaunch.launcher.child.step_timer import StepTimer
+from dlaunch.launcher.child.timing.step_timer import StepTimer
 from dlaunch.launcher.steps.work import StepWork
 
 RANK, EXTRA = int(os.environ["RANK"]), 0.04

@@ -1,0 +1,1 @@
+"""What a node tells of itself and its ranks, to its record and to whoever asks."""

@@ -1,0 +1,1 @@
+"""What the runner changes in a rank's libraries, so that an unchanged script fits into the job."""

@@ -1,0 +1,1 @@
+"""Imports that the fork server makes for the ranks, and learning which those are."""

@@ -1,0 +1,1 @@
+"""Telling the agent where a rank is, and for whom it waits."""

@@ -1,0 +1,1 @@
+"""Counting a rank's steps."""

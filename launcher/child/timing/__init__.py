@@ -1,0 +1,1 @@
+"""Splitting a rank's steps into work and waiting."""
