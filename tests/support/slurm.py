@@ -46,9 +46,12 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 
 
 class Slurm(contextlib.ExitStack):
-    """`settings` are more lines for slurm.conf. Commands run on `infra`, which is also the login node."""
+    """`settings` are more lines for slurm.conf, and `gpus` the type of each GPU of a node, or "".
 
-    def __init__(self, cluster, settings=""):
+    Commands run on `infra`, which is also the login node.
+    """
+
+    def __init__(self, cluster, settings="", gpus=("",) * GPUS):
         super().__init__()
         for program in ("munged", "slurmctld", "slurmd", "srun"):
             needs.program(program)
@@ -62,22 +65,24 @@ class Slurm(contextlib.ExitStack):
                 "SLURM_CONF": str(self.folder / "slurm.conf"),
                 "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
             }
-            self._configure(settings)
+            self._configure(settings, gpus)
             self._start_munge()
             self._start_slurm()
             undo.pop_all()
 
-    def _configure(self, settings):
+    def _configure(self, settings, gpus):
+        gres = ",".join(f"gpu:{kind}{kind and ':'}{gpus.count(kind)}" for kind in dict.fromkeys(gpus))
         nodes = "\n".join(
-            f"NodeName={host.name} NodeAddr={host.address} CPUs={CPUS} Gres=gpu:{GPUS}"
+            f"NodeName={host.name} NodeAddr={host.address} CPUs={CPUS} Gres={gres}"
             for host in self.cluster.hosts
         )
         text = _CONFIGURATION.format(folder=self.folder, infra=self.cluster.infra, nodes=nodes)
         (self.folder / "slurm.conf").write_text(text + settings + "\n")
         (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        for index in range(GPUS):
-            (self.folder / f"gpu{index}").symlink_to(os.devnull)
-        (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/gpu[0-{GPUS - 1}]\n")
+        with open(self.folder / "gres.conf", "w") as file:
+            for index, kind in enumerate(gpus):
+                (device := self.folder / f"gpu{index}").symlink_to(os.devnull)
+                print(f"Name=gpu File={device}", kind and f"Type={kind}", file=file)
         (self.folder / "state").mkdir()
 
     def _start_munge(self):
