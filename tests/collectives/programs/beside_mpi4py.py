@@ -10,7 +10,7 @@ from harness import refused
 from mpi4py import MPI
 
 import dlaunch
-from dlaunch.collectives.mpi_wrapping import operations_on
+from dlaunch.collectives.mpi_style.wrapping import operations_on
 
 world = MPI.COMM_WORLD
 rank, n = world.rank, world.size

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dlaunch.collectives import mpi_calls, mpi_owner
+from dlaunch.collectives import mpi_owner
 from dlaunch.collectives.arguments import integer
 from dlaunch.collectives.arrays.library import Array
 from dlaunch.collectives.communicator import Communicator
@@ -17,7 +17,8 @@ from dlaunch.collectives.engines import checking
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import group_of
 from dlaunch.collectives.group_factory import uninterrupted
-from dlaunch.collectives.mpi_buffers import Message, is_in_place, loaded_mpi
+from dlaunch.collectives.mpi_style import calls
+from dlaunch.collectives.mpi_style.buffers import Message, is_in_place, loaded_mpi
 from dlaunch.collectives.operations import Operations
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class MPICommunicator:
         if isinstance(comm, Communicator):
             self._rank, self._size = comm.rank, comm.size
         elif mpi and isinstance(comm, mpi.Intracomm) and comm:
-            from dlaunch.collectives.mpi_wrapping import operations_on
+            from dlaunch.collectives.mpi_style.wrapping import operations_on
 
             self._rank, self._size = comm.Get_rank(), comm.Get_size()
             self._attach = partial(operations_on, comm)  # a collective, so it waits for the first
@@ -69,7 +70,7 @@ class MPICommunicator:
         **named: Array,
     ) -> None:
         with self._call("all_reduce") as operations:
-            if not named and (name := mpi_calls.plain_reduction(src_array, dest_array, op)):
+            if not named and (name := calls.plain_reduction(src_array, dest_array, op)):
                 operations.all_reduce(src_array.ravel(), name, out=dest_array.ravel())
                 self.total_bytes_transferred += 2 * src_array.nbytes * (self._size - 1)
                 return
@@ -77,15 +78,13 @@ class MPICommunicator:
                 src, dest = _buffers(src_array, dest_array, named)
                 result = Message(dest, written=True)
                 source = result if is_in_place(src) else Message(src)
-                mpi_calls.check_count(result, source.count)
-                op = mpi_calls.checked_op(op, source, result)
+                calls.check_count(result, source.count)
+                op = calls.checked_op(op, source, result)
             if isinstance(op, str):
                 operations.all_reduce(source.array, op, out=result.array)
             else:
-                arguments = mpi_calls.apart(source, result), result.for_mpi(), op
-                mpi_calls.by_mpi(
-                    operations, "all_reduce", mpi_calls.reduction(source, op), "Iallreduce", *arguments
-                )
+                arguments = calls.apart(source, result), result.for_mpi(), op
+                calls.by_mpi(operations, "all_reduce", calls.reduction(source, op), "Iallreduce", *arguments)
             self._finish(result, source.nbytes + result.nbytes)
 
     def Allgather(self, src_array: Array = _OMITTED, dest_array: Array = _OMITTED, **named: Array) -> None:
@@ -94,17 +93,17 @@ class MPICommunicator:
                 src, dest = _buffers(src_array, dest_array, named)
                 result = Message(dest, written=True, blocks=self._size)
                 source = None if is_in_place(src) else Message(src)
-                is_ours = mpi_calls.check_gather(source, result, self._size)
+                is_ours = calls.check_gather(source, result, self._size)
             block = result.count // self._size
             if is_ours:
                 own = source.array if source else result.array[self._rank * block :][:block]
                 operations.all_gather(own, out=result.array)
             else:
                 arguments = (
-                    mpi_calls.apart(source, result) if source else loaded_mpi().IN_PLACE,
+                    calls.apart(source, result) if source else loaded_mpi().IN_PLACE,
                     result.for_mpi(block),
                 )
-                mpi_calls.by_mpi(operations, "all_gather", f"{result.nbytes} bytes", "Iallgather", *arguments)
+                calls.by_mpi(operations, "all_gather", f"{result.nbytes} bytes", "Iallgather", *arguments)
             self._finish(result, result.nbytes // self._size + result.nbytes)
 
     def Reduce_scatter(
@@ -124,9 +123,9 @@ class MPICommunicator:
                 src, dest = _buffers(src_array, dest_array, named)
                 result = Message(dest, written=True)
                 source = result if is_in_place(src) else Message(src)
-                op = mpi_calls.checked_op(op, source, result)
+                op = calls.checked_op(op, source, result)
                 source.check_device(group_of(operations), result)
-                counts = mpi_calls.given_counts(given, self._size)
+                counts = calls.given_counts(given, self._size)
                 if counts is None and source is result:
                     counts = [source.count // self._size] * self._size
             if counts is None:
@@ -138,14 +137,14 @@ class MPICommunicator:
                         f"{source.count} elements do not divide into the ranks' blocks, {counts}"
                     )
                 if source is not result:
-                    mpi_calls.check_count(result, counts[self._rank])
+                    calls.check_count(result, counts[self._rank])
             if isinstance(op, str):
                 piece = result.array[: counts[self._rank]]
-                mpi_calls.reduce_scatter(group_of(operations), source.array, piece, op, counts)
+                calls.reduce_scatter(group_of(operations), source.array, piece, op, counts)
             else:
-                arguments = mpi_calls.apart(source, result), result.for_mpi(counts[self._rank]), counts, op
-                terms = f"{mpi_calls.reduction(source, op)}, in blocks of {counts}"
-                mpi_calls.by_mpi(operations, "reduce_scatter", terms, "Ireduce_scatter", *arguments)
+                arguments = calls.apart(source, result), result.for_mpi(counts[self._rank]), counts, op
+                terms = f"{calls.reduction(source, op)}, in blocks of {counts}"
+                calls.by_mpi(operations, "reduce_scatter", terms, "Ireduce_scatter", *arguments)
             self._finish(result, source.nbytes + source.nbytes * counts[self._rank] // max(source.count, 1))
 
     def Split(self, color: int | None = 0, key: int = 0) -> MPICommunicator | None:

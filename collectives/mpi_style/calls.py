@@ -14,7 +14,7 @@ from dlaunch.collectives.engines import checking
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group, group_of
-from dlaunch.collectives.mpi_buffers import Message, loaded_mpi
+from dlaunch.collectives.mpi_style.buffers import Message, loaded_mpi
 from dlaunch.collectives.operations import Operations
 
 if TYPE_CHECKING:

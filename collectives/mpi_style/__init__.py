@@ -1,0 +1,1 @@
+"""`MPICommunicator`, with the names and the arguments of mpi4py's calls."""
