@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import ipaddress
 import re
 from collections import Counter
@@ -59,23 +58,15 @@ def parse_hosts(text: str, source: str = "--hosts") -> list[Host]:
 
 
 def read_hostfile(path: str) -> list[Host]:
-    data = read_user_file(path, "hostfile", _FILE_BYTES)
+    # Names are ASCII, so a comment may be in any encoding. Joined files have marks in the middle.
+    text = re.sub("[\ufeff\u200b\x1a]", "", read_user_file(path, "hostfile", _FILE_BYTES, errors="replace"))
     hosts: list[Host] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             hosts += _parse_line(line.partition("#")[0])
         except ValueError as error:
             raise RequestError(f"{path}, line {number}: {line.strip()[:80]!r}: {error}") from None
     return _merge(hosts, f"the hostfile {path}")
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0), "utf-8")
-    # Names are ASCII, so a comment may be in any encoding. Joined files have marks in the middle.
-    return re.sub("[\ufeff\u200b\x1a]", "", data.decode(encoding, errors="replace"))
 
 
 def _parse_line(line: str) -> Iterator[Host]:

@@ -24,6 +24,7 @@ from dlaunch.launcher.config import former_launcher, rank_aliases
 from dlaunch.launcher.config.output import OutputConfig
 from dlaunch.launcher.config.rank_env import is_identity
 from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.config.user_file import read_user_file
 from dlaunch.launcher.errors import RequestError
 
 if TYPE_CHECKING:
@@ -211,12 +212,8 @@ def _expanded(value: str, known: dict[str, str]) -> str:
 
 
 def _read(path: str) -> Iterator[tuple[str, str]]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            lines = [line.strip() for line in file]
-    except (OSError, UnicodeError) as error:
-        raise RequestError(f"cannot read {path} as UTF-8 text: {error}") from None
-    for number, line in enumerate(lines, 1):
+    text = read_user_file(path, "file of variables", 1 << 20)
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := re.fullmatch(r"""(?:export +)?([A-Za-z_]\w*)\s*=\s*(["']?)([^\0]*)\2""", line):
             yield match[1], match[3]
         elif line and not line.startswith("#"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import json
 import os
 import re
 import shlex
@@ -48,13 +47,7 @@ def read_roles(path: str) -> tuple[RoleSpec, ...]:
 
 
 def _parse(path: str) -> dict[str, Any]:
-    data = read_user_file(path, "roles file", _FILE_BYTES)
-    try:
-        text = data.decode(json.detect_encoding(data))  # Windows saves UTF-16 too
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8") from None
-    text = re.sub(r"\r\n?", "\n", text)
+    text = read_user_file(path, "roles file", _FILE_BYTES)
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -327,10 +327,11 @@ def test_a_line_that_may_be_torchruns_or_deepspeeds_says_which_it_was_taken_for(
     )
 
 
-def test_deepspeeds_default_hostfile_and_variables_are_read(translate, tmp_path, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_deepspeeds_default_hostfile_and_variables_are_read(encoding, translate, tmp_path, monkeypatch):
     monkeypatch.setenv("BASE", "/x")
     lines = ["\ufeffA=1=2", "", "# B=1", 'export C="a b"', "D=${BASE}/y:$A", "RANK=0", "E=file", "F="]
-    (tmp_path / ".deepspeed_env").write_text("\r\n".join(lines))
+    (tmp_path / ".deepspeed_env").write_text("\r\n".join(lines), encoding)
     check(translate("--num_gpus 2"), {"A": None, "notes": ".deepspeed_env is not read"})
     (tmp_path / "default-hostfile").write_text(FILES["hosts"])
     expected = {"A": "1=2", "B": None, "C": "a b", "D": "/x/y:1=2", "RANK": None, "E": "typed", "F": ""}
