@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import atexit
 import faulthandler
 import os
 import signal
@@ -11,7 +10,7 @@ import sys
 
 from .. import channel, system
 from ..after_import import after_import
-from . import threads, torch_progress
+from . import hidden_thread, threads, torch_progress
 from .memory_access import MemoryAccess
 
 TYPE_CHECKING = False
@@ -31,27 +30,17 @@ class RankProbe:
         self, report: Callable[[Message], None], describe: Callable[[BaseException], Message]
     ) -> None:
         self._report, self._describe = report, describe
-        self._main, self._pid = _thread.get_ident(), os.getpid()
+        self._main = _thread.get_ident()
         self._pulse = system.MainThreadPulse()
-        self._answering = _thread.allocate_lock()
         _catch_signals()
         after_import("multiprocessing.spawn", MemoryAccess(channel.MEMORY_FD).follow_spawns)
-        atexit.register(self._retire)
-        # Not `threading`: the script should not find a thread that it did not start.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - system.DUMP_SIGNALS)
-        _thread.start_new_thread(self._serve, ())
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        hidden_thread.start(self._serve, takes_signals=system.DUMP_SIGNALS)
 
-    def _retire(self) -> None:
-        """A thread that is inside torch when the interpreter ends aborts the process."""
-        if os.getpid() == self._pid:
-            self._answering.acquire()
-
-    def _serve(self) -> None:
+    def _serve(self, looking: _thread.LockType) -> None:
         self._report({"event": "probe", "thread": _thread.get_native_id()})
         try:
             while request := os.read(channel.CONTROL_FD, 256):
-                with self._answering:
+                with looking:
                     self._report(self._sample(request))
         except OSError:
             return

@@ -7,14 +7,12 @@ its own device's work from the wait for other ranks, and both count as waiting.
 from __future__ import annotations
 
 import _thread
-import atexit
 import os
 import resource
-import signal
 import sys
 from time import monotonic, sleep
 
-from ..probe import threads, torch_progress, waits
+from ..probe import hidden_thread, threads, torch_progress, waits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,22 +37,13 @@ class WaitSampler:
 
     def __init__(self, clock: StepClock, on_device: bool) -> None:
         self.period, self.on_device = _PERIOD, on_device
-        self._clock, self._thread, self._pid = clock, _thread.get_ident(), os.getpid()
+        self._clock, self._thread = clock, _thread.get_ident()
         self._places: dict[tuple[CodeType, int], bool] = {}
-        self._looking = _thread.allocate_lock()
-        atexit.register(self._retire)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _thread.start_new_thread(self._run, ())
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        hidden_thread.start(self._run)
 
-    def _retire(self) -> None:
-        """A thread that is inside torch when the interpreter ends aborts the process."""
-        if os.getpid() == self._pid:
-            self._looking.acquire()
-
-    def _run(self) -> None:
+    def _run(self, looking: _thread.LockType) -> None:
         threads.WATCHERS.add(_thread.get_ident())
-        spread, before = self._pid, monotonic()
+        spread, before = os.getpid(), monotonic()
         while True:
             spread = (spread * 1103515245 + 12345) % 2**31  # not `random`, whose state is the script's
             sleeps = _sleeps()
@@ -64,7 +53,7 @@ class WaitSampler:
             had_gil_at_once = _sleeps() - sleeps <= 1
             now = monotonic()
             self.period, before = 0.98 * self.period + 0.02 * min(now - before, 4 * _PERIOD), now
-            with self._looking:
+            with looking:
                 if had_gil_at_once and self._is_wait(sys._current_frames().get(self._thread)):
                     self._clock.waiting += self.period
 
@@ -72,9 +61,8 @@ class WaitSampler:
         if frame is None:
             return False
         frame = caller = threads.past_timers(frame)
-        while (
-            waits.is_stdlib(caller) and caller.f_back
-        ):  # a DataLoader and a handle wait at the same line of it
+        # A DataLoader and a handle wait at the same line of the standard library.
+        while waits.is_stdlib(caller) and caller.f_back:
             caller = caller.f_back
         place = caller.f_code, caller.f_lasti
         if place not in self._places:
