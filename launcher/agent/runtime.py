@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import os
@@ -25,8 +24,7 @@ from dlaunch.launcher.agent.debugger_socket import DebuggerSocket
 from dlaunch.launcher.agent.identity import describe_node
 from dlaunch.launcher.agent.monitors import inquiry
 from dlaunch.launcher.agent.monitors.activity import RankExaminer
-from dlaunch.launcher.agent.monitors.slow_monitor import SlowMonitor
-from dlaunch.launcher.agent.monitors.stall_monitor import StallMonitor
+from dlaunch.launcher.agent.monitors.monitors import Monitors
 from dlaunch.launcher.agent.monitors.step_timeout import NEVER_GUARDED
 from dlaunch.launcher.agent.preflight import Preflight
 from dlaunch.launcher.agent.processes.helpers import HelperProcesses
@@ -45,7 +43,6 @@ from dlaunch.launcher.agent.supervision.supervisor_messages import (
     SpawnRank,
     StopPrepared,
 )
-from dlaunch.launcher.child import system
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
@@ -74,7 +71,6 @@ from dlaunch.launcher.tasks import Inbox, Tasks, first_of, in_thread
 from dlaunch.launcher.terminal.launcher import Terminal
 from dlaunch.launcher.terminal.messages import TerminalLink
 from dlaunch.launcher.terminal.node import RankTerminals
-from dlaunch.store import net
 
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.debugger.service import Debuggers
@@ -159,8 +155,8 @@ class NodeRuntime:
             self._terminals,
             DebuggerSocket(self._on_prompt, post_mortem=config.post_mortem),
         )
-        self._status.work = self._work = WorkMonitor(self._services)
-        self._slow: dict[str, SlowMonitor] = {}  # by role
+        self._status.work = WorkMonitor(self._services)
+        self._monitors = Monitors(self._services, self._status.work, self.perform)
         self._preflight = Preflight(self._services, self.perform)
         self._debuggers: Debuggers | None = None  # from the first prompt on
         self._examiner: RankExaminer | None = None  # once the attempt halts
@@ -295,8 +291,7 @@ class NodeRuntime:
                 self._status.attempt = Attempt(self._services, assignment, self._attempt_tasks)
                 self._examiner = None
                 self._watch_tasks.start(self._prepare_and_watch(self._attempt))
-                if self._config.watch_ports and system.IS_LINUX and assignment.nnodes > 1:
-                    self._attempt_tasks.start(self._watch_ports(self._attempt))
+                self._monitors.watch_firewalls(self._attempt, self._node.id)
             case SpawnRank(rank):
                 self._attempt.spawn(rank)
             case ClearRank():
@@ -360,17 +355,7 @@ class NodeRuntime:
             from dlaunch.launcher.agent.roles.ports import watch_ports
 
             self._watch_tasks.start(watch_ports(self._services, attempt))
-        for world in attempt.worlds:
-            slow = self._slow.setdefault(world.role, SlowMonitor(self._services, self._work, self.perform))
-            attempt.tasks.start(slow.run(attempt, world))
-            self._watch_tasks.start(StallMonitor(self._services, attempt, world).run())
-
-    async def _watch_ports(self, attempt: Attempt) -> None:
-        if not net.is_loopback(attempt.assignment.address):  # else all nodes are on this machine
-            from dlaunch.launcher.agent.monitors.port_monitor import PortMonitor
-
-            with contextlib.suppress(OSError):  # the job can do without it
-                await PortMonitor(self._services, attempt, self._node.id).run()
+        self._monitors.watch_ranks(attempt, until_halt=self._watch_tasks)
 
     async def _prepare_stop(self, halt: Halt) -> None:
         if attempt := self._status.attempt:
