@@ -9,6 +9,13 @@ from typing import Any
 import click
 
 HELP = ["-h", "--help"]
+# The sections of a launch's help, by their first options.
+HEADINGS = {
+    "hosts": "Several nodes",
+    "max_restarts": "Failures and recovery",
+    "detach": "Output and debugging",
+    "dry_run": "Options",
+}
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST = 366 * 86400.0
