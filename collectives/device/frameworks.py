@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
+from dlaunch.collectives.device.amd import AMD
 from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import Device, Vendor
@@ -39,13 +40,17 @@ class Framework(ABC):
 
 
 class Torch(Framework):
-    types = (NVIDIA, "cuda"), (INTEL, "xpu")
+    types = (NVIDIA, "cuda"), (AMD, "cuda"), (INTEL, "xpu")
 
     @property
     def _api(self) -> Any:
         return getattr(self._module, self._type, None)
 
     def supported(self) -> bool:
+        if self._type == "cuda":  # as both makers' builds call their GPUs
+            other = self._module.version.cuda if self._vendor is AMD else self._module.version.hip
+            if isinstance(other, str):
+                return False
         return bool(self._api and self._api.is_available())
 
     def select(self) -> None:
@@ -62,9 +67,11 @@ class Torch(Framework):
 
 
 class Paddle(Framework):
-    types = (NVIDIA, "cuda"), (KUNLUNXIN, "xpu")
+    types = (NVIDIA, "cuda"), (AMD, "cuda"), (KUNLUNXIN, "xpu")
 
     def supported(self) -> bool:
+        if self._type == "cuda" and (self._module.is_compiled_with_rocm() is True) != (self._vendor is AMD):
+            return False  # its ROCm build says that it has CUDA too
         return bool(self._type and getattr(self._module, f"is_compiled_with_{self._type}")())
 
     def select(self) -> None:
@@ -84,7 +91,7 @@ class Paddle(Framework):
 
 class CuPy(Framework):
     def supported(self) -> bool:
-        return self._vendor is NVIDIA
+        return self._vendor is (AMD if self._module.cuda.runtime.is_hip is True else NVIDIA)
 
     def select(self) -> None:
         self._module.cuda.Device(self._device.index).use()

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dlaunch.collectives.device.amd import AMD
 from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.nvidia import NVIDIA
 from dlaunch.collectives.device.vendor import LISTING_SECONDS, Accelerator, DeviceError, Vendor
 from dlaunch.collectives.device.xpu import KUNLUNXIN
 from dlaunch.store.retry import BlockingCall
 
-# In order of preference. Intel is last because its graphics are built into so many hosts of other cards.
-VENDORS: tuple[Vendor, ...] = (NVIDIA, KUNLUNXIN, INTEL)
+# In order of preference. The last two build their graphics into so many hosts of other cards.
+VENDORS: tuple[Vendor, ...] = (NVIDIA, KUNLUNXIN, AMD, INTEL)
 _stuck: set[str] = set()  # vendors whose driver never answered, and is not asked again
 
 
@@ -32,13 +33,17 @@ class Inventory:
         return f"{text} ({reasons})" if reasons else text
 
 
-def take_inventory(env: Mapping[str, str], kind: str | None = None) -> Inventory:
-    """The devices of the first vendor that has any, of this kind if one is given. Creates no context."""
+def take_inventory(env: Mapping[str, str], kind: str | None = None, *, to_count: bool = False) -> Inventory:
+    """The devices of the first vendor that has any, of this kind if one is given. Creates no context.
+
+    `to_count` spares a host of mixed GPUs the process that finds out which of them has which index.
+    """
     vendors = [vendor for vendor in VENDORS if kind in (None, vendor.kind)]
+    vendors.sort(key=lambda vendor: not vendor.comes_first(env))
     problems: list[str] = []
     for vendor in vendors:
         try:
-            if devices := _visible_in_time(vendor, env):
+            if devices := _visible_in_time(vendor, env, to_count):
                 return Inventory(vendor, tuple(devices), tuple(problems), _masks([vendor], env))
         except DeviceError as error:
             problems.append(str(error))
@@ -50,9 +55,9 @@ def cpu_is_forced(env: Mapping[str, str]) -> bool:
     return env.get("DEVICE", "").strip().lower() == "cpu"
 
 
-def _visible_in_time(vendor: Vendor, env: Mapping[str, str]) -> list[Accelerator]:
+def _visible_in_time(vendor: Vendor, env: Mapping[str, str], to_count: bool) -> list[Accelerator]:
     if vendor.name not in _stuck:
-        call = BlockingCall(lambda: vendor.visible(env))
+        call = BlockingCall(lambda: vendor.counted(env) if to_count else vendor.visible(env))
         if call.wait(LISTING_SECONDS + 1):  # a vendor's own deadline comes first
             return call.result()
     _stuck.add(vendor.name)
@@ -60,4 +65,5 @@ def _visible_in_time(vendor: Vendor, env: Mapping[str, str]) -> list[Accelerator
 
 
 def _masks(vendors: list[Vendor], env: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys("=".join(mask) for vendor in vendors if (mask := vendor.mask(env))))
+    masks = (mask for vendor in vendors for mask in vendor.masks_in_force(env).items())
+    return tuple(dict.fromkeys(map("=".join, masks)))

@@ -5,23 +5,32 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from dlaunch.collectives.device import list_devices
 from dlaunch.collectives.device.vendor import (
     Accelerator,
     DeviceError,
     Vendor,
     apply_mask,
     find,
+    list_in_subprocess,
     load,
     unique_match,
 )
 
 # NVML's reasons for slow clocks. Idling and the power cap are left out: a healthy GPU has those.
 THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "overheating", 0x80: "the power brake"}
+_MASK, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+_SEVERAL_INSTANCES, _MOST_INSTANCES = 570, 64  # the first driver that gives a process more than one
+
+Divided = Mapping[Accelerator, list[Accelerator]]  # the GPUs in MIG mode, and their compute instances
+_cuda_answers: dict[tuple[str | None, ...], list[str]] = {}
 
 
 @contextlib.contextmanager
@@ -71,14 +80,13 @@ def throttle_reasons(nvml: Any, handle: object) -> int | None:
 
 
 class Nvidia(Vendor):
-    name, kind, library, masks = "NVIDIA", "gpu", "nccl", ("CUDA_VISIBLE_DEVICES",)
+    name, kind, library, masks = "NVIDIA", "gpu", "nccl", (_MASK,)
 
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
-        mask = env.get(self.masks[0])
-        if mask == "":
-            return []
-        with management(env) as nvml:
-            return _visible(nvml, mask) if nvml else []
+        return _visible(env, in_order=True)
+
+    def counted(self, env: Mapping[str, str]) -> list[Accelerator]:
+        return _visible(env, in_order=False)
 
     def select(self, index: int) -> None:
         # CUDA's runtime adopts a current primary context, so NCCL and a framework loaded later follow.
@@ -92,34 +100,99 @@ class Nvidia(Vendor):
             call_driver("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
-def _visible(nvml: Any, mask: str | None) -> list[Accelerator]:
+def _visible(env: Mapping[str, str], *, in_order: bool) -> list[Accelerator]:
+    if (mask := env.get(_MASK)) == "":
+        return []
+    with management(env) as nvml:
+        if nvml is None:
+            return []
+        gpus = _gpus(nvml)
+        divided = {gpu: _instances(nvml, gpu) for gpu in gpus if _is_divided(nvml, gpu)}
+        several = bool(divided) and _driver_branch(nvml) >= _SEVERAL_INSTANCES
+        shown = _by_the_rules(nvml, gpus, divided, mask, several)
+    usable = [one for gpu in gpus for one in divided.get(gpu, [gpu])]
+    # Only CUDA knows which GPU it takes for the fastest, and how it numbers instances among GPUs.
+    is_mixed = len({gpu.name for gpu in gpus}) > 1 and env.get(_ORDER) != "PCI_BUS_ID"
+    by_uuid = (mask or "").lstrip().startswith(("GPU-", "MIG-"))
+    if (several or (in_order and is_mixed and not divided)) and len(usable) > 1 and not by_uuid:
+        with contextlib.suppress(DeviceError):  # a rank will say what is wrong with CUDA
+            shown = _by_cuda(usable, env)
+    if divided and (mask is None or not _is_of_whole_gpus(mask, gpus, divided)):
+        return [replace(one, entry=one.uuid) for one in shown]
+    entries = map(str, range(len(shown))) if mask is None else mask.split(",")
+    return [replace(one, entry=entry.strip()) for one, entry in zip(shown, entries, strict=False)]
+
+
+def _gpus(nvml: Any) -> list[Accelerator]:
+    """In the order of the bus, in which CUDA numbers GPUs of one model."""
     gpus = []
     for index in range(nvml.nvmlDeviceGetCount()):
         # A cgroup, such as Slurm's, may deny us a GPU. CUDA does not number those.
         with contextlib.suppress(nvml.NVMLError_NoPermission):
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             gpus.append(_describe(nvml, handle, _pci_address(nvml, handle)))
-    if mask and mask.lstrip().startswith("MIG-"):
-        return _named_instance(nvml, gpus, mask.split(",")[0].strip())
-    shown = [gpus[position] for position in apply_mask(mask, [gpu.uuid for gpu in gpus])]
-    divided = [gpu for gpu in shown if _is_divided(nvml, gpu)]
-    # CUDA gives a process one MIG instance at most, and then no whole GPU beside it.
-    instances = [instance for gpu in divided for instance in _instances(nvml, gpu)]
-    return instances[:1] or [gpu for gpu in shown if gpu not in divided]
+    return sorted(gpus, key=lambda gpu: gpu.pci_address)
 
 
-def _named_instance(nvml: Any, gpus: list[Accelerator], entry: str) -> list[Accelerator]:
-    instances = [(gpu, one) for gpu in gpus if _is_divided(nvml, gpu) for one in _instances(nvml, gpu)]
+def _by_the_rules(
+    nvml: Any, gpus: list[Accelerator], divided: Divided, mask: str | None, several: bool
+) -> list[Accelerator]:
+    """What CUDA's manuals say that a mask shows."""
+    if mask and (mask.lstrip().startswith("MIG-") or (several and mask.lstrip().startswith("GPU-"))):
+        entries = mask.split(",")[: None if several else 1]
+        named = _up_to_invalid([_named(nvml, gpus, divided, entry.strip()) for entry in entries])
+    else:
+        named = [gpus[position] for position in apply_mask(mask, [gpu.uuid for gpu in gpus])]
+    shown = [one for gpu in named for one in divided.get(gpu, [gpu])]
+    instances = [one for one in shown if one not in gpus]
+    if not several:  # one instance at most, and then no whole GPU beside it
+        return instances[:1] or shown
+    firsts: dict[tuple[str, int], Accelerator] = {}  # one compute instance of each GPU instance
+    for one in instances:
+        firsts.setdefault((one.pci_address, nvml.nvmlDeviceGetGpuInstanceId(one.handle)), one)
+    return [one for one in shown if one in gpus or one in list(firsts.values())[:_MOST_INSTANCES]]
+
+
+def _named(nvml: Any, gpus: list[Accelerator], divided: Divided, entry: str) -> Accelerator | None:
+    instances = [(gpu, one) for gpu in divided for one in divided[gpu]]
     if path := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]+)/([0-9]+)", entry):  # the form before driver 470
-        return [
+        matches = (
             one
             for gpu, one in instances
             if gpu.uuid.startswith(path[1])
             and nvml.nvmlDeviceGetGpuInstanceId(one.handle) == int(path[2])
             and nvml.nvmlDeviceGetComputeInstanceId(one.handle) == int(path[3])
-        ][:1]
-    position = unique_match(entry, [one.uuid for _, one in instances])
-    return [] if position is None else [instances[position][1]]
+        )
+        return next(matches, None)
+    known = [*gpus, *(one for _, one in instances)]
+    position = unique_match(entry, [one.uuid for one in known])
+    return None if position is None else known[position]
+
+
+def _up_to_invalid(named: list[Accelerator | None]) -> list[Accelerator]:
+    valid = list(filter(None, itertools.takewhile(bool, named)))
+    return valid if len(set(valid)) == len(valid) else []
+
+
+def _is_of_whole_gpus(mask: str, gpus: list[Accelerator], divided: Divided) -> bool:
+    named = [gpus[position] for position in apply_mask(mask, [gpu.uuid for gpu in gpus])]
+    return bool(named) and "MIG-" not in mask and divided.keys().isdisjoint(named)
+
+
+def _by_cuda(usable: list[Accelerator], env: Mapping[str, str]) -> list[Accelerator]:
+    question = (env.get(_MASK), env.get(_ORDER), *(one.uuid for one in usable))
+    if question not in _cuda_answers:
+        driver = find("libcuda.so.1", env) or "libcuda.so.1"
+        _cuda_answers[question] = [one.uuid for one in list_in_subprocess(list_devices.cuda, driver, env)]
+    known = {one.uuid.partition("-")[2].replace("-", ""): one for one in usable}
+    if not known.keys() >= set(_cuda_answers[question]):
+        raise DeviceError("CUDA lists a GPU that NVML does not")
+    return [known[uuid] for uuid in _cuda_answers[question]]
+
+
+def _driver_branch(nvml: Any) -> int:
+    branch = (ask(nvml, "SystemGetDriverVersion") or "").partition(".")[0]
+    return int(branch) if branch.isdecimal() else 0
 
 
 def _is_divided(nvml: Any, gpu: Accelerator) -> bool:

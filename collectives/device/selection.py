@@ -69,7 +69,7 @@ def select(device: Device) -> Device:
 
 
 def library(device: str) -> str | None:
-    """The collective library for a device: "nccl", "oneccl" or "bkcl", and None for the CPU."""
+    """The collective library for a device: "nccl", "rccl", "oneccl" or "bkcl", and None for the CPU."""
     return None if device == CPU else vendor_of(Device(device)).library
 
 
@@ -86,7 +86,7 @@ def inventory(kind: str | None = None) -> Inventory:
 
 @functools.cache
 def _inventory(kind: str | None, _masks: tuple[str | None, ...]) -> Inventory:
-    return take_inventory(os.environ, kind)
+    return take_inventory(os.environ, kind, to_count=True)
 
 
 def _env() -> LauncherEnv | None:

@@ -51,18 +51,31 @@ class Accelerator:
     name: str
     uuid: str = ""
     pci_address: str = ""  # as under /sys/bus/pci/devices, such as 0000:3b:00.0; empty if unknown
-    handle: Any = field(default=None, compare=False)  # NVML's, good within `nvidia.management()`
+    # NVML's, good within `nvidia.management()`; AMD's render node
+    handle: Any = field(default=None, compare=False)
+    number: int = 0  # the same under any mask. It tells apart devices without a UUID of their own.
+    is_integrated: bool = False
+    entry: str = field(default="", compare=False)  # what stands for it in a narrower mask
 
 
 class Vendor(ABC):
     name: str
     kind: str  # "gpu" or "xpu"
     library: str  # of collectives
-    masks: tuple[str, ...]  # the variables that hide devices; the first that is set counts
+    masks: tuple[str, ...]  # the variables that hide devices
+    usual_mask = ""  # the one to set where none is, if that is not the first
 
     @abstractmethod
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
         """What a process with this environment can use. Creates no context, and is safe before a fork."""
+
+    def counted(self, env: Mapping[str, str]) -> list[Accelerator]:
+        """As many as are visible, though maybe not the same ones, where that is quicker."""
+        return self.visible(env)
+
+    def comes_first(self, env: Mapping[str, str]) -> bool:
+        """Whether the ranks' framework is known to be built for this vendor."""
+        return False
 
     def select(self, index: int) -> None:  # noqa: B027 (optional)
         """Make the device this thread's, for the vendor's own libraries."""
@@ -72,6 +85,15 @@ class Vendor(ABC):
 
     def mask(self, env: Mapping[str, str]) -> tuple[str, str] | None:
         return next(((name, env[name]) for name in self.masks if name in env), None)
+
+    def masks_in_force(self, env: Mapping[str, str]) -> dict[str, str]:
+        """For most vendors, the first that is set."""
+        return dict([mask]) if (mask := self.mask(env)) else {}
+
+    def showing(self, devices: Sequence[Accelerator], env: Mapping[str, str]) -> dict[str, str]:
+        """The variables that leave only these of the devices that are visible in `env`."""
+        name = next(iter(self.masks_in_force(env)), self.usual_mask or self.masks[0])
+        return {name: ",".join(device.entry for device in devices)}
 
 
 @functools.cache
@@ -93,9 +115,10 @@ def find(name: str, env: Mapping[str, str], first: Sequence[str] = ()) -> str | 
 
 
 def list_in_subprocess(
-    lister: Callable[[ctypes.CDLL], list[str]], runtime: str, env: Mapping[str, str]
+    lister: Callable[[ctypes.CDLL], list[list_devices.Found]], runtime: str, env: Mapping[str, str]
 ) -> list[Accelerator]:
     """Run one of `list_devices`'s functions in a process of its own."""
+    import json
     import subprocess
 
     command = [sys.executable, "-I", "-S", list_devices.__file__, lister.__name__, runtime]
@@ -110,7 +133,7 @@ def list_in_subprocess(
         raise DeviceError(f"{runtime} cannot list its devices: {reason or 'it crashed'}")
     lines = result.stdout.decode(errors="replace").splitlines()
     return [
-        Accelerator(line.removeprefix(list_devices.MARK))
+        Accelerator(**json.loads(line.removeprefix(list_devices.MARK)))
         for line in lines
         if line.startswith(list_devices.MARK)
     ]

@@ -24,6 +24,7 @@ _RUNTIME = "libxpurt.so"
 class Kunlunxin(Vendor):
     name, kind, library = "Kunlunxin", "xpu", "bkcl"
     masks = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    usual_mask = "XPU_VISIBLE_DEVICES"  # the one that its runtime reads
 
     def visible(self, env: Mapping[str, str]) -> list[Accelerator]:
         if (library := _find_runtime(env)) is None:

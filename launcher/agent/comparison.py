@@ -21,7 +21,7 @@ _OWN_OPTION = re.compile(
     |(local|node|host|bind|my)_(name|ip|addr|address)|(.*_)?(ifname|iface|interface))""",
     re.VERBOSE,
 )
-_LIBRARIES = ("NCCL_", "TORCH_NCCL_", "CCL_", "BKCL_")
+_LIBRARIES = ("NCCL_", "TORCH_NCCL_", "RCCL_", "CCL_", "BKCL_")
 _OWN_VARIABLE = re.compile(r".*_(FILE|GID_INDEX|HOME|ROOT|DIR|PATH|LOCAL_RANK|LOCAL_SIZE|AFFINITY)")
 
 

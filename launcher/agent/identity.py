@@ -15,7 +15,7 @@ from dlaunch.launcher.rendezvous.messages import Node
 
 _LIBRARIES = (
     *("dlaunch", "numpy", "torch", "paddlepaddle", "paddlepaddle_gpu", "mpi4py", "mpich", "jax"),
-    *("nvidia_nccl_cu12", "nvidia_nccl_cu13"),
+    *("nvidia_nccl_cu12", "nvidia_nccl_cu13", "rocm_sdk_core"),
 )
 
 

@@ -10,9 +10,6 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.frozen import dataclass
 
-# Of Kunlunxin's three masks, the one that its runtime reads.
-_USUAL_MASKS = {"bkcl": "XPU_VISIBLE_DEVICES"}
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -53,23 +50,16 @@ def mask_for(devices: Sequence[int], kind: str, env: Mapping[str, str]) -> dict[
         found = take_inventory(env)
     if not found.vendor:
         return {}
-    name, entries = visible_entries(found, env)
     # The numbers are the host's, as in the mask. A mask of UUIDs leaves only their places to go by.
-    choices = {int(entry) if entry.isdecimal() else place: entry for place, entry in enumerate(entries)}
+    choices = {
+        int(one.entry) if one.entry.isdecimal() else place: one for place, one in enumerate(found.devices)
+    }
     if missing := [number for number in devices if number not in choices]:
         raise RequestError(
             f"there is no device {missing[0]} here: {found.summary()}; "
             f"choose from {','.join(map(str, choices))}"
         )
-    return {name: ",".join(choices[number] for number in devices)}
-
-
-def visible_entries(found: Inventory, env: Mapping[str, str]) -> tuple[str, list[str]]:
-    """The variable that hides such devices, and what stands there for each visible one."""
-    assert found.vendor, "there are devices"
-    usual = _USUAL_MASKS.get(found.vendor.library, found.vendor.masks[0])
-    name, mask = found.vendor.mask(env) or (usual, ",".join(map(str, range(len(found.devices)))))
-    return name, [entry.strip() for entry in mask.split(",")][: len(found.devices)]
+    return found.vendor.showing([choices[number] for number in devices], env)
 
 
 def _shortage(nproc: int, found: Inventory, kind: str | None = None) -> str:

@@ -54,7 +54,7 @@ class JobConfig(NodeSettings):
     job_id: str
     nproc: int = 1
     device: str = "cpu"
-    device_library: str = ""  # "nccl", "oneccl" or "bkcl"; it tells the two makers of XPUs apart
+    device_library: str = ""  # "nccl", "rccl", "oneccl" or "bkcl"; it tells the devices' makers apart
     device_notice: str = ""
     rendezvous: RendezvousConfig = field(default_factory=RendezvousConfig)
     store: StoreChoice = field(default_factory=StoreChoice)

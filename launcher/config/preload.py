@@ -54,7 +54,9 @@ _PASSED_OVER: dict[str, list[str]] = {
 }
 
 # Allocators and run-time libraries, which LD_PRELOAD commonly holds. They do not ask for a rank.
-_SAFE_LIBRARIES = r"lib(tcmalloc|jemalloc|mimalloc|tbbmalloc|[gi]?omp5?\b|stdc\+\+|gcc_s|mkl_|nccl\.|mpi\.)"
+_SAFE_LIBRARIES = (
+    r"lib(tcmalloc|jemalloc|mimalloc|tbbmalloc|[gi]?omp5?\b|stdc\+\+|gcc_s|mkl_|[nr]ccl\.|mpi\.)"
+)
 
 _UCX_FILES = ("UCX_LOG", "UCX_STATS", "UCX_PROFILE", "UCX_MEMTRACK")
 

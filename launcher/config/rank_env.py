@@ -35,7 +35,7 @@ IDENTITY = (
     *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
 )
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
-_PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "bkcl": "bkcl"}
+_PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "rccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
 # In /dev, of accelerators that Accelerate drives and we do not list: AMD, Gaudi and TPU, Ascend, Trainium,
 # Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.

@@ -33,7 +33,7 @@ _SIGNATURE = re.compile(
     r"\bgloo(/|::)|\[c10d\]|TCPStore|tcp_utils|Dist(Network|Store|Backend)Error|nccl\w+Error|WorkNCCL"
     r"|NCCL (error|communicator|WARN)|MPI\.Exception|MPIDI?_|UCX\s+ERROR|ucx function|CommunicationError"
     r"|^(\[rank\d+\]: )?RuntimeError: (Operation timed out!|Application timeout caused pair closure)$"
-    r"|^dlaunch: .* failed; NCCL says|\*\*\* An error occurred in Socket closed|\bmca_btl_tcp_"
+    r"|^dlaunch: .* failed; [NR]CCL says|\*\*\* An error occurred in Socket closed|\bmca_btl_tcp_"
 )
 _GONE = re.compile(
     r"connection (closed|reset|refused|was likely closed)|closed by (remote )?peer|broken pipe|socket closed"

@@ -21,7 +21,10 @@ from pathlib import Path
 from support import needs
 
 DRIVERS = Path(__file__).parent / "drivers"
-MASKS = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "XPULINK_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+MASKS = (
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"),
+    *("XPULINK_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+)
 
 
 @functools.cache
@@ -57,7 +60,7 @@ def kunlunxin(count):
 
 
 def intel(*gpus):
-    """Each is "discrete" or "integrated"."""
+    """Each is "discrete", "tiled" or "integrated"."""
     folder = built("libze_loader.so.1", DRIVERS / "level_zero.c")
     return _variables([folder], STAND_IN_INTEL="".join(kind[0] for kind in gpus))
 
@@ -67,9 +70,9 @@ def _variables(folders, **settings):
     return {"LD_LIBRARY_PATH": path, **settings}
 
 
-def python(source, *arguments, env):
+def python(source, *arguments, env, wrap=()):
     """Run a script to its end, and return what it printed. The loader reads its path only at start."""
-    command = [sys.executable, "-c", textwrap.dedent(source), *arguments]
+    command = [*wrap, sys.executable, "-c", textwrap.dedent(source), *arguments]
     done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -19,13 +19,17 @@ class SearchPaths(NamedTuple):
     variable: str  # names the file, or its folder
     wheel_folders: Sequence[str]  # relative to site-packages; may hold `*` and `..`
     remedy: str  # how to get it
+    other_files: Sequence[str] = ()  # what else the file may be called
+    last_folders: Sequence[str] = ()  # where its maker installs it, off the loader path
 
 
 def open_library(search: SearchPaths) -> ctypes.CDLL:
     """The variable's library if it is set; else one already loaded, a wheel's, or the loader path's."""
+    files = search.file, *search.other_files
     if chosen := os.environ.get(search.variable):
+        paths = [os.path.join(chosen, file) for file in files] if os.path.isdir(chosen) else [chosen]
         try:
-            return ctypes.CDLL(os.path.join(chosen, search.file) if os.path.isdir(chosen) else chosen)
+            return ctypes.CDLL(next(filter(os.path.exists, paths), paths[0]))
         except OSError as error:
             raise CommunicationError(
                 f"cannot load {search.title} from {search.variable}={chosen}: {error}"
@@ -33,7 +37,8 @@ def open_library(search: SearchPaths) -> ctypes.CDLL:
     with suppress(OSError):  # the framework's own, so that the process does not hold two versions
         return ctypes.CDLL(search.file, os.RTLD_NOLOAD)
     errors = []
-    for candidate in (*map(str, in_wheels(search.wheel_folders, search.file)), search.file):
+    of_wheels = (str(path) for file in files for path in in_wheels(search.wheel_folders, file))
+    for candidate in (*of_wheels, search.file, *(f"{last}/{search.file}" for last in search.last_folders)):
         try:
             return ctypes.CDLL(candidate)
         except OSError as error:

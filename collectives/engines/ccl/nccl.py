@@ -7,6 +7,7 @@ import os
 from ctypes import POINTER, byref, c_int, c_void_p
 
 from dlaunch.collectives.device.nvidia import NVIDIA
+from dlaunch.collectives.device.vendor import Vendor
 from dlaunch.collectives.engines.ccl.loader import SearchPaths, declare, open_library
 from dlaunch.collectives.engines.ccl.nccl_api import NcclStyleLibrary, signatures
 from dlaunch.collectives.errors import CommunicationError
@@ -32,16 +33,17 @@ OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 
 
 class NCCL(NcclStyleLibrary):
-    name, ops = "nccl", OPS
+    name, prefix, ops, search = "nccl", "nccl", OPS, SEARCH
+    vendor: Vendor = NVIDIA
     ranks_per_id = 128  # as torch has it
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.version = _version(library)
-        self.title = f"NCCL {_dotted(self.version)}"
+        self.title = f"{self.search.title} {_dotted(self.version)}"
         if self.version < OLDEST:
             raise CommunicationError(
                 f"{library._name} is {self.title}, and dlaunch needs {_dotted(OLDEST)} or newer; "
-                f"{SEARCH.remedy}, or set {SEARCH.variable} to a newer one"
+                f"{self.search.remedy}, or set {self.search.variable} to a newer one"
             )
         # NCCL_COMM_ID makes all ids the same address.
         self.takes_several_ids = self.version >= FIRST_SCALABLE and not os.environ.get("NCCL_COMM_ID")
@@ -50,7 +52,7 @@ class NCCL(NcclStyleLibrary):
         self.async_error = self._async_error
 
     def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
-        NVIDIA.select(device_index)
+        self.vendor.select(device_index)
         if len(group_id) == ID_BYTES:
             return self._init_rank(group_id, rank, size, f"gpu:{device_index}")
         comm, ids = c_void_p(), (self._id_type * (len(group_id) // ID_BYTES)).from_buffer_copy(group_id)

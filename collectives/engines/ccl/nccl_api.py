@@ -41,14 +41,13 @@ def signatures(id_bytes: int, size_type: Any) -> dict[str, tuple[Any, ...]]:
 
 
 class NcclStyleLibrary(CclLibrary):
-    """Its `name` is its functions' prefix."""
-
+    prefix: str  # of its functions
     dtypes = DTYPES
 
     def __init__(self, library: ctypes.CDLL, functions: Mapping[str, tuple[Any, ...]]) -> None:
-        calls = {name: declare(library, self.name + name, *types) for name, types in functions.items()}
+        calls = {name: declare(library, self.prefix + name, *types) for name, types in functions.items()}
         for name, types in TEXT_SIGNATURES.items():
-            calls[name] = declare(library, self.name + name, *types, returns=c_char_p)
+            calls[name] = declare(library, self.prefix + name, *types, returns=c_char_p)
         self._calls, self._id_type = calls, functions["CommInitRank"][2]
         self.all_reduce, self.reduce = calls["AllReduce"], calls["Reduce"]
         self.reduce_scatter, self.all_gather = calls["ReduceScatter"], calls["AllGather"]

@@ -31,6 +31,7 @@ HOST_PLUGIN, NULL_PLUGIN = "ONECCL_LEGACY_CPU", "ONECCL_NULL"
 
 
 class OneCCL(NcclStyleLibrary):
+    prefix = "oneccl"
     name, title, ops = "oneccl", "oneCCL", OPS
 
     def __init__(self, library: ctypes.CDLL) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 # The files of their code. Not libmpir, or a user's libmpi_tools.
 MPI = re.compile(r"/lib(p?mpi(ch|fort|cxx|_(abi|cray|cxx|gnu|intel|mpifh|nvidia)\w*)?|open-pal)[-.][^/]*$")
 TRANSPORT = re.compile(
-    r"/(lib(uc[mpst]|fabric|\w+-fi\b|psm|nccl|ibverbs|rdmacm|mlx|efa|cxi|xpmem"
+    r"/(lib(uc[mpst]|fabric|\w+-fi\b|psm|[nr]ccl|ibverbs|rdmacm|mlx|efa|cxi|xpmem"
     r"|open-rte|pmix|event_(core|pthreads))|mca_)[^/]*$"  # Open MPI's own parts
 )
 SYSTEM = re.compile(r"/(libc|libpthread|librt|ld-musl)[-.][^/]*$|^\[vdso\]$")

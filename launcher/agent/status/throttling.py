@@ -24,7 +24,7 @@ _PATIENCE = 0.5
 
 class Throttling:
     def __init__(self, config: JobConfig) -> None:
-        self._env, self._has_gpus = {**os.environ, **config.env}, config.device == "gpu"
+        self._env, self._has_gpus = {**os.environ, **config.env}, config.device_library == "nccl"
         self._folders: dict[str, list[str]] = {}  # by what /proc says of a process's groups
         self._stopped: dict[str, float] = {}  # the same
         self._read_at = 0.0

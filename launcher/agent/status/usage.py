@@ -7,12 +7,14 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import psutil
 
-from dlaunch.collectives.device import nvidia
+from dlaunch.collectives.device import amd, nvidia
+from dlaunch.collectives.device.inventory import take_inventory
+from dlaunch.collectives.device.vendor import Accelerator
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.failure.views import RankView
 from dlaunch.launcher.sampling import search
@@ -55,23 +57,19 @@ class UsageMeter:
 
     def _gpu_use(self, families: Families, local_ranks: Mapping[int, int]) -> dict[int, GpuUse]:
         """By the GPUs on which a rank's processes hold memory."""
-        with contextlib.suppress(DlaunchError), nvidia.management(self._env) as nvml:
-            handles = [gpu.handle for gpu in nvidia.NVIDIA.visible(self._env)] if nvml else []
-            rank_of = {member.pid: pid for pid, family in families.items() for member in family}
+        rank_of = {member.pid: pid for pid, family in families.items() for member in family}
+        with contextlib.suppress(DlaunchError), _gpu_gauges(self._env) as gpus:
             held: dict[int, dict[int, int]] = {}
-            for index, handle in enumerate(handles):
-                for process in nvidia.ask(nvml, "DeviceGetComputeRunningProcesses", handle) or ():
-                    if process.pid in rank_of:
-                        by_gpu = held.setdefault(rank_of[process.pid], {})
-                        by_gpu[index] = by_gpu.get(index, 0) + (process.usedGpuMemory or 0)
+            for index, gpu in enumerate(gpus):
+                for holder, nbytes in gpu.by_process().items():
+                    if holder in rank_of:
+                        by_gpu = held.setdefault(rank_of[holder], {})
+                        by_gpu[index] = by_gpu.get(index, 0) + nbytes
             if not held and self._has_own_gpus:  # in a container the driver may know other pids than we do
-                own = {pid: handles[index] for pid, index in local_ranks.items() if index < len(handles)}
-                return {pid: (_percent(nvml, gpu), _used(nvml, gpu)) for pid, gpu in own.items()}
+                own = {pid: gpus[index] for pid, index in local_ranks.items() if index < len(gpus)}
+                return {pid: (gpu.percent(), gpu.used()) for pid, gpu in own.items()}
             return {
-                pid: (
-                    _percent(nvml, handles[max(by_gpu, key=by_gpu.__getitem__)]),
-                    sum(by_gpu.values()) or None,
-                )
+                pid: (gpus[max(by_gpu, key=by_gpu.__getitem__)].percent(), sum(by_gpu.values()) or None)
                 for pid, by_gpu in held.items()
             }
         return {}
@@ -134,11 +132,46 @@ def _memory(family: Sequence[psutil.Process]) -> int | None:
     return total or None
 
 
-def _percent(nvml: Any, gpu: object) -> float | None:
-    rates = nvidia.ask(nvml, "DeviceGetUtilizationRates", gpu)
-    return None if rates is None else float(rates.gpu)
+class _NvidiaGauge:
+    def __init__(self, nvml: Any, gpu: Accelerator) -> None:
+        self._nvml, self._gpu = nvml, gpu
+
+    def _ask(self, question: str) -> Any:
+        return nvidia.ask(self._nvml, f"DeviceGet{question}", self._gpu.handle)
+
+    def by_process(self) -> dict[int, int]:
+        return {one.pid: one.usedGpuMemory or 0 for one in self._ask("ComputeRunningProcesses") or ()}
+
+    def percent(self) -> float | None:
+        return None if (rates := self._ask("UtilizationRates")) is None else float(rates.gpu)
+
+    def used(self) -> int | None:
+        return None if (memory := self._ask("MemoryInfo")) is None else int(memory.used)
 
 
-def _used(nvml: Any, gpu: object) -> int | None:
-    memory = nvidia.ask(nvml, "DeviceGetMemoryInfo", gpu)
-    return None if memory is None else int(memory.used)
+class _AmdGauge:
+    def __init__(self, gpu: Accelerator) -> None:
+        self._gpu = gpu
+
+    def by_process(self) -> dict[int, int]:
+        return amd.memory_by_process(self._gpu)
+
+    def percent(self) -> float | None:
+        return None if (busy := amd.figure(self._gpu, "gpu_busy_percent")) is None else float(busy)
+
+    def used(self) -> int | None:
+        return amd.figure(self._gpu, "mem_info_vram_used")
+
+
+@contextlib.contextmanager
+def _gpu_gauges(env: Mapping[str, str]) -> Iterator[Sequence[_NvidiaGauge | _AmdGauge]]:
+    """One for each visible GPU."""
+    with contextlib.ExitStack() as driver:
+        nvml = None
+        with contextlib.suppress(DlaunchError):  # NVIDIA's library may be left over on a host of AMD's
+            nvml = driver.enter_context(nvidia.management(env))
+        found = take_inventory(env, "gpu")
+        if found.vendor is amd.AMD:
+            yield [_AmdGauge(gpu) for gpu in found.devices]
+        else:
+            yield [_NvidiaGauge(nvml, gpu) for gpu in found.devices if nvml]

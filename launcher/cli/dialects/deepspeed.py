@@ -187,7 +187,7 @@ def _as_one_node(
         if slots := chosen[min(index, len(chosen) - 1)][1]:
             request = translation.set(request, "nproc", given, len(slots))
     # DeepSpeed discards the mask, and so takes devices that were meant for other jobs.
-    within = "" if filter_ else os.environ.get(deepspeed_slots.MASK, "")
+    within = dict.fromkeys(os.environ, "") if filter_ else os.environ
     return replace(request, env=(*deepspeed_slots.masks(slots, within), *request.env))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import click
@@ -15,7 +15,7 @@ from dlaunch.launcher.config.hostfile import LOCALHOST, Host, format_hosts
 from dlaunch.launcher.config.job import MAX_RANKS_PER_NODE
 from dlaunch.launcher.config.request import LaunchRequest
 
-MASK = "CUDA_VISIBLE_DEVICES"
+MASK, _HIP_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 Chosen = list[tuple[Host, Sequence[int]]]  # no slots: as many as the host has devices
 
@@ -24,7 +24,7 @@ def this_host() -> Host:
     """The numbers in a filter are the host's, whatever the mask."""
     from dlaunch.collectives.device.inventory import take_inventory
 
-    unmasked = {name: value for name, value in os.environ.items() if name != MASK}
+    unmasked = {name: value for name, value in os.environ.items() if name not in (MASK, _HIP_MASK)}
     return Host(LOCALHOST, len(take_inventory(unmasked).devices) or None)
 
 
@@ -46,13 +46,21 @@ def run_on(request: LaunchRequest, chosen: Chosen) -> LaunchRequest:
     return replace(request, hosts=format_hosts(hosts), hostfile=None)
 
 
-def masks(slots: Sequence[int], within: str = "") -> tuple[str, ...]:
-    """As NAME=VALUE. `within` is a mask whose first devices stand for the slots."""
+def masks(slots: Sequence[int], within: Mapping[str, str] | None = None) -> tuple[str, ...]:
+    """As NAME=VALUE. `within` has this host's masks; the first devices of each stand for the slots."""
     if not slots:
         return ()
-    numbers = ",".join(within.split(",")[: len(slots)] if within else map(str, slots))
-    are_the_first = slots[-1] == len(slots) - 1
-    return (f"{MASK}={numbers}", *(() if are_the_first else (f"ZE_AFFINITY_MASK={numbers}",)))
+
+    def numbers(name: str) -> str:
+        mask = (within or {}).get(name)
+        return ",".join(mask.split(",")[: len(slots)] if mask else map(str, slots))
+
+    found = {MASK: numbers(MASK)}
+    if within and _HIP_MASK in within:  # beside it, ROCm pays no heed to CUDA's
+        found[_HIP_MASK] = numbers(_HIP_MASK)
+    if slots[-1] != len(slots) - 1:
+        found["ZE_AFFINITY_MASK"] = found[MASK]
+    return tuple(map("=".join, found.items()))
 
 
 def _filter(hosts: list[Host], given: ForeignArg, *, keeps: bool) -> Chosen:

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 from dlaunch.collectives.device.inventory import cpu_is_forced, take_inventory
+from dlaunch.collectives.device.vendor import Accelerator, Vendor
 from dlaunch.launcher import formatting
-from dlaunch.launcher.config.devices import visible_entries
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.config.role import RoleSpec
 from dlaunch.launcher.frozen import dataclass
@@ -30,35 +30,44 @@ def divide(roles: Sequence[RoleSpec], request: LaunchRequest, env: Mapping[str, 
     wishes = {role.name: role.device or request.device for role in roles}
     kinds = {wish: None if wish == "auto" else wish for wish in wishes.values() if wish != "cpu"}
     found = {wish: take_inventory(env, kind) for wish, kind in kinds.items() if not cpu_is_forced(env)}
-    pools = {wish: visible_entries(each, env) for wish, each in found.items() if each.vendor}
-    if not pools:
+    vendors = [each.vendor for each in found.values() if each.vendor]
+    if not vendors:
         return {role.name: Share() for role in roles}
     own = {role.name: dict(pair.split("=", 1) for pair in role.env) for role in roles}
-    masks = {
-        role: {name: variables[name] for name, _ in pools.values() if name in variables}
-        for role, variables in own.items()
-    }
+    held = {name: _held_by_own_masks(vendors, variables, env) for name, variables in own.items()}
+    masks = {role.name: dict[str, str]() for role in roles}
     neighbours, shortages = _neighbours(roles, *(request.nnodes or (1, 1))), {}
     for role in sorted(roles, key=lambda role: wishes[role.name] == "auto"):
-        wish = wishes[role.name]
-        if wish not in pools or masks[role.name] or cpu_is_forced(own[role.name]):
+        pool = found.get(wishes[role.name])
+        if not (pool and pool.vendor) or held[role.name] or cpu_is_forced(own[role.name]):
             continue
-        name, entries = pools[wish]
-        takers = [other for other in masks if other in neighbours[role.name] and masks[other].get(name)]
-        taken = {entry.strip() for other in takers for entry in masks[other][name].split(",")}
-        free = [entry for entry in entries if entry not in taken]
+        takers = [name for name in held if name in neighbours[role.name] and held[name].get(pool.vendor)]
+        free = [one for one in pool.devices if not any(one in held[name][pool.vendor] for name in takers)]
         if len(free) >= role.nproc:
-            masks[role.name] = {name: ",".join(free[: role.nproc])}
+            held[role.name] = {pool.vendor: free[: role.nproc]}
+            masks[role.name] = pool.vendor.showing(free[: role.nproc], env)
             continue
-        others = f", of which {len(entries) - len(free)} went to {formatting.some(takers)}" if takers else ""
+        gone = len(pool.devices) - len(free)
+        others = f", of which {gone} went to {formatting.some(takers)}" if takers else ""
         ranks = formatting.count(role.nproc, "rank")
-        shortages[role.name] = (
-            f"it has {ranks} on {os.uname().nodename}, where {found[wish].summary()}{others}"
-        )
-    for name, mask in masks.items():  # a role on the CPU must not use another's by default
-        hidden = {variable: "" for other in neighbours[name] for variable in masks[other]}
-        masks[name] = hidden | mask
+        shortages[role.name] = f"it has {ranks} on {os.uname().nodename}, where {pool.summary()}{others}"
+    for name in masks:  # a role on the CPU must not use another's by default
+        for vendor in vendors:
+            if vendor not in held[name] and any(vendor in held[other] for other in neighbours[name]):
+                masks[name] = vendor.showing([], env) | masks[name]
     return {name: Share(mask, shortages.get(name, "")) for name, mask in masks.items()}
+
+
+def _held_by_own_masks(
+    vendors: Sequence[Vendor], own: Mapping[str, str], env: Mapping[str, str]
+) -> dict[Vendor, Sequence[Accelerator]]:
+    """The devices themselves, since masks may name one device in different ways."""
+    held, env = dict[Vendor, Sequence[Accelerator]](), {**env, **own}
+    for vendor in dict.fromkeys(vendors):
+        if own.keys() & vendor.masks_in_force(env):
+            found = take_inventory(env, vendor.kind)
+            held[vendor] = found.devices if found.vendor is vendor else ()
+    return held
 
 
 def _neighbours(roles: Sequence[RoleSpec], fewest: int, most: int) -> dict[str, set[str]]:

@@ -1,13 +1,14 @@
-"""The devices: how many there are and, where NVML tells, how they fare."""
+"""The devices: how many there are and, where the driver tells, how they fare."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from dlaunch.collectives.device import nvidia
+from dlaunch.collectives.device import amd, nvidia
 from dlaunch.collectives.device.inventory import take_inventory
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError
 from dlaunch.launcher import formatting
@@ -16,7 +17,8 @@ from dlaunch.launcher.health.host.checks import CheckResult, Setting
 _UNCORRECTED, _SINCE_RESET = 1, 0
 _HELD_SHARE, _HELD_BYTES = 0.1, 1 << 30  # the driver and a desktop take less
 _DRIVER_FIX = (
-    "see what the vendor's tool (nvidia-smi, xpu-smi) and `dmesg -T` say; reload the driver, or reboot"
+    "if that names no fix, see what the vendor's tool (nvidia-smi, amd-smi, xpu-smi) and `dmesg -T` say; "
+    "reload the driver, or reboot"
 )
 
 
@@ -36,25 +38,41 @@ def accelerators(setting: Setting) -> CheckResult:
     names = Counter(device.name for device in found.devices)
     listing = ", ".join(f"{count} x {name}" for name, count in names.items())
     versions = {"accelerator": ", ".join(sorted(names))}
+    count = setting.nproc if kind else None
+    if found.vendor is amd.AMD:
+        driver = amd.read("/sys/module/amdgpu/version")  # the kernel's own has none
+        return _inspect(found.devices[:count], _amd_findings, ("AMD", driver), listing, versions)
     if found.vendor is not nvidia.NVIDIA:
         return CheckResult(
             "ok", f"{listing}; their runtime tells nothing of errors or load", versions=versions
         )
     try:
         with nvidia.management() as nvml:
-            gpus = nvidia.NVIDIA.visible(os.environ)
-            return _inspect(nvml, gpus[: setting.nproc] if kind else gpus, listing, versions)
+            return _inspect(
+                nvidia.NVIDIA.visible(os.environ)[:count],
+                lambda gpu: (*_errors(nvml, gpu), *_throttling(nvml, gpu), *_held_memory(nvml, gpu)),
+                ("NVIDIA", nvidia.ask(nvml, "SystemGetDriverVersion")),
+                listing,
+                versions,
+            )
     except DeviceError as error:
         return CheckResult("fail", str(error), _DRIVER_FIX, versions)
 
 
-def _inspect(nvml: Any, gpus: Sequence[Accelerator], listing: str, versions: dict[str, str]) -> CheckResult:
-    if driver := nvidia.ask(nvml, "SystemGetDriverVersion"):
-        versions, listing = {**versions, "NVIDIA driver": driver}, f"{listing}, driver {driver}"
+def _inspect(
+    gpus: Sequence[Accelerator],
+    findings: Callable[[Accelerator], Iterable[CheckResult]],
+    driver: tuple[str, str | None],
+    listing: str,
+    versions: dict[str, str],
+) -> CheckResult:
+    maker, version = driver
+    if version:
+        versions, listing = {**versions, f"{maker} driver": version}, f"{listing}, driver {version}"
     results = [
         CheckResult(one.status, one.detail if one.status == "skip" else f"gpu:{index} {one.detail}", one.fix)
         for index, gpu in enumerate(gpus)
-        for one in (*_errors(nvml, gpu), *_throttling(nvml, gpu), *_held_memory(nvml, gpu))
+        for one in findings(gpu)
     ]
     troubles = sorted((one for one in results if one.fix), key=lambda one: one.status != "fail")
     if troubles:
@@ -93,13 +111,35 @@ def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
     memory = nvidia.ask(nvml, "DeviceGetMemoryInfo", gpu.handle)
     if memory is None:
         yield CheckResult("skip", "memory in use")
-    elif memory.used > max(_HELD_SHARE * memory.total, _HELD_BYTES):
-        # In a container the list may be empty, or hold the host's numbers.
-        pids = [
-            str(one.pid) for one in nvidia.ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()
-        ]
-        detail = (
-            f"has {formatting.size(memory.used)} of {formatting.size(memory.total)} held by other processes"
-        )
+    elif _is_held(memory.used, memory.total):
+        holders = nvidia.ask(nvml, "DeviceGetComputeRunningProcesses", gpu.handle) or ()
         fix = "end them (nvidia-smi lists them), or choose other GPUs with CUDA_VISIBLE_DEVICES"
-        yield CheckResult("warn", detail + (f" (pid {formatting.some(pids)})" if pids else ""), fix)
+        yield CheckResult("warn", _holding(memory.used, memory.total, [one.pid for one in holders]), fix)
+
+
+def _amd_findings(gpu: Accelerator) -> Iterator[CheckResult]:
+    counts = re.search(
+        r"^ue: ([0-9]+)", amd.read(amd.PCI, gpu.pci_address, "ras/umc_err_count"), re.MULTILINE
+    )
+    if counts is None:
+        yield CheckResult("skip", "ECC errors")
+    elif errors := int(counts[1]):
+        fix = f"sudo amd-smi reset --gpureset --gpu {gpu.pci_address}, and replace it if this comes back"
+        yield CheckResult("fail", f"has {formatting.count(errors, 'uncorrected ECC error')}", fix)
+    yield CheckResult("skip", "throttling")
+    used, total = (amd.figure(gpu, f"mem_info_vram_{which}") for which in ("used", "total"))
+    if used is None or total is None:
+        yield CheckResult("skip", "memory in use")
+    elif _is_held(used, total):
+        fix = "end them (amd-smi process lists them), or choose other GPUs with HIP_VISIBLE_DEVICES"
+        yield CheckResult("warn", _holding(used, total, list(amd.memory_by_process(gpu))), fix)
+
+
+def _is_held(used: int, total: int) -> bool:
+    return used > max(_HELD_SHARE * total, _HELD_BYTES)
+
+
+def _holding(used: int, total: int, pids: Sequence[int]) -> str:
+    """In a container `pids` may be empty, or hold the host's numbers."""
+    detail = f"has {formatting.size(used)} of {formatting.size(total)} held by other processes"
+    return detail + (f" (pid {formatting.some(list(map(str, pids)))})" if pids else "")

@@ -54,9 +54,7 @@ class CheckSpec:
 
 _KERNEL = "look for stuck processes and errors: `ps -eo stat,pid,cmd | grep ^D`, `dmesg -T | tail`"
 _MOUNT = "look for a file system that does not answer: `findmnt -t nfs,nfs4,lustre`, `dmesg -T | tail`"
-_DRIVER = (
-    "see whether the vendor's tool (nvidia-smi, xpu-smi) answers, and `dmesg -T`; reboot the host if not"
-)
+_DRIVER = "see whether nvidia-smi, amd-smi or xpu-smi answers, and `dmesg -T`; reboot the host if not"
 _RESOLVER = 'mend the servers in /etc/resolv.conf, or: echo "127.0.1.1 $(hostname)" | sudo tee -a /etc/hosts'
 _STORE = "see that the store's process runs, and that no firewall drops it"
 _LOADER = "see which library it stops in: LD_DEBUG=libs LD_DEBUG_OUTPUT=loader dlaunch health-check"

@@ -41,10 +41,15 @@ def _on_cpu() -> CheckResult:
 
 def _on_gpus(nproc: int) -> CheckResult:
     from dlaunch.collectives.device.inventory import take_inventory
+    from dlaunch.collectives.device.nvidia import NVIDIA
     from dlaunch.collectives.device.vendor import DeviceError
 
-    if not (count := min(nproc, len(take_inventory(os.environ, "gpu").devices))):
+    found = take_inventory(os.environ, "gpu", to_count=True)
+    if found.vendor is None:
         return CheckResult("skip", "no GPU is visible")
+    if found.vendor is not NVIDIA:
+        return CheckResult("skip", f"dlaunch has no kernel for {found.vendor.name}'s GPUs")
+    count = min(nproc, len(found.devices))
     scores = []
     with ThreadPoolExecutor(count) as pool:
         for index, run in enumerate([pool.submit(_on_gpu, index) for index in range(count)]):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dlaunch.collectives.communicator import Communicator
+from dlaunch.collectives.device import amd, selection
 from dlaunch.collectives.device.control import synchronize
 from dlaunch.collectives.device.xpu import call_runtime
 from dlaunch.collectives.engines.ccl.engine import CclComm, CclEngine
@@ -38,9 +39,10 @@ def summing(comm: Communicator, timeout: float) -> Iterator[Summing]:
         return
     # The communicator takes only a framework's arrays. Its engine takes addresses.
     vendor = load_ccl(comm.backend)
+    selection.select(comm.device)  # again: HIP is there only once RCCL has brought it
     group_id = comm.broadcast_object(vendor.make_id() if comm.rank == 0 else None)
     engine = CclEngine(CclComm(vendor, group_id, comm.rank, comm.size, comm.device.index, timeout))
-    on_device = _on_nvidia if comm.backend == "nccl" else _on_kunlunxin
+    on_device = {"nccl": _on_nvidia, "rccl": _on_amd, "bkcl": _on_kunlunxin}[comm.backend]
 
     def summed(values: Values) -> Values:
         values = values.copy()
@@ -71,6 +73,16 @@ def _on_nvidia(host: int, nbytes: int) -> Iterator[int]:
         cuda.upload(device, host, nbytes)
         yield device
         cuda.download(host, device, nbytes)
+
+
+@contextlib.contextmanager
+def _on_amd(host: int, nbytes: int) -> Iterator[int]:
+    device, size = c_void_p(), c_size_t(nbytes)
+    amd.call_runtime("hipMalloc", byref(device), size)
+    amd.call_runtime("hipMemcpyHtoD", device, c_void_p(host), size)
+    yield device.value or 0
+    amd.call_runtime("hipMemcpyDtoH", c_void_p(host), device, size)
+    amd.call_runtime("hipFree", device)
 
 
 @contextlib.contextmanager

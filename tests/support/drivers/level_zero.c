@@ -1,5 +1,5 @@
-/* Level Zero's loader. STAND_IN_INTEL has a letter for each GPU: d discrete, i integrated.
- * A ZE_AFFINITY_MASK leaves as many as it has entries. */
+/* Level Zero's loader. STAND_IN_INTEL has a letter for each GPU: d discrete, t of two tiles, i integrated.
+ * It applies a ZE_AFFINITY_MASK of digits. A handle is 0x100 times the GPU's number from 1, plus its tile's. */
 #include <stdint.h>
 
 #include "stand_in.h"
@@ -24,15 +24,41 @@ int zeDriverGet(uint32_t *count, const void **drivers) {
     return *count = 1, 0;
 }
 
-int zeDeviceGet(const char *driver, uint32_t *count, const char **devices) {
-    const char *gpus = setting("STAND_IN_INTEL"), *mask = setting("ZE_AFFINITY_MASK");
-    *count = *mask ? (strlen(mask) + 1) / 2 : strlen(gpus);
-    for (uint32_t index = 0; devices && index < *count; index++) devices[index] = gpus + index;
+static char kind_of(long device) { return setting("STAND_IN_INTEL")[device / 0x100 - 1]; }
+
+int zeDeviceGet(const char *driver, uint32_t *count, long *devices) {
+    const char *mask = setting("ZE_AFFINITY_MASK");
+    *count = 0;
+    for (uint32_t gpu = 0; gpu < strlen(setting("STAND_IN_INTEL")); gpu++) {
+        if (*mask && !strchr(mask, '0' + gpu)) continue;
+        if (devices) devices[*count] = 0x100 * (gpu + 1);
+        ++*count;
+    }
     return strcmp(driver, "driver");
 }
 
-int zeDeviceGetProperties(const char *device, Properties *properties) {
-    if (properties->structure_type != 3) return 0x78000004;
-    *properties = (Properties){.type = 1, .flags = *device == 'i', .name = "Stand-in Intel GPU"};
+int zeDeviceGetSubDevices(long device, uint32_t *count, long *tiles) {
+    *count = kind_of(device) == 't' && device % 0x100 == 0 ? 2 : 0;
+    for (uint32_t tile = 0; tiles && tile < *count; tile++) tiles[tile] = device + tile + 1;
     return 0;
+}
+
+int zeDeviceGetProperties(long device, Properties *properties) {
+    if (properties->structure_type != 3) return 0x78000004;
+    *properties = (Properties){.type = 1, .flags = kind_of(device) == 'i', .name = "Stand-in Intel GPU",
+                               .uuid = {device / 0x100 - 1, device % 0x100, [15] = 1}};
+    return 0;
+}
+
+typedef struct {
+    int structure_type;
+    void *next;
+    uint32_t domain, bus, device, function;
+    int32_t generation, width;
+    int64_t bandwidth;
+} PciProperties;
+
+int zeDevicePciGetPropertiesExt(long device, PciProperties *pci) {
+    if (pci->structure_type != 0x10008) return 0x78000004;
+    return *pci = (PciProperties){.bus = 0xb0 + device / 0x100 - 1}, 0;
 }

@@ -1,7 +1,8 @@
-/* libnvidia-ml. STAND_IN_GPUS has a letter for each GPU: w whole, m in two MIG instances, e in MIG mode but
- * empty, d denied by a cgroup, l lost. STAND_IN_NVML_ERROR is the result of initialising, or -1
- * to hang. STAND_IN_PCI lists the GPUs' addresses, as "0000:3b:00.0,0000:5e:00.0"; without it they are
- * 0000:a0:00.0, 0000:a1:00.0 and so on. */
+/* libnvidia-ml. STAND_IN_GPUS has a letter for each GPU: w whole, s a smaller model, m in two MIG instances,
+ * c in two compute instances of one GPU instance, e in MIG mode but empty, d denied by a cgroup, l lost.
+ * STAND_IN_NVML_ERROR is the result of initialising, or -1 to hang. STAND_IN_DRIVER is the driver's version.
+ * STAND_IN_PCI lists the GPUs' addresses, as "0000:3b:00.0,0000:5e:00.0"; without it they are 0000:a0:00.0,
+ * 0000:a1:00.0 and so on. */
 #include "nvml_stand_in.h"
 
 static int users;
@@ -20,6 +21,10 @@ int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return logged("nvmlShutdown", --users); }
 const char *nvmlErrorString(int code) { return "an error of the stand-in"; }
 
+__attribute__((weak)) int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+    return snprintf(text, size, "%s", setting("STAND_IN_DRIVER")) ? SUCCESS : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *count) {
     *count = strlen(setting("STAND_IN_GPUS"));
     return users ? SUCCESS : UNINITIALIZED;
@@ -32,7 +37,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, Handle *handle) {
 }
 
 int nvmlDeviceGetName(Handle handle, char *name, unsigned size) {
-    snprintf(name, size, "Stand-in GPU%s", instance_of(handle) ? " MIG 1g" : "");
+    snprintf(name, size, "Stand-in GPU%s", instance_of(handle) ? " MIG 1g" : kind_of(gpu_of(handle)) == 's' ? " S" : "");
     return users ? SUCCESS : UNINITIALIZED;
 }
 
@@ -61,15 +66,18 @@ int nvmlDeviceGetPciInfo_v3(Handle handle, PciInfo *pci) {
 
 int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
     *current = *pending = 1;
-    return kind_of(gpu_of(handle)) == 'w' ? NOT_SUPPORTED : SUCCESS;
+    return strchr("ws", kind_of(gpu_of(handle))) ? NOT_SUPPORTED : SUCCESS;
 }
 
 int nvmlDeviceGetMaxMigDeviceCount(Handle handle, unsigned *count) { return *count = 7, SUCCESS; }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, unsigned slot, Handle *handle) {
     *handle = gpu + slot + 1;
-    return kind_of(gpu_of(gpu)) == 'm' && slot < 2 ? SUCCESS : NOT_FOUND;
+    return strchr("mc", kind_of(gpu_of(gpu))) && slot < 2 ? SUCCESS : NOT_FOUND;
 }
 
-int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) { return *id = 4 + instance_of(handle), SUCCESS; }
+int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) {
+    return *id = kind_of(gpu_of(handle)) == 'c' ? 1 : 4 + instance_of(handle), SUCCESS;
+}
+
 int nvmlDeviceGetComputeInstanceId(Handle handle, unsigned *id) { return *id = 0, SUCCESS; }
