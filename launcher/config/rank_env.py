@@ -8,6 +8,7 @@ from dataclasses import field
 from importlib.util import find_spec
 
 from dlaunch.collectives import network
+from dlaunch.collectives.device import amd
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX, JobEnvironment
 from dlaunch.collectives.mpi_owner import is_pmix_identity
 from dlaunch.launcher import cgroups
@@ -37,8 +38,8 @@ IDENTITY = (
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
 _PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "rccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
-# In /dev, of accelerators that Accelerate drives and we do not list: AMD, Gaudi and TPU, Ascend, Trainium,
-# Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.
+# In /dev, of accelerators that Accelerate drives and we do not list: AMD without its topology, Gaudi and TPU,
+# Ascend, Trainium, Cambricon, Moore Threads, Tecorigin, and any GPU under WSL.
 _OTHER_ACCELERATORS = ("kfd", "accel", "davinci", "neuron", "cambricon", "mtgpu", "tcaicard", "dxg")
 
 
@@ -109,7 +110,8 @@ def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> b
     """With a notice there are devices, though too few for us. The script may well share them."""
     if config.device != "cpu" or config.device_notice or "PJRT_DEVICE" in {**inherited, **config.env}:
         return False
-    return not any(name.startswith(_OTHER_ACCELERATORS) for name in os.listdir("/dev"))
+    listed = "kfd" if os.path.isdir(amd.KFD) else ""  # every Ryzen laptop has it
+    return not any(name.startswith(_OTHER_ACCELERATORS) and name != listed for name in os.listdir("/dev"))
 
 
 @dataclass(frozen=True)
