@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Literal, NamedTuple
 from dlaunch.collectives import mpi_owner
 from dlaunch.collectives.environment import STORE_URL
 from dlaunch.collectives.errors import UsageError
-from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, parse_counts
+from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, expand, parse_counts, position
 
 ChannelKind = Literal["torch", "paddle", "slurm", "mpi"]
 
@@ -174,7 +175,11 @@ def _ancestors_variables() -> Iterator[dict[str, str]]:
 
 def _slurm_local_size() -> int | None:
     node, tasks = number_in("SLURM_NODEID"), parse_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    return tasks[node] if node is not None and node < len(tasks) else None
+    if node is None:
+        return None
+    with contextlib.suppress(ValueError):  # joining says what is wrong with the list
+        node = position(expand(os.environ.get("SLURM_STEP_NODELIST", "")), node)
+    return tasks[node] if node < len(tasks) else None
 
 
 def number_in(name: str) -> int | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Sequence
 
 MAX_NAMES = 65536
 _LONGEST_NAME = 255
@@ -15,6 +17,7 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _FIRST_PORT, _PORTS = 15000, 13999
 # The number of ports is prime, and these strides keep neighbouring jobs and their steps far apart.
 _JOB_STRIDE, _REQUEUE_STRIDE = 8652, 3001
+_CHOICES, _CHOICE_STRIDE = 6, 2311  # spread over the range, in case a block of ports is in use
 
 
 def parse_counts(text: str) -> list[int]:
@@ -31,6 +34,17 @@ def parse_counts(text: str) -> list[int]:
 def store_port(job: int, step: int, requeues: int) -> int:
     """The port at which the tasks of a step find one another, which each works out for itself."""
     return _FIRST_PORT + (job * _JOB_STRIDE + requeues * _REQUEUE_STRIDE + step) % _PORTS
+
+
+def store_ports(job: int, step: int, requeues: int) -> tuple[int, ...]:
+    """That one, and those that stand in for it, in order, if it is taken."""
+    return tuple(store_port(job, step + choice * _CHOICE_STRIDE, requeues) for choice in range(_CHOICES))
+
+
+def position(hosts: Sequence[str], node_id: int) -> int:
+    """Of this node in the step's lists. A heterogeneous step sorts them, but numbers its nodes by component."""
+    here = os.environ.get("SLURMD_NODENAME", "")
+    return hosts.index(here) if here in hosts and here not in hosts[node_id : node_id + 1] else node_id
 
 
 def expand(text: str) -> list[str]:

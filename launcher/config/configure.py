@@ -213,7 +213,9 @@ def _with_debug_key(store: StoreChoice) -> StoreChoice:
 
 def _with_serving(store: StoreChoice, request: LaunchRequest) -> StoreChoice:
     is_foreign = bool(request.busy_port_hint)  # another launcher's address, which it would serve everywhere
-    store = replace(store, if_busy=request.busy_port_hint, usual_port=request.master_port)
+    store = replace(
+        store, if_busy=request.busy_port_hint, usual_port=request.master_port, ports=request.store_ports
+    )
     if request.max_nodes == 1:
         return store
     # With --no-auth, an address of --store is all that keeps others out.

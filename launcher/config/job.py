@@ -7,7 +7,7 @@ from dataclasses import field, replace
 from dlaunch.collectives.pmi.protocol import WorldAttributes
 from dlaunch.launcher.config.preload import Preload
 from dlaunch.launcher.config.program import Program
-from dlaunch.launcher.config.request import NodeSettings, Serving
+from dlaunch.launcher.config.request import NodeSettings, PortChoice, Serving
 from dlaunch.launcher.config.role import RoleSpec
 from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
@@ -27,6 +27,7 @@ class StoreChoice:
     debug_key: str = field(default="", repr=False)  # this node's, without any other secret
     if_busy: str = ""  # set where only this job can serve the store: what to do if its port is taken
     serves: Serving = "if-own"
+    ports: PortChoice | None = None  # unless it is just the URL's
     on_all_addresses: bool = False  # even if the URL names just one
     named_by: str = "--store"
     usual_port: int = 0  # MASTER_PORT, which a firewall that was set up for torchrun lets through

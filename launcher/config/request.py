@@ -14,6 +14,14 @@ from dlaunch.launcher.frozen import dataclass
 Serving = Literal["never", "if-own", "if-reached", "always"]
 
 
+@dataclass(frozen=True)
+class PortChoice:
+    """The store is at the first of these ports that was free on its host, and known there by its name."""
+
+    ports: tuple[int, ...]
+    name: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings:
     """The part of a request that needs no looking up, and that the job keeps under the same names."""
@@ -118,6 +126,7 @@ class LaunchRequest(NodeSettings):
     open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
     busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
     serves_store: Serving = "if-own"
+    store_ports: PortChoice | None = None  # with a `serves_store` of "always" or "never"
     address_option: str = ""  # that named the store's host, if it is another launcher's
 
     @classmethod

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlaunch.collectives.environment import PREFIX
-from dlaunch.collectives.slurm import parse_counts, store_port
+from dlaunch.collectives.slurm import parse_counts, position, store_ports
 from dlaunch.launcher import codec, formatting
 from dlaunch.launcher.config import SUBCOMMANDS, program
 from dlaunch.launcher.config.rank_env import is_inside_a_job
-from dlaunch.launcher.config.request import LaunchRequest
+from dlaunch.launcher.config.request import LaunchRequest, PortChoice
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.schedulers import slurm_allocation, slurm_gpus
 from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
@@ -134,10 +134,19 @@ def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> Launc
     if request.node_rank in (None, index) and nodes <= most:  # beyond MAX, any node may be the spare
         request = replace(request, node_rank=index, expected_hosts=tuple(allocation.hosts))
     request = replace(request, job_id=request.job_id or _job_id(request, str(step) if step else ""))
-    if most > 1 and not request.store:
-        port = store_port(number("SLURM_JOB_ID", 0), step, number("SLURM_RESTART_COUNT", 0))
-        request = replace(request, store=f"tcp://{allocation.hosts[0]}:{port}")
-    return request
+    return _with_store(request, allocation.hosts, step) if most > 1 and not request.store else request
+
+
+def _with_store(request: LaunchRequest, hosts: Sequence[str], step: int) -> LaunchRequest:
+    """On the first node."""
+    job, requeues = number("SLURM_JOB_ID", 0), number("SLURM_RESTART_COUNT", 0)
+    ports = store_ports(job, step, requeues)
+    return replace(
+        request,
+        store=f"tcp://{hosts[0]}:{ports[0]}",
+        store_ports=PortChoice(ports, f"{job}.{step}.{requeues}/{request.job_id}"),
+        serves_store="never" if position(hosts, number("SLURM_NODEID", 0)) else "always",
+    )
 
 
 def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_tasks: bool) -> SrunStep:

@@ -74,10 +74,11 @@ class Clients:
         machine: Machine,
         poll: Poll,
         on_admitted: Callable[[socket.socket], None] | None = None,
+        mark: bytes = b"",
     ) -> None:
         self._listener, self._token, self._machine, self._poll = listener, token, machine, poll
         self._on_admitted = on_admitted
-        self._instance = os.urandom(protocol.NONCE_BYTES)
+        self._instance = mark + os.urandom(protocol.NONCE_BYTES)
         self._clients: dict[int, _Client] = {}  # by descriptor
         self._unauthenticated: OrderedDict[_Client, float] = OrderedDict()  # with their times of arrival
         self._authenticated: dict[bytes, _Client] = {}  # by session

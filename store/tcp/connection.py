@@ -10,7 +10,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.connection import (
@@ -55,12 +55,11 @@ class TcpConnection(Connection):
         self._poll = select.poll()
 
     def open(self, timeout: float) -> None:
-        instance = self._credentials.instance
-        connection = self.dial(timeout, refusal_is_final=instance is not None)
-        self._parser = protocol.Parser()
-        self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
-        self._credentials.instance = self._authenticate(instance, time.monotonic() + timeout)
+        self._credentials.instance = self._begin(self._handshake, timeout)
+
+    def ask_instance(self, timeout: float) -> bytes:
+        """Which server listens there, by its own word. Nothing is proved, and no request can follow."""
+        return self._begin(lambda deadline: self._greet(deadline)[0], timeout)
 
     def exchange(
         self, code: int, fields: Sequence[bytes], wait: float, timeout: float
@@ -87,9 +86,14 @@ class TcpConnection(Connection):
             raise ProtocolError("a reply to another request")
         return code, reply
 
-    def _authenticate(self, instance: bytes | None, deadline: float) -> bytes:
+    def _begin(self, converse: Callable[[float], bytes], timeout: float) -> bytes:
+        instance = self._credentials.instance
+        connection = self.dial(timeout, refusal_is_final=instance is not None)
+        self._parser = protocol.Parser()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
         try:
-            return self._handshake(instance, deadline)
+            return converse(time.monotonic() + timeout)
         except ProtocolError as error:
             if instance is not None:
                 raise self._replaced() from None
@@ -113,7 +117,8 @@ class TcpConnection(Connection):
             f"the store at {self._address} is gone: another server has its port now", "gone"
         )
 
-    def _handshake(self, expected: bytes | None, deadline: float) -> bytes:
+    def _greet(self, deadline: float) -> list[bytes]:
+        """The fields of the server's challenge."""
         store = f"the store at {self._address}"
         self._send([protocol.greeting()], deadline)
         while (version := self._parser.version()) is None:
@@ -128,7 +133,11 @@ class TcpConnection(Connection):
             raise ProtocolError("it sent no challenge")
         if revision < protocol.REVISION and self._session.startswith(protocol.RELAY_MARK):
             raise StoreDenied(f"{store} is served by an older dlaunch; install the same one on every node")
-        instance, their_nonce, has_token = fields
+        return fields
+
+    def _handshake(self, deadline: float) -> bytes:
+        store, expected = f"the store at {self._address}", self._credentials.instance
+        instance, their_nonce, has_token = self._greet(deadline)
         if expected not in (None, instance):
             raise self._replaced()
         if has_token == b"1" and not self._token:

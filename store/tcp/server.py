@@ -31,6 +31,7 @@ class StoreServer:
     """Serves the store on `listener`, a bound socket that it takes over. An empty `token` admits anyone.
 
     `address_key` holds this machine's address as the last client from another reached it, after any NAT.
+    `mark` begins its instance, which it tells to anyone: see search.py.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class StoreServer:
         memory_limit: int = limits.MEMORY_BYTES,
         initial: Mapping[str, bytes] | None = None,
         address_key: str = "",
+        mark: bytes = b"",
     ) -> None:
         keyspace = Keyspace(memory_limit)
         for key, value in (initial or {}).items():
@@ -56,7 +58,7 @@ class StoreServer:
         self._ticks = 1 if epoll else 1000  # in a second
         self._poll.register(self._wakeup, select.POLLIN)
         on_admitted = self._note_address if address_key else None
-        self._clients = Clients(listener, token, self._machine, self._poll, on_admitted)
+        self._clients = Clients(listener, token, self._machine, self._poll, on_admitted, mark)
 
         self._thread: threading.Thread | None = None
         self._close_by: float | None = None

@@ -7,7 +7,7 @@ import click
 import pytest
 
 from dlaunch.collectives.environment import NODE_MARK
-from dlaunch.collectives.slurm import expand
+from dlaunch.collectives.slurm import expand, store_port
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
@@ -73,7 +73,7 @@ def test_a_task_takes_its_place_from_the_step_and_not_from_the_job(adapt):
 
 def test_nearby_jobs_steps_and_requeues_have_ports_of_their_own():
     ports = [
-        slurm.store_port(job, step, requeues)
+        store_port(job, step, requeues)
         for job in range(7000, 7020)
         for step in range(20)
         for requeues in range(3)

@@ -40,6 +40,11 @@ def as_first_node(choice: StoreChoice, node: Node) -> str:
     )
 
 
+def of_chosen_port(choice: StoreChoice, node: Node) -> str:
+    """For a node that serves the store by a scheduler's choice, where no user can have named the wrong one."""
+    return _open_port(choice, "the other nodes", node.host)
+
+
 def of_own_address(choice: StoreChoice, node: Node) -> str:
     """For a node that was told not to serve."""
     host = StoreAddress.parse(choice.url or "").host

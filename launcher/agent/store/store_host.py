@@ -7,6 +7,7 @@ import errno
 import ipaddress
 import os
 import socket
+from typing import TYPE_CHECKING
 
 from dlaunch.launcher.agent.store import store_advice
 from dlaunch.launcher.agent.store.standby_store import StandbyStore
@@ -15,12 +16,16 @@ from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.rendezvous import wire
 from dlaunch.launcher.rendezvous.messages import ADVICE_DELAY, Node
 from dlaunch.store import Store, StoreDenied, StoreUnavailable
-from dlaunch.store.address import StoreAddress
+from dlaunch.store.address import StoreAddress, join_host_port
 from dlaunch.store.housekeeping import addresses, connect_with_reserve, failover_seconds
 from dlaunch.store.net import LOOPBACK, file_limit, is_loopback, listen, own_address, source_for
 from dlaunch.store.retry import Deadline
 from dlaunch.store.serve import serve
 from dlaunch.store.tcp.server import ServerUsage, StoreServer
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.config.request import PortChoice
+    from dlaunch.store.tcp.search import PortSearch
 
 # Short, so that the wait can say what is wrong; the rendezvous tries again.
 _CONNECT_TRY = 1.0
@@ -46,13 +51,16 @@ class StoreHost:
         self._busy_until: Deadline | None = None
         self._advice_due = Deadline(ADVICE_DELAY)
         self._if_alone = ""
+        self._search: PortSearch | None = None
         self.url = choice.url or ""
         self.server_id = ""  # of the node that serves it, if one does and others may come
 
     @property
     def is_renamed(self) -> bool:
         """This node serves the store, under an address that means nothing here."""
-        return not self._is_private and self.url != self._choice.url
+        if not self._choice.url:
+            return False
+        return StoreAddress.parse(self.url).host != StoreAddress.parse(self._choice.url).host
 
     @property
     def job_store(self) -> Store:
@@ -67,8 +75,10 @@ class StoreHost:
     def open(self, node: Node) -> tuple[Store, Node]:
         """One try. It blocks."""
         try:
+            if self._server is None and self._choice.ports:
+                self._settle_port(node, self._choice.ports)
             # Once another has served the store, its port is left free for it to come back to.
-            if self._server is None and self._job_store is None:
+            elif self._server is None and self._job_store is None:
                 self._serve_if_ours(node)
             timeout = max(_CONNECT_TRY, self._nodes / _NODES_PER_SECOND)
             store = connect_with_reserve(self.url, token=self._token, timeout=timeout)
@@ -105,6 +115,25 @@ class StoreHost:
             self._server.close(linger=0 if self._is_private else _LINGER)
         elif standby := self._standby:
             standby.server.close()
+
+    def _settle_port(self, node: Node, choice: PortChoice) -> None:
+        from dlaunch.store.tcp import search
+
+        host = StoreAddress.parse(self.url).host
+        if self._choice.serves != "always":
+            self._search = self._search or search.PortSearch(host, choice.ports, choice.name)
+            self.url = f"tcp://{join_host_port(host, self._search.find())}"
+            return
+        try:
+            listener = search.listen_on_first_free("", choice.ports)
+        except OSError as error:
+            raise RequestError(
+                f"{node.host} cannot serve the store at any of the ports {', '.join(map(str, choice.ports))}: "
+                f"{os.strerror(error.errno or 0)}; name a free one with --store tcp://{host}:PORT"
+            ) from None
+        self._server = self._serve(node, listener, search.name_mark(choice.name))
+        self.url = f"tcp://{join_host_port(host if own_address(host) else LOOPBACK, self._server.port)}"
+        self._if_alone = store_advice.of_chosen_port(dataclasses.replace(self._choice, url=self.url), node)
 
     def _serve_if_ours(self, node: Node) -> None:
         if self._listener or self._is_private:
@@ -147,7 +176,7 @@ class StoreHost:
         else:
             server.close()
 
-    def _serve(self, node: Node, listener: socket.socket | None) -> StoreServer:
+    def _serve(self, node: Node, listener: socket.socket | None, mark: bytes = b"") -> StoreServer:
         facts = {
             wire.SERVED_FOR_KEY: self._job_id,
             wire.SERVED_BY_KEY: node.host,
@@ -155,7 +184,7 @@ class StoreHost:
             wire.FILE_LIMIT_KEY: str(file_limit()),
         }
         initial = {key: os.fsencode(value) for key, value in facts.items()}
-        return serve(self._token, listener, initial=initial, address_key=wire.SERVER_ADDRESS_KEY)
+        return serve(self._token, listener, initial=initial, address_key=wire.SERVER_ADDRESS_KEY, mark=mark)
 
     def _advise(self, node: Node, error: StoreUnavailable) -> str:
         if self._server or self._job_store or self._advice_due.left:
@@ -165,7 +194,7 @@ class StoreHost:
             if self._if_busy and node.claimed_rank == 0:  # by its launcher's rules, no other would serve
                 return advice
             return f"{store_advice.of_failure(self._choice, node, error)}\n{advice}".lstrip()
-        if not own_address(StoreAddress.parse(self.url).host):
+        if self._choice.ports or not own_address(StoreAddress.parse(self.url).host):
             return store_advice.of_failure(self._choice, node, error)
         return store_advice.of_own_address(self._choice, node) if self._choice.serves == "never" else ""
 
