@@ -35,15 +35,20 @@ class SrunStep:
     verbose: int = 0
 
     def execute(self) -> NoReturn:
-        """Become that srun. Nothing is written before this, not even the token file."""
+        """Run that srun, and end as it does. Nothing is written before this, not even the token file."""
         from dlaunch.store.token import find_token
 
         token = {"DLAUNCH_TOKEN": find_token(None, create=True) or ""} if self.sends_token else {}
         if self.verbose:
             print(f"dlaunch: starting a step: {' '.join(self.words)}", file=sys.stderr, flush=True)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         env = self.env | token | {OWN_STEP: "1"}
         command = [sys.executable, *sys.orig_argv[1:]]
         if ":" in command:  # srun would begin another component of a heterogeneous step there
             command = [sys.executable, "-c", _UNPACK, json.dumps(command)]
+        if not os.isatty(0):
+            from dlaunch.launcher.schedulers.srun_signals import run_shielded
+
+            sys.exit(run_shielded([*self.words, *command], env))
+        # At a terminal srun must be in the foreground, where the keys' signals reach it.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvpe(self.words[0], [*self.words, *command], env)

@@ -1,0 +1,30 @@
+#!/bin/bash
+# Trains for longer than the time limit: saves before it, goes back into the queue, and resumes.
+# From the repository's root, with dlaunch on PATH:  sbatch scripts/examples/requeue.sbatch [--steps N]
+#SBATCH --job-name=requeue
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --time=10
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Warn this script 120 s before the limit. That must cover --grace and the writing of the state.
+#SBATCH --signal=B:USR1@120
+
+# On TERM, dlaunch stops the ranks, writes the last commit, and exits with 143.
+warned=
+trap 'warned=yes; kill -TERM $!' USR1
+trap 'kill -TERM $!' TERM  # if this script ended first, Slurm would kill dlaunch
+
+# A requeued job keeps its id, and so finds its state. The folder must be one that all nodes share.
+dlaunch --state-dir "state-$SLURM_JOB_ID" scripts/examples/ddp_state.py "$@" &
+while kill -0 $! 2>/dev/null; do wait $!; done  # each trap cuts a wait short
+wait $!
+status=$?
+
+# A preemption with a grace time sends its own TERM. Older Slurms then do not requeue a job that exits.
+preempted() { scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[^N]'; }
+
+if [ $status = 143 ] && { [ -n "$warned" ] || preempted; }; then
+    scontrol requeue Incomplete "$SLURM_JOB_ID"  # Incomplete: not if it has been cancelled meanwhile
+fi
+exit $status
