@@ -13,7 +13,8 @@ from dlaunch.collectives.bootstrap.unified import GroupSpec, share_several, shar
 from dlaunch.collectives.engines.mpi_loading import load_mpi
 from dlaunch.collectives.environment import CHECK_COLLECTIVES, ENDPOINTS_KEY, USER_KEYS, JobEnvironment
 from dlaunch.collectives.flags import unified_comm
-from dlaunch.collectives.launcher_env import find_launcher
+from dlaunch.collectives.launcher_env import SRUN, find_launcher
+from dlaunch.collectives.slurm import warn_of_step_in_part
 from dlaunch.collectives.topology import Topology
 from dlaunch.store import Store, connect
 
@@ -41,6 +42,8 @@ class RankContext:
 
     def join(self, timeout: float) -> None:
         """Under another launcher, the process's first call waits for all ranks. Otherwise it does nothing."""
+        if self._launcher and self._launcher.launcher is SRUN:
+            warn_of_step_in_part()
         if self._launcher and self.size > 1:
             from dlaunch.collectives.external.join import join
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 MAX_NAMES = 65536
 _LONGEST_NAME = 255
 _ENTRY = re.compile(r"((?:[^\[\],]|\[[^\[\]]*\])*)(,|\Z)")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_OF_COMPONENT = re.compile(r"(SLURM_\w+)_(?:HET|PACK)_GROUP_([0-9]{1,3})")  # srun's own jobs have only PACK
 _TOO_MANY = f"it stands for more than {MAX_NAMES} hosts"
 # From here up, step ids stand for the batch script, salloc's shell and the like.
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -45,6 +48,42 @@ def position(hosts: Sequence[str], node_id: int) -> int:
     """Of this node in the step's lists. A heterogeneous step sorts them, but numbers its nodes by component."""
     here = os.environ.get("SLURMD_NODENAME", "")
     return hosts.index(here) if here in hosts and here not in hosts[node_id : node_id + 1] else node_id
+
+
+def components() -> list[dict[str, str]]:
+    """Each one's variables, under their usual names. Empty unless the job is heterogeneous."""
+    found: dict[int, dict[str, str]] = {}
+    for name, value in os.environ.items():
+        if match := _OF_COMPONENT.fullmatch(name):
+            found.setdefault(int(match[2]), {})[match[1]] = value
+    size = os.environ.get("SLURM_HET_SIZE", "")
+    # A job that was submitted from within a heterogeneous one inherits that one's variables.
+    if not size.isdecimal() or found.get(0, {}).get("SLURM_JOB_ID") != os.environ.get("SLURM_JOB_ID"):
+        return []
+    return [found[group] for group in sorted(found) if group < int(size)]
+
+
+def unused_components(hosts: Iterable[str]) -> str:
+    """Says which of them have none of these hosts. Empty if there is none such."""
+    used = set(hosts)
+    lists = [each.get("SLURM_JOB_NODELIST", "") for each in components()]
+    unused = [f"{group} ({names})" for group, names in enumerate(lists) if used.isdisjoint(expand(names))]
+    if not unused:
+        return ""
+    return f"component{'s' * (len(unused) > 1)} {', '.join(unused)} of this heterogeneous Slurm job"
+
+
+def warn_of_step_in_part() -> None:
+    """Unless told otherwise, srun starts tasks on the first component alone."""
+    if os.environ.get("SLURM_PROCID") != "0":
+        return
+    with contextlib.suppress(ValueError):  # whoever needs a list says what is wrong with it
+        if unused := unused_components(expand(os.environ.get("SLURM_STEP_NODELIST", ""))):
+            print(
+                f"dlaunch: warning: this step has no task on {unused}. "
+                f"To use all, give srun --het-group=0-{len(components()) - 1}",
+                file=sys.stderr,
+            )
 
 
 def expand(text: str) -> list[str]:

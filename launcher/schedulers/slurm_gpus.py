@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 # srun would read these as requests for each task, and give an agent the share of one rank.
 _PER_TASK = (
@@ -16,7 +17,7 @@ def step_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(_PER_TASK)}
 
 
-def of_tasks(tasks: int) -> list[str]:
+def of_tasks(tasks: int, variables: Mapping[str, str]) -> list[str]:
     """A step that names no GPUs inherits the job's --gpus-per-task, and so gets one task's."""
-    kind, colon, each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
+    kind, colon, each = variables.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
     return [f"--gpus-per-node={kind}{colon}{int(each) * tasks}"] if each.isdecimal() else []
