@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 MAX_NAMES = 65536
 _LONGEST_NAME = 255
@@ -45,12 +45,12 @@ def store_ports(job: int, step: int, requeues: int) -> tuple[int, ...]:
 
 
 def position(hosts: Sequence[str], node_id: int) -> int:
-    """Of this node in the step's lists. A heterogeneous step sorts them, but numbers its nodes by component."""
+    """Of this node in the step's lists. A heterogeneous step sorts them, but numbers nodes by component."""
     here = os.environ.get("SLURMD_NODENAME", "")
     return hosts.index(here) if here in hosts and here not in hosts[node_id : node_id + 1] else node_id
 
 
-def components() -> list[dict[str, str]]:
+def components() -> list[Mapping[str, str]]:
     """Each one's variables, under their usual names. Empty unless the job is heterogeneous."""
     found: dict[int, dict[str, str]] = {}
     for name, value in os.environ.items():

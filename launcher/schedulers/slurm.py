@@ -215,7 +215,7 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
 
 
 def _resources(request: LaunchRequest, part: Allocation, tasks: list[int], *, by_tasks: bool) -> list[str]:
-    """srun's options for an agent on each of the first nodes of a job or component, which have those tasks."""
+    """srun's options for an agent on each of the first nodes of a job or component, with those tasks."""
     gpus = slurm_gpus.of_tasks(min(tasks), part.variables)
     if gpus and min(tasks) < max(tasks) and (by_tasks or (request.nproc or 0) > min(tasks)):
         raise RequestError(

@@ -1,7 +1,7 @@
 """A server that takes the first free one of several ports, and its clients' search for it.
 
-They know it by its name, which it gives before any token is proved. So nothing that bears on the token goes to
-whoever holds the other ports, and a wrong token is still told from another job's store.
+They know it by its name, which it gives before any token is proved. So nothing that bears on the token
+goes to whoever holds the other ports, and a wrong token is still told from another job's store.
 """
 
 from __future__ import annotations

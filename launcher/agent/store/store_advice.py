@@ -41,7 +41,7 @@ def as_first_node(choice: StoreChoice, node: Node) -> str:
 
 
 def of_chosen_port(choice: StoreChoice, node: Node) -> str:
-    """For a node that serves the store by a scheduler's choice, where no user can have named the wrong one."""
+    """For a node that serves the store by a scheduler's choice, so that no address can be wrong."""
     return _open_port(choice, "the other nodes", node.host)
 
 

@@ -128,7 +128,7 @@ class StoreHost:
             listener = search.listen_on_first_free("", choice.ports)
         except OSError as error:
             raise RequestError(
-                f"{node.host} cannot serve the store at any of the ports {', '.join(map(str, choice.ports))}: "
+                f"{node.host} cannot serve the store at port {' or '.join(map(str, choice.ports))}: "
                 f"{os.strerror(error.errno or 0)}; name a free one with --store tcp://{host}:PORT"
             ) from None
         self._server = self._serve(node, listener, search.name_mark(choice.name))
