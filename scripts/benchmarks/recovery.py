@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from measure import Sample, in_turns, machine, positive
 from results import faster, headline, report
-from training import Training, dlaunch, torchrun, with_checkpoint, with_state
+from training import ENDLESS, Training, dlaunch, torchrun, with_checkpoint, with_state
 
 STEPS, CHECKPOINT_EVERY, KILL_AFTER = 8, 3, 5
 
@@ -26,14 +26,15 @@ class Times(NamedTuple):
     saving: float
 
 
-def time_job(ranks: int, launcher: list[str], keeps_state: bool = False) -> Times:
-    script = with_state(STEPS) if keeps_state else with_checkpoint(STEPS, CHECKPOINT_EVERY)
+def time_job(ranks: int, launcher: list[str], keeps_state: bool = False, steps: int = STEPS) -> Times:
+    script = with_state(steps) if keeps_state else with_checkpoint(steps, CHECKPOINT_EVERY)
     with Training(ranks, [*launcher, *script]) as job:
         start = job.first_on_all().time - job.began
         job.first_on_all(lambda step: step.count == KILL_AFTER)
         killed = time.monotonic()
         resumed = job.first_on_all(job.kill(min(1, ranks - 1)))
-        job.finish()
+        if steps != ENDLESS:
+            job.finish()
     if resumed.count == 1:
         sys.exit(f"{script[0]} began again from step 0")
     saving = statistics.median({step.saving for step in job.steps if step.saving} or [0])

@@ -11,20 +11,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import json
 import os
-import re
-import signal
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from measure import JOBS, Sample, machine, positive, program, records_of, table, user_environment
+from slow_verdict import CAUSES, DEADLINE, Run, watch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 from support.hosts import Cluster
@@ -32,25 +28,12 @@ from support.jobs import Job
 from support.quotas import control_group, show_control_groups
 
 LAYOUTS = {"8 ranks": (1, 8), "2 hosts": (2, 2)}  # hosts, and the ranks of each
-CAUSES = {  # and what the report must say
-    "function": ("function", "augment ("),
-    "loader": ("data", "decode ("),
-    "collection": ("gc", "the garbage collector"),
-    "quota": ("cpu", "a CPU quota"),
-}
 PARTS = [*CAUSES, "even", "cost"]
-DEADLINE, NAMED, COST = 30.0, 0.95, 0.01
+NAMED, COST = 0.95, 0.01
 SETTLED = 15  # seconds into a job, from when dlaunch watches it as it will to the end
 AT_ONCE = {"quota": 2, "none": 5}  # jobs; otherwise 4
-FINDING = re.compile(r"^dlaunch: (.*(?: slows |mostly wait).*)$", re.MULTILINE)
 
 ports = itertools.count(29400)
-
-
-class Run(NamedTuple):
-    seconds: float  # from the first step
-    excess: float  # that the report gives
-    is_right: bool
 
 
 def run_once(cluster: Cluster, layout: str, cause: str, number: int) -> Run:
@@ -71,27 +54,10 @@ def run_once(cluster: Cluster, layout: str, cause: str, number: int) -> Run:
             )
             for at, host in enumerate(cluster.hosts[:hosts])
         ]
-        jobs[0].expect("first step", timeout=180)
-        began = time.monotonic()
-        while not (said := FINDING.findall(jobs[0].stderr)) and time.monotonic() - began < DEADLINE:
-            if jobs[0].process.poll() is not None:
-                sys.exit("the job ended:\n" + "".join(job.output for job in jobs))
-            time.sleep(0.1)
-        seconds = time.monotonic() - began
-        jobs[0].process.send_signal(signal.SIGTERM)
-        jobs[0].wait()
-    entries = json.loads(report.read_text())["slow"]
-    found = [(slow["rank"], slow["cause"], slow["where"]) for slow in entries]
-    if cause in CAUSES:
-        kind, where = CAUSES[cause]
-        is_right = (
-            len(said) == len(found) == 1 and found[0][:2] == (rank, kind) and found[0][2].startswith(where)
-        )
-    else:
-        is_right = not said and not found
-    note = "" if is_right else f"WRONG, for rank {rank}: "
-    print(f"{layout}, {cause}: {note}{' / '.join(said) or 'nothing'} ({seconds:.1f} s)", file=sys.stderr)
-    return Run(seconds, entries[0]["excess"] if entries else 0.0, is_right)
+        run = watch(jobs, report, cause, rank)
+    note = "" if run.is_right else f"WRONG, for rank {rank}: "
+    print(f"{layout}, {cause}: {note}{run.said or 'nothing'} ({run.seconds:.1f} s)", file=sys.stderr)
+    return run
 
 
 def findings(causes: list[str], runs: int) -> Iterator[list[str]]:

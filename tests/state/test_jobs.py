@@ -132,4 +132,4 @@ def test_tensors_of_every_kind_resume_exactly():
 @pytest.mark.slow
 def test_tensors_and_generators_on_a_gpu_resume_exactly(gpus):
     needs.package("torch")
-    check_resumes_exactly("torch_tensors", 1, "cuda", kills=[3])
+    assert check_resumes_exactly("torch_tensors", 1, "cuda", kills=[3])[0]["device"] == "cuda:0"

@@ -7,17 +7,19 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from on_hardware import take_device
 
 import dlaunch
+
+# isort: split
+from own_device import take_torch_device
 
 SIZES = {"8 B": 8, "64 KiB": 1 << 16, "1 MiB": 1 << 20, "16 MiB": 1 << 24, "128 MiB": 1 << 27}
 ROUNDS = 21
 ALLOWED = 1.05
 
-device = take_device()
+device, backend = take_torch_device()
 comm = dlaunch.init()
-dist.init_process_group("nccl")
+dist.init_process_group(backend)
 
 
 def microseconds(call: Callable[[torch.Tensor], object], x: torch.Tensor) -> tuple[float, float]:
@@ -43,7 +45,7 @@ lines = [
 ]
 ratios = []
 for label, size in SIZES.items():
-    x = torch.zeros(size // 4, device=f"cuda:{device.index}")
+    x = torch.zeros(size // 4, device=device)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     for turn in range(ROUNDS + 1):
         for name in sorted(contenders, reverse=turn % 2 == 0):

@@ -1,4 +1,4 @@
-"""A plain gloo job in which one rank has 20% more work: uneven_work.py CAUSE RANK [CONTROL_GROUP]
+"""A plain torch job in which one rank has 20% more work: uneven_work.py CAUSE RANK [CONTROL_GROUP]
 
 A step takes 50 ms, of which 3 are computed and the rest slept, as if a device worked. With the cause
 "none" all ranks are even, and compute for all of a step of about 10 ms.
@@ -14,10 +14,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# isort: split
+from own_device import take_torch_device
+
 STEP, COMPUTED, EXTRA = 0.05, 0.003, 0.2
 ADJUSTED_EVERY, QUOTA_PERIOD = 12, 100_000  # steps; the kernel's default, in microseconds
 
-dist.init_process_group("gloo")
+device, backend = take_torch_device()
+dist.init_process_group(backend)
 cause, is_slow = sys.argv[1], dist.get_rank() == int(sys.argv[2])
 
 
@@ -80,7 +84,7 @@ class Quota:
 gc.freeze()  # torch's own objects would take longer to collect than the heap below
 heap = [[] for _ in range(400_000 if cause == "collection" and is_slow else 0)]
 quota = Quota(Path(sys.argv[3])) if is_slow and cause == "quota" else None
-gradients, owed = torch.zeros(16), 0.0
+gradients, owed = torch.zeros(16, device=device), 0.0
 for step, _ in enumerate(torch.utils.data.DataLoader(Samples())):
     forward()
     if is_slow and cause == "function":
@@ -92,5 +96,6 @@ for step, _ in enumerate(torch.utils.data.DataLoader(Samples())):
     elif quota and step and step % ADJUSTED_EVERY == 0:
         quota.adjust()
     dist.all_reduce(gradients)
+    gradients.cpu()  # waits for a device
     if step == 0 and dist.get_rank() == 0:
         print("first step", flush=True)

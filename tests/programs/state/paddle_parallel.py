@@ -31,4 +31,5 @@ for step, batch in zip(state.steps(6), state.batches(50, 12), strict=False):
         state["half"] = paddle.rand([3]).astype("bfloat16")
     maybe_die(step)
 tensors = (*model.state_dict().values(), strided, state["half"])
-report(first=first, result=digest(tensor.numpy() for tensor in tensors))
+device = str(state["half"].place).removeprefix("Place(").rstrip(")")
+report(first=first, device=device, result=digest(tensor.numpy() for tensor in tensors))

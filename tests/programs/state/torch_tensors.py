@@ -60,4 +60,4 @@ for step in state.steps(6):
 added = state["added"][0]
 everything = (*network.state_dict().values(), *tensors, *state["added"])
 bits = digest(tensor.detach().cpu().to(torch.complex128).numpy() for tensor in everything)
-report(first=first, result=[bits, added.stride(), added.requires_grad, added.device.type])
+report(first=first, device=str(added.device), result=[bits, added.stride(), added.requires_grad])
