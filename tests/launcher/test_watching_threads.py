@@ -5,6 +5,7 @@ import threading
 import weakref
 
 from dlaunch.launcher.child.probe import threads, waits
+from support import devices, needs
 
 
 class Tensor:
@@ -31,3 +32,19 @@ def test_a_look_at_a_thread_keeps_none_of_its_locals_alive():
         assert held[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_group_whose_back_end_torch_has_chosen_counts_as_on_the_device():
+    needs.package("torch")
+    source = """
+        import torch.distributed as dist
+        from dlaunch.launcher.child.probe.torch_progress import entered
+
+        dist.Backend.register_backend("anyccl", dist.ProcessGroupGloo, devices=["cpu"])
+        for chosen in ("gloo", "anyccl"):
+            dist.Backend.default_device_backend_map["cpu"] = chosen
+            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+            print(entered()[1])
+            dist.destroy_process_group()
+    """
+    assert devices.python(source, env={}).split()[-2:] == ["False", "True"]

@@ -18,8 +18,9 @@ def entered() -> tuple[int, bool]:
     """How many collectives torch has entered, and whether any group runs them on a device."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     count, on_device = 0, False
-    for group, (backend, *_) in dict(getattr(world, "pg_map", {})).items():
-        on_device |= "ccl" in str(backend)
+    # Not the back end that the script named: it may have named none, and torch has chosen for each device.
+    for group, backends in dict(getattr(world, "pg_backend_config", {})).items():
+        on_device |= "ccl" in str(backends)
         try:
             count += group._get_sequence_number_for_group()
         except Exception:  # a back end that does not count
