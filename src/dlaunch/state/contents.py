@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -126,9 +125,7 @@ class Contents:
     def _waiting_generators(self) -> list[tuple[Generator, Any]]:
         if not (states := self._global_generators):
             return self._generators
-        if "numpy" in states:
-            importlib.import_module("numpy.random")  # which NumPy would import only at the first draw
-        found = [pair for framework in frameworks.in_use() for pair in framework.global_generators().items()]
+        found = [pair for each in frameworks.in_use() for pair in each.global_generators(states).items()]
         return [(generator, states[name]) for name, generator in found if name in states] + self._generators
 
     @contextlib.contextmanager

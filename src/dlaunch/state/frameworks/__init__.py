@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol, cast
 
 from dlaunch.state.values import Examples, Generator, Node, Stateful, Target, Wrapped
@@ -27,7 +27,8 @@ class Framework(Protocol):
     def blank(self, node: Node, examples: Examples) -> Target:
         """An array to restore a committed one into. Raises LookupError if the examples do not suffice."""
 
-    def global_generators(self) -> dict[str, Generator]: ...
+    def global_generators(self, committed: Collection[str] = ()) -> dict[str, Generator]:
+        """Those that exist. One that the framework makes on first use is made now, if it was committed."""
 
     def new_generator(self, kind: str) -> Generator: ...
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from dlaunch.collectives.arrays.buffer import DTYPES
@@ -59,7 +59,7 @@ def blank(node: Node, examples: Examples) -> Target:
     return ShardedArray(DistArray(world, spec, layout, local))
 
 
-def global_generators() -> dict[str, Generator]:
+def global_generators(committed: Collection[str] = ()) -> dict[str, Generator]:
     return {}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ def blank(node: Node, examples: Examples) -> Target:
     return _Blank(node, committed)
 
 
-def global_generators() -> dict[str, Generator]:
+def global_generators(committed: Collection[str] = ()) -> dict[str, Generator]:
     return {}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,9 @@ def blank(node: Node, examples: Examples) -> Target:
     return NumPyArray(np.empty(shape, node["dtype"]).transpose(axes))
 
 
-def global_generators() -> dict[str, Generator]:
+def global_generators(committed: Collection[str] = ()) -> dict[str, Generator]:
     generators = {"python": _python_generator(random)}
-    if "numpy.random" in sys.modules:  # NumPy imports it on first use
+    if "numpy.random" in sys.modules or "numpy" in committed:  # NumPy imports it on first use
         generators["numpy"] = _random_state(np.random)
     return generators
 

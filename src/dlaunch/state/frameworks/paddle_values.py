@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def blank(node: Node, examples: Examples) -> Target:
     return PaddleTensor(tensor)
 
 
-def global_generators() -> dict[str, Generator]:
+def global_generators(committed: Collection[str] = ()) -> dict[str, Generator]:
     core = paddle.base.core
     generators = {"paddle": _generator(core.default_cpu_generator())}
     kind, _, index = paddle.get_device().partition(":")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dlaunch.state.frameworks import torch_tensors
@@ -100,10 +100,13 @@ def wrapper(kind: type) -> Callable[[Any], Wrapped] | None:
     )
 
 
-def global_generators() -> dict[str, Generator]:
+def global_generators(committed: Collection[str] = ()) -> dict[str, Generator]:
     generators = {"torch": _generator(torch.default_generator)}
     for name in ("cuda", "xpu"):
-        if (module := getattr(torch, name)).is_initialized():  # asking must not make a context
+        module = getattr(torch, name)
+        if f"torch.{name}+0" in committed and module.is_available():
+            module.init()
+        if module.is_initialized():  # asking must not make a context
             # Counted from the rank's own device, which may be another after a restart.
             each, own = module.default_generators, module.current_device()
             generators |= {f"torch.{name}+{n}": _generator(g) for n, g in enumerate(each[own:] + each[:own])}
