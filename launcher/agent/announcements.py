@@ -31,6 +31,7 @@ def announcements(services: AgentServices, attempt: Attempt) -> Iterator[Event]:
         attempt.names,
     )
     yield from map(Notice, config.hints if config.roles else ())
+    yield from map(Notice, attempt.remarks)
     for world in attempt.worlds:
         yield from map(Notice, _remarks(services, world))
 
@@ -60,5 +61,5 @@ def _of_program(services: AgentServices, world: World, config: JobConfig) -> Ite
     if preloader.problem and (config.verbose or not config.preload.auto):
         dropped = [name for name in preloader.choice.packages if name not in preloader.packages]
         yield f"not preloading {', '.join(dropped)}{whose}: {preloader.problem}"
-    elif config.verbose:
+    elif config.verbose or not (config.preload.auto or config.preload.modules):  # named in vain
         yield f"preloading {'stops' if preloader.packages else 'nothing'}{whose}: {preloader.choice.reason}"

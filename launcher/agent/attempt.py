@@ -13,9 +13,11 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from dlaunch.collectives.pmi.server import FINALIZE
+from dlaunch.launcher.agent import binding
 from dlaunch.launcher.agent.debugger_socket import DebuggerSocket
 from dlaunch.launcher.agent.interface import AttemptFault, Input
 from dlaunch.launcher.agent.processes.spawner import Spawner
+from dlaunch.launcher.agent.ranks.cpu_monitor import CpuMonitor
 from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.agent.ranks.step_monitor import StepMonitor
 from dlaunch.launcher.agent.store.store_host import StoreHost
@@ -67,6 +69,10 @@ class AgentServices:
     terminals: RankTerminals
     debugger: DebuggerSocket
 
+    @functools.cached_property
+    def cpus(self) -> CpuMonitor:
+        return CpuMonitor(self.env, self.publish)
+
 
 class Attempt:
     """Ranks go by their numbers in the job: see rank_names.py."""
@@ -104,6 +110,7 @@ class Attempt:
         self.oom = OomWatch()
         self.page_watches: dict[int, PageWatch] = {}
         self.agent_ports: set[int] = set()  # on which the agent itself listens for this attempt
+        self.remarks: list[str] = []  # on its binding
         self.is_stopping = False
         self.halt: Halt | None = None  # the latest
         self.halted = asyncio.Event()
@@ -125,6 +132,7 @@ class Attempt:
                 await self.add_world(
                     World(self.world_services, role, own, part.name, part.offset), held[MASTER_PORTS:]
                 )
+        self.remarks = binding.bind_ranks(self.worlds, self.host)
         await spawner.prepare(*(config for world in self.worlds for config in world.configs))
         self.began = self.held_up = asyncio.get_running_loop().time()
 
@@ -140,6 +148,8 @@ class Attempt:
     async def add_world(self, world: World, rank_ports: list[int]) -> None:
         """Also while the attempt runs. The supervisor then starts its ranks, unless it has halted."""
         self.worlds.append(world)
+        for remark in binding.bind_ranks([world], self.host) if is_spawned(world) else ():
+            self._services.publish(Notice(remark))
         await world.prepare(rank_ports)
         self._services.spawner.own_shared_memory(world.shm_prefixes)
         self._services.post(world.group())
@@ -220,7 +230,7 @@ class Attempt:
             rank.monitor.runs_mpi = lambda: world.runs_mpi(number)
             if not is_spawned(world):
                 rank.monitor.on_steps = lambda batch: services.steps.hear_batch(attempt, number, batch)
-        services.spawner.spawn_rank(rank, config, program, env, fds)
+        services.spawner.spawn_rank(rank, config, program, env, fds, rank.binding)
         for fd in fds.values():
             os.close(fd)
 
@@ -240,6 +250,7 @@ class Attempt:
         if isinstance(event, RankExited) and event.rank == 0:
             self._services.terminals.close_input()
         if isinstance(event, ExitHandlersRan):
+            self._services.cpus.hear_end(self.ranks, self.ranks[event.rank])
             self._note_leaving(self.world_of(event.rank))
             event = ExitHandlersRan(event.rank, self.mpi_call(event.rank) == FINALIZE)
         elif isinstance(event, RankExited) and event.failure is None:

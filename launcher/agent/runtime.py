@@ -351,6 +351,7 @@ class NodeRuntime:
             self._inbox.post(io.AttemptFault(failure))
             return
         self._inbox.post(io.AttemptPrepared())
+        self._watch_tasks.start(self._services.cpus.watch(attempt.worlds, attempt.ranks))
         if any(role.is_awaited for role in self._config.rendezvous.roles):
             from dlaunch.launcher.agent.roles.ports import watch_ports
 

@@ -40,6 +40,7 @@ from dlaunch.store.retry import persist
 
 if TYPE_CHECKING:
     from dlaunch.collectives.pmi.dynamic import DynamicRequest
+    from dlaunch.launcher.binding.plan import RankBinding
 
 _SHORTEST_ENDPOINT = len("1.1.1.1:10000,")
 
@@ -82,6 +83,7 @@ class World:
         self.role, self.offset = role, offset
         first = offset + assignment.first_rank
         self.numbers = range(first, first + config.nproc)  # on this node
+        self.bindings: dict[int, RankBinding] = {}  # by number, under --bind
         self.one_has_left = asyncio.Event()
         self.knows_other_worlds = False  # a rank has spawned, or used a name
         self._env = {**services.env, **config.role_env}

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _SCRIPT = Path(__file__).with_name("launched.py")
 # The options that a call takes from their variables. The others describe the user's jobs on a cluster.
 _SETTINGS = (
-    *("device", "preload", "grace", "stall_warn", "stall_timeout", "step_timeout"),
+    *("device", "bind", "preload", "grace", "stall_warn", "stall_timeout", "step_timeout"),
     *("check_collectives", "no_prefix", "log_dir", "metrics", "verbose", "debug_timeout"),
 )
 _GRACE = "3s"

@@ -11,6 +11,7 @@ import socket
 import termios
 
 from . import channel, system
+from .system import affinity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,9 +50,9 @@ class Parent:
         return self.socket.fileno() in ready, [signum for signum in signals if signum != signal.SIGCHLD]
 
     def fork(self, request: Message, fds: list[int]) -> int:
-        """The child gets a session of its own, the asked-for descriptors and variables, and none of ours.
+        """The child gets a session of its own, the asked-for descriptors, variables and CPUs.
 
-        With a controlling terminal it gets a process group in our session.
+        It keeps none of our descriptors. With a controlling terminal it gets a process group in our session.
         """
         parent = os.getpid()
         has_terminal = channel.TERMINAL_FD in request["fds"] and _take_terminal(
@@ -88,6 +89,8 @@ class Parent:
                 os.tcsetpgrp(channel.TERMINAL_FD, os.getpid())
         if channel.TERMINAL_FD in request["fds"]:
             os.close(channel.TERMINAL_FD)
+        if request.get("cpus"):
+            affinity.bind(request["cpus"], request["memory_node"])
         os.environ.update(request["env"])
         for signum, handler in self._handlers.items():
             signal.signal(signum, handler)

@@ -17,6 +17,7 @@ from .probe import threads
 from .probe.probe import RankProbe
 from .steps import collective_steps, optimizer_steps
 from .steps.step_counter import counter
+from .system import affinity
 from .timing.step_timer import StepTimer
 
 TYPE_CHECKING = False
@@ -105,7 +106,8 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     debugger.install_on_import()
     torch_checks.install_on_import()
     torch_rendezvous.install_on_import()
-    atexit.register(report, {"event": "exit-handlers-ran"})  # the first registered runs last
+    # The first registered runs last.
+    atexit.register(lambda: report({"event": "exit-handlers-ran", "cpus": affinity.cpus_of(0)}))
     RankProbe(report, exceptions.describe)
     try:
         _execute(program)

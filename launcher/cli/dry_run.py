@@ -10,7 +10,7 @@ import itertools
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 
 from dlaunch.collectives.environment import PREFIX
@@ -77,6 +77,8 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
         yield "Only this node is shown. Its numbers hold if the others run as many ranks."
     nodes = nodes or [_Node(os.uname().nodename, config.nproc, is_here=True)]
     yield from config.hints
+    if request.bind != "none" and not nodes[0].is_here:
+        yield f"Each host binds its ranks by its own cores and devices (--bind {request.bind})."
     if config.roles:
         yield from _describe_roles(config, nodes, request, named)
         return
@@ -88,7 +90,18 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
     for index, node in enumerate(nodes):
         yield ""
         env = configure.parse_env(request.env_by_host.get(node.host, ())) | config.env
-        yield from _describe_node(replace(config, env=env), nodes, index, request.device, named)
+        bindings = yield from _plan_binding(config, {"": config.nproc})
+        yield from _describe_node(replace(config, env=env), nodes, index, request.device, named, bindings)
+
+
+def _plan_binding(config: JobConfig, sizes: Mapping[str, int]) -> Generator[str, None, dict[str, list[str]]]:
+    """Yields the warnings, and returns each rank's binding, by role."""
+    if not config.binding:
+        return {}
+    plan = config.binding.plan(sizes)
+    yield from (f"warning: {text}" for text in plan.warnings)
+    ranks = map(str, plan.ranks)
+    return {role: list(itertools.islice(ranks, size)) for role, size in sizes.items()}
 
 
 def _describe_sync(request: LaunchRequest) -> Iterator[str]:
@@ -110,6 +123,9 @@ def _configure(request: LaunchRequest, *, elsewhere: bool) -> JobConfig:
     roles = tuple(
         replace(role, device="cpu", python=role.python and sys.executable) for role in request.roles
     )
+    request = replace(
+        request, bind="none", omp_threads=request.omp_threads if request.bind == "none" else None
+    )
     config = configure.configure(
         replace(request, device="cpu", store=store, python=python and sys.executable, roles=roles)
     )
@@ -128,6 +144,10 @@ def _describe_roles(
     for host, own in zip(hosts, zip(*ranks, strict=True), strict=True):
         parts = [(role.role, range(*ends)) for role, ends in zip(config.roles, own, strict=True)]
         yield f"  {host}: {', '.join(f'{name} {formatting.ranks(run)}' for name, run in parts if run)}"
+    here = {
+        role.role: sizes[config.node_rank or 0] for role, sizes in zip(config.roles, placement, strict=True)
+    }
+    bindings = (yield from _plan_binding(config, here)) if config.node_rank is not None or count == 1 else {}
     for role, sizes in zip(config.roles, placement, strict=True):
         spec = next(spec for spec in request.roles if spec.name == role.role)
         traits = [("a service", spec.service), ("the others wait for its ports", spec.wait_for_port)]
@@ -147,11 +167,16 @@ def _describe_roles(
             role = replace(role, program=replace(role.program, python=python))
         shown = own_nodes[node_rank or 0 :][:1] if is_here else own_nodes
         for index in range(len(shown)):
-            yield from _describe_node(role, shown, index, spec.device or request.device, named)
+            yield from _describe_node(role, shown, index, spec.device or request.device, named, bindings)
 
 
 def _describe_node(
-    config: JobConfig, nodes: list[_Node], index: int, device: str, named: bool
+    config: JobConfig,
+    nodes: list[_Node],
+    index: int,
+    device: str,
+    named: bool,
+    bindings: Mapping[str, list[str]],
 ) -> Iterator[str]:
     node = nodes[index]
     device = config.device if node.is_here else device
@@ -177,6 +202,8 @@ def _describe_node(
             command = _command(with_local_rank(program, config.local_rank_flag, local_rank))
         where = {"cpu": "cpu", "auto": f"device {_LATER}"}.get(device, f"{device}:{local_rank}")
         yield f"  {config.role_name and config.role_name + ' '}rank {env['RANK']} on {where}: {command}"
+        if config.binding:
+            yield f"    bound to {bindings[config.role_name][local_rank] if bindings else _LATER}"
         yield from _listing(
             {name: value for name, value in env.items() if len(ranks) < 2 or name not in shared}
         )

@@ -151,6 +151,14 @@ def run_options() -> list[click.Parameter]:
             show_default=True,
             help="What the ranks run on; auto is the accelerator if there is one for each rank.",
         ),
+        option(
+            "--bind",
+            type=click.Choice(["none", "numa", "cores"]),
+            metavar="none|numa|cores",
+            default="none",
+            show_default=True,
+            help="Keep each rank on its accelerator's NUMA node, or on cores of its own there.",
+        ),
         option("-m", "--module", is_flag=True, help="Run a module, as python -m does."),
         option("--no-python", is_flag=True, help="Run a program."),
         option(

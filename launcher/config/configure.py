@@ -26,11 +26,20 @@ from dlaunch.store.token import find_token, new_token
 
 
 def configure(request: LaunchRequest) -> JobConfig:
+    config = _configure(request)
+    if request.bind == "none":
+        return config
+    from dlaunch.launcher.config.binding import with_binding
+
+    return with_binding(config, request, parse_env(request.env))
+
+
+def _configure(request: LaunchRequest) -> JobConfig:
     env = parse_env(request.env)
     if request.roles:
         from dlaunch.launcher.config.roles.configure import configure_roles
 
-        config = configure_roles(request, env, configure)
+        config = configure_roles(request, env, _configure)
         working = [role.program for role in config.roles if role.spec and not role.spec.service]
         _require_python(request.stall_timeout, "--stall-timeout", working)
         _require_python(request.post_mortem, "--post-mortem", [role.program for role in config.roles])

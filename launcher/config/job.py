@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import field, replace
+from typing import TYPE_CHECKING
 
 from dlaunch.collectives.pmi.protocol import WorldAttributes
 from dlaunch.launcher.config.preload import Preload
@@ -12,6 +13,9 @@ from dlaunch.launcher.config.role import RoleSpec
 from dlaunch.launcher.frozen import dataclass
 from dlaunch.launcher.rendezvous.messages import RendezvousConfig
 from dlaunch.store.address import StoreAddress
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.binding.node import NodeBinding
 
 # On a store that a node of the job serves, nothing else needs telling apart.
 SHARED_JOB_ID = "default"
@@ -57,6 +61,7 @@ class JobConfig(NodeSettings):
     device: str = "cpu"
     device_library: str = ""  # "nccl", "rccl", "oneccl" or "bkcl"; it tells the devices' makers apart
     device_notice: str = ""
+    binding: NodeBinding | None = None
     rendezvous: RendezvousConfig = field(default_factory=RendezvousConfig)
     store: StoreChoice = field(default_factory=StoreChoice)
     preload: Preload = field(default_factory=Preload)
@@ -77,6 +82,11 @@ class JobConfig(NodeSettings):
     def role_name(self) -> str:
         """Of the role that this is, or that has spawned it. Empty in a job without roles."""
         return self.spec.name if self.spec else ""
+
+    @property
+    def is_bound_tightly(self) -> bool:
+        """Its binding leaves some ranks less than a CPU each, however many the node has."""
+        return bool(self.binding and self.binding.is_crowded)
 
     def of_role(self, name: str) -> JobConfig:
         """With what has been settled of the job since it was configured."""

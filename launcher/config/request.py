@@ -37,6 +37,7 @@ class NodeSettings:
     metrics: tuple[str, int] | None = None  # the host and port to serve them on
     verbose: int = 0
     detach: bool = False
+    bind: str = "none"
 
     # These have no option.
     record: bool = True  # keep a record for `dlaunch status`
@@ -53,6 +54,9 @@ class NodeSettings:
     universe_size: int | None = None  # MPI_UNIVERSE_SIZE
     unused_hosts: tuple[str, ...] = ()  # that were listed, but have no rank and so no node
     signals_reach_ranks: bool = False  # a scheduler may signal the ranks itself, along with their agent
+    report_bindings: bool = False  # even without `verbose`
+    # The ranks of each of the launch's other nodes on this machine, before and after this one. 0: as many.
+    neighbours: tuple[tuple[int, ...], ...] = ((), ())
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,8 @@ class LaunchRequest(NodeSettings):
     device_kind: str = ""  # where to look for `devices` first
     rank_per_cpu: bool = False  # without accelerators, an automatic `nproc` counts the CPUs
     omp_threads: int | None = None  # the default for several ranks on a node; None shares out the CPUs
+    cores_per_rank: int = 0  # under --bind cores; 0 shares out all
+    only_cpus: tuple[int, ...] = ()  # to bind to
     open_store: bool = False  # `no_auth` was not the user's choice, so control commands need a node's key
     busy_port_hint: str = ""  # set if only this job can serve the store: what to do when its port is taken
     serves_store: Serving = "if-own"

@@ -17,13 +17,12 @@ from dlaunch.store import net
 def request(shared: LaunchRequest, node: RemoteNode, nodes: Sequence[RemoteNode]) -> LaunchRequest:
     env = (*shared.env_by_host.get(node.host.name, ()), *shared.env)
     own = replace(shared, nproc=node.host.slots or shared.nproc, env=env, env_by_host={})
+    here = [each for each in nodes if (each.is_local if node.is_local else each.host.name == node.host.name)]
+    slots, place = tuple(each.host.slots or shared.nproc or 0 for each in here), here.index(node)
+    own = replace(own, neighbours=(slots[:place], slots[place + 1 :]))
     if not (own.metrics and own.metrics[1]):
         return own
-    earlier_here = sum(
-        other.is_local if node.is_local else other.host.name == node.host.name
-        for other in nodes[: nodes.index(node)]
-    )
-    return replace(own, metrics=(own.metrics[0], own.metrics[1] + earlier_here))
+    return replace(own, metrics=(own.metrics[0], own.metrics[1] + place))
 
 
 def variables(shared: LaunchRequest, node: RemoteNode, nodes: Sequence[RemoteNode]) -> dict[str, str]:
@@ -32,7 +31,7 @@ def variables(shared: LaunchRequest, node: RemoteNode, nodes: Sequence[RemoteNod
     # Each of several nodes on this machine would take the whole of it for its own.
     in_roles = sum(role.nproc for role in shared.roles)
     here = [in_roles or other.host.slots or shared.nproc or 1 for other in nodes if other.is_local]
-    if len(here) == 1 or os.environ.get("OMP_NUM_THREADS"):
+    if len(here) == 1 or os.environ.get("OMP_NUM_THREADS") or shared.bind != "none":
         return {}
     return {"OMP_NUM_THREADS": str(max(1, cgroups.usable_cpus() // sum(here)))}
 

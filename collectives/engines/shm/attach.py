@@ -116,8 +116,17 @@ def _attach(
     for part in (rank, size) if rank == 0 and any(hosts) else (rank,):
         os.posix_fallocate(fd, start + offsets[part], offsets[part + 1] - offsets[part])
     os.ftruncate(fd, start + offsets[-1])
-    cores = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(mark.cores, np.uint8) for mark in marks]))
-    return _engine(mpi, job_rank, Memory(fd, start, rank, size, int(cores.sum())), hosts)
+    cores = running_at_once([int.from_bytes(mark.cores, "little") for mark in marks])
+    return _engine(mpi, job_rank, Memory(fd, start, rank, size, cores), hosts)
+
+
+def running_at_once(masks: list[int]) -> int:
+    """How many ranks with these affinities get a core each. One's spare cores are no use to the others."""
+    taken = 0
+    for mask in sorted(masks, key=int.bit_count):
+        free = mask & ~taken
+        taken |= free & -free
+    return taken.bit_count()
 
 
 def _open_memfd(owner: _Mark, name: str) -> int:

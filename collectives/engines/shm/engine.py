@@ -35,7 +35,7 @@ class Memory(NamedTuple):
     start: int = 0
     rank: int = 0
     size: int = 1
-    cores: int = 1  # that they may run on, together
+    cores: int = 1  # how many of them can run at once
 
 
 class ShmEngine(Engine):

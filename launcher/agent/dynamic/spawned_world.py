@@ -70,7 +70,7 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
     placement = devices.place(nproc, "cpu" if origin.device == "cpu" else "auto", env)
     output = origin.output  # a prefix of the rank alone would pass for one of its parents'
     prefix = output.prefix if not output.prefix or "role_name" in output.prefix else None
-    return dataclasses.replace(
+    config = dataclasses.replace(
         origin,
         program=programs[0].program,
         programs=programs,
@@ -83,6 +83,11 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
         master_port=0,
         output=dataclasses.replace(output, prefix=prefix),
     )
+    if not config.binding:
+        return config
+    from dlaunch.launcher.config.binding import of_spawned_world
+
+    return of_spawned_world(config, env)
 
 
 def _resolve(command: SpawnCommand, folder: str, env: Mapping[str, str]) -> program.Program:

@@ -54,7 +54,8 @@ def _shared(namespace: Namespace, port: int, given: Mapping[str, str]) -> dict[s
         # An outer job's folder is no choice of the user's.
         ours = [name for name in OPEN_MPI_FOLDERS if given.get(name, _OF_A_JOB).startswith(_OF_A_JOB)]
         needed |= dict.fromkeys(ours, namespace.folder)
-    if namespace.config.role_name or len(namespace.ranks) > cgroups.usable_cpus():  # roles share the cores
+    is_crowded = namespace.config.is_bound_tightly or len(namespace.ranks) > cgroups.usable_cpus()
+    if namespace.config.role_name or is_crowded:  # roles share the cores
         defaults["OMPI_MCA_mpi_yield_when_idle"] = "1"
     tuning = {}
     if namespace.assignment.nnodes > 1:

@@ -10,7 +10,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Collection
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from dlaunch.launcher.agent.interface import Input, Leftovers, LeftoversEnded, NodeFault
 from dlaunch.launcher.agent.processes.fork_server import ForkServer
@@ -30,6 +30,9 @@ from dlaunch.launcher.failure.outcome import Failure
 from dlaunch.launcher.output.console import STDERR, Console
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.tasks import Tasks
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.binding.plan import RankBinding
 
 # What dlaunch itself sets in a rank is not a change of the script's.
 _LEARNING = json.dumps({**LEARNING_RULES, "rank_variables": [*RANK_VARIABLES, *jax_cluster.RANK_VARIABLES]})
@@ -120,7 +123,13 @@ class Spawner:
             output.drain()
 
     def spawn_rank(
-        self, child: Child, config: JobConfig, program: Program, env: dict[str, str], fds: dict[int, int]
+        self,
+        child: Child,
+        config: JobConfig,
+        program: Program,
+        env: dict[str, str],
+        fds: dict[int, int],
+        binding: RankBinding | None,
     ) -> None:
         """`config` is its own, and `fds` are {its number: ours}."""
         runner = [program.python, *program.python_options, BOOT, "runner"] if program.is_python else []
@@ -128,10 +137,11 @@ class Spawner:
         preloader = self.preloader_of(config) if config.preload.modules or config.preload.learns else None
         if preloader and preloader.choice.learns:
             env = {**env, channel.LEARNING_VARIABLE: _LEARNING}
+        where = {"cpus": binding.cpus, "memory_node": binding.memory_node} if binding else {}
         if preloader and (server := preloader.server):
-            self._spawn(server.channel, child, argv, env, fds)
+            self._spawn(server.channel, child, argv, env, fds, **where)
         else:
-            self._spawn(self._guardian, child, argv, config.role_env | env, fds, program.cwd)
+            self._spawn(self._guardian, child, argv, config.role_env | env, fds, cwd=program.cwd, **where)
 
     def spawn_program(self, child: Child, argv: list[str], env: dict[str, str], fds: dict[int, int]) -> None:
         """One of our own, which ends with the next sweep at the latest."""
@@ -195,14 +205,14 @@ class Spawner:
         argv: list[str],
         env: dict[str, str],
         fds: dict[int, int],
-        cwd: str = "",
+        **where: object,
     ) -> None:
         if not parent.is_open:
             child.not_started("the process that starts the ranks died")
             return
         self._starting[tag := next(self._tags)] = parent, child
         request = {"do": "spawn", "tag": tag, "argv": argv, "env": env, "fds": list(fds), "keep": False}
-        self._send(parent, {**request, "cwd": cwd}, list(fds.values()))
+        self._send(parent, {**request, **where}, list(fds.values()))
 
     async def _ask(self, request: str, answer: str) -> ChildMessage:
         if not self._guardian.is_open:

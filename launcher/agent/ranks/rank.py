@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlaunch.launcher.agent.ranks.rank_monitor import RankMonitor
 from dlaunch.launcher.agent.supervision import supervisor_messages as messages
@@ -27,6 +27,9 @@ from dlaunch.launcher.output.routing import Route
 from dlaunch.launcher.output.stream import RankStream
 from dlaunch.launcher.sampling.offers import Offers
 from dlaunch.launcher.terminal.node import RankTerminals
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.binding.plan import RankBinding
 
 _TIME_TO_PROMPT = 10.0  # with --post-mortem
 
@@ -50,6 +53,8 @@ class Rank:
         self.failed_at = 0.0
         self.is_at_prompt = self._holds_halt = self.was_signalled = False  # see debugger/service.py
         self.pid = 0
+        self.binding: RankBinding | None = world.bindings.get(number)
+        self.last_cpus: list[int] = []  # of a Python rank, as its script ended
         self.status: int | None = None  # an exit code, or minus a signal's number
         self.shown_frames: tuple[str, ...] = ()  # of the traceback that it has put on the console
         self._is_on_console = self._prints_traceback = self._has_succeeded = False
@@ -134,6 +139,7 @@ class Rank:
 
     def _reported(self, report: ChildMessage) -> None:
         if report["event"] == "exit-handlers-ran":
+            self.last_cpus = report["cpus"]
             self._post(messages.ExitHandlersRan(self.number))
             return
         if report.get("prints") and self._is_on_console:

@@ -107,6 +107,6 @@ class WorkMonitor:
             attempt.host,
             by_rank,
             named=named,
-            is_crowded=len(attempt.ranks) > cgroups.allowed_cpus(),
+            is_crowded=world.config.is_bound_tightly or len(attempt.ranks) > cgroups.allowed_cpus(),
             is_host_time=self._services.steps.is_host_time,
         )

@@ -43,9 +43,6 @@ _UNNEEDED = {
     "force_multi": "a listed host runs its ranks even if it is the only one",
 }
 _UNSUPPORTED = {
-    **dict.fromkeys(
-        ("bind_cores_to_rank", "bind_core_list"), "call os.sched_setaffinity in the script, by LOCAL_RANK"
-    ),
     "launcher_args": "DLAUNCH_SSH gives ssh options, and --env gives the ranks variables",
     "save_pid": "`dlaunch status` finds the job, and `dlaunch stop` ends it",
     "venv_script": "source it first, and every host gets this interpreter and these variables",
@@ -64,6 +61,10 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
             path = time.strftime("%Y%m%d%H%M%S") + "_rank${rank}.log"
             request = translation.set(request, "log_dir", given, given.value)
             request = replace(request, output=replace(request.output, hidden={"": 3}, log_path=path))
+        elif name == "bind_cores_to_rank":
+            request = translation.set(request, "bind", given, "cores")
+        elif name == "bind_core_list":
+            request = _list_cores(request, flags, translation)
         elif name == "autotuning":
             given.refuse("tune with deepspeed, then run the chosen configuration with dlaunch")
         elif name in _UNNEEDED:
@@ -74,6 +75,19 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
     if "no_local_rank" in flags:
         request = translation.withhold_local_rank(request, flags["no_local_rank"])
     return place(_find_hostfile(request, flags, translation), flags, translation)
+
+
+def _list_cores(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
+    from dlaunch.launcher.binding.topology import parse_list
+
+    given, run = flags["bind_core_list"], "[0-9]{1,4}(-[0-9]{1,4})?"
+    if "bind_cores_to_rank" not in flags and request.bind == "none":
+        translation.unneeded(given, "without --bind_cores_to_rank no rank is bound")
+    elif re.fullmatch(f"{run}(,{run})*", given.value) and (cpus := parse_list(given.value)):
+        return replace(request, only_cpus=tuple(sorted(cpus)))
+    else:
+        translation.unsupported(ForeignArg(str(given), ""), "list CPUs as in 0-3,8")
+    return request
 
 
 def note_mistaken_line(request: LaunchRequest, translation: Translation) -> None:

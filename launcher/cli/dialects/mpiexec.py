@@ -7,10 +7,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import filterfalse
 
 import click
 
-from dlaunch.launcher.cli.dialects import mpiexec_placement, mpiexec_programs
+from dlaunch.launcher.cli.dialects import mpiexec_binding, mpiexec_placement, mpiexec_programs
 from dlaunch.launcher.cli.dialects.mpiexec_placement import Distribution
 from dlaunch.launcher.cli.dialects.mpiexec_programs import Segment
 from dlaunch.launcher.cli.dialects.translation import (
@@ -54,7 +55,7 @@ _OURS = ("--env", "--hosts", "--hostfile")
 _OF_MPICH = {"f", "hosts", "hostlist", "ppn", "perhost", "genv", "env", "genvall", "envall", "l", "launcher"}
 _OF_MPICH |= {"genvlist", "envlist", "prepend-rank", "prepend-pattern", "bootstrap", "iface"}
 
-_NO_BINDING = "dlaunch binds no rank; call os.sched_setaffinity in the script, or start it through numactl"
+_MAPPING = "under --bind-to, a rank goes to its accelerator's NUMA node, and others fill the nodes in order"
 _UNNEEDED = {
     **dict.fromkeys(("allow-run-as-root", "use-hwthread-cpus"), "dlaunch has no such limit to lift"),
     **dict.fromkeys(("prefix", "noprefix"), "every host runs dlaunch from the same path"),
@@ -64,13 +65,13 @@ _UNNEEDED = {
     "genvall": "the ranks inherit the environment",
     "byslot": "the hosts' slots are filled in order",
     "nooversubscribe": "only --oversubscribe, or a flag of MPICH's, lets the ranks exceed the slots",
-    "report-bindings": "dlaunch binds no rank",
     "print-all-exitcodes": "a failure is explained, and --report FILE writes it down",
     "disable-x": "dlaunch asks for no X forwarding",
     "quiet": "dlaunch says little unless something fails",
 }
 _UNSUPPORTED = {
-    **dict.fromkeys(("membind", "cpu-set", "cpus-per-proc"), _NO_BINDING),
+    "membind": "start dlaunch through numactl, whose memory policy the ranks keep",
+    "cpu-set": "start dlaunch through taskset -c, and the ranks stay within those CPUs",
     **dict.fromkeys(
         ("outfile-pattern", "errfile-pattern", "output"), "--log-dir DIR keeps each rank's output"
     ),
@@ -129,6 +130,7 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
     request = _export(replace(request, folder=_folder(flags) or request.folder), flags, translation)
     request = _choose_shell(_tune(request, flags, translation), flags)
     request = _route_output(request, flags, translation)
+    request = mpiexec_binding.translate(request, flags, translation)
     wanted = replace(_distribution(flags, translation), wraps=is_mpichs)
     if any("host" in segment.flags for segment in segments[1:]):
         hosts = mpiexec_placement.hosts_of_programs([each.flags for each in segments], wanted, translation)
@@ -165,10 +167,6 @@ def _note(request: LaunchRequest, flags: ForeignArgs, translation: Translation) 
             translation.unneeded(given, _UNNEEDED[name])
         elif name in _UNSUPPORTED:
             translation.unsupported(given, _UNSUPPORTED[name])
-        elif name == "bind-to" and given.value.lower() == "none":
-            translation.unneeded(given, "dlaunch binds no rank")
-        elif name == "bind-to":
-            translation.unsupported(given, _NO_BINDING)
         elif name == "rank-by":
             translation.unsupported(given, "the ranks are numbered host by host")
         elif name == "stdin":
@@ -212,15 +210,19 @@ def _distribution(flags: ForeignArgs, translation: Translation) -> Distribution:
     unit, modifiers = "", list[str]()
     if given := flags.get("map-by"):
         count, unit, modifiers = _read_map_by(given)
+        unknown = set(filterfalse(mpiexec_binding.counts_cores, modifiers)) - {
+            "oversubscribe",
+            "nooversubscribe",
+        }
         if count is not None:
             counts.append(ForeignArg(f"{given.source} ppr", count))
             unit = "slot"
-        elif unit in _PARTS_OF_A_NODE or set(modifiers) - {"oversubscribe", "nooversubscribe"}:
-            translation.unsupported(given, _NO_BINDING)
+        elif unit in _PARTS_OF_A_NODE:
+            translation.unsupported(ForeignArg(f"{given.source} {unit}", ""), _MAPPING)
         elif unit != "node" and not modifiers:
             translation.unneeded(given, _UNNEEDED["byslot"])
-        if count is not None and set(modifiers) - {"oversubscribe", "nooversubscribe"}:
-            translation.unsupported(ForeignArg(f"the last part of {given}", ""), _NO_BINDING)
+        if unknown:
+            translation.unsupported(ForeignArg(f"the last part of {given}", ""), _MAPPING)
     if len({count.number(1) for count in counts}) > 1:
         raise click.UsageError(f"{counts[0]} contradicts {counts[-1]}; give only one")
     return Distribution(

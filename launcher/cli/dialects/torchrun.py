@@ -32,8 +32,8 @@ _UNNEEDED = {
 _UNSUPPORTED = {
     "event_log_handler": "--report FILE writes how the job ended, and `dlaunch status --json` how it stands",
     "logs_specs": "use --log-dir, --redirects and --tee",
-    "numa_binding": "call os.sched_setaffinity in the script, or start it through numactl with --no-python",
 }
+_BINDINGS = {"node": "numa", "socket": "numa", "exclusive": "cores", "core-complex": "cores"}
 _ATTEMPT_FOLDER = "${job_id}_${run}_${node_rank}/attempt_${attempt}"
 _PREFIX = "[${role_name}${local_rank}]:"
 
@@ -66,6 +66,8 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
             translation.unneeded(given, _UNNEEDED[name])
         elif name in _UNSUPPORTED:
             translation.unsupported(given, _UNSUPPORTED[name])
+        elif name == "numa_binding":
+            request = _bind(request, given, translation)
         elif name == "use_env":
             request = translation.withhold_local_rank(request, given)
             if not request.pass_local_rank:
@@ -73,6 +75,15 @@ def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translati
         elif name == "virtual_local_rank":
             given.refuse("leave it out, and have the script choose its device by LOCAL_RANK")
     return request
+
+
+def _bind(request: LaunchRequest, given: ForeignArg, translation: Translation) -> LaunchRequest:
+    if not (mode := _BINDINGS.get(given.value)):
+        translation.unsupported(given, f"{given.value!r} is none of {', '.join(_BINDINGS)}")
+        return request
+    if given.value in ("socket", "core-complex") and not translation.is_outranked("bind", given):
+        translation.approximated(given, f"--bind {mode}")
+    return translation.set(request, "bind", given, mode)
 
 
 def _count_ranks(request: LaunchRequest, given: ForeignArg | None, translation: Translation) -> LaunchRequest:

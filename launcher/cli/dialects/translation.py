@@ -147,6 +147,9 @@ class Translation:
         """For what a job computes the same without. `ForeignArg.refuse` is for the rest."""
         self.notes.append(f"{given.source} is not supported, and the job runs without it: {instead}")
 
+    def approximated(self, given: ForeignArg, ours: str) -> None:
+        self.notes.append(f"{given} is taken as {ours}, the nearest that dlaunch has")
+
     def meets_elsewhere(self, request: LaunchRequest, given: ForeignArg | None) -> bool:
         """Whether our own options say where. A variable counts: a URL with a password is moved into one."""
         elsewhere = request.lists_hosts or bool(request.store)

@@ -16,7 +16,7 @@ from dlaunch.launcher import formatting
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.config.role import RoleSpec
 from dlaunch.launcher.frozen import dataclass
-from dlaunch.launcher.rendezvous.roles import place
+from dlaunch.launcher.rendezvous.roles import RoleShape, place
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,16 @@ def _held_by_own_masks(
 
 
 def _neighbours(roles: Sequence[RoleSpec], fewest: int, most: int) -> dict[str, set[str]]:
-    """The roles with which each shares a node, at any size of the job. Beyond a point, size adds none."""
-    shapes, found = [role.shape for role in roles], {role.name: set[str]() for role in roles}
-    for nnodes in range(fewest, max(fewest, min(most, sum(role.nodes for role in roles))) + 1):
-        for sizes in set(zip(*place(shapes, nnodes), strict=True)):
-            here = {role.name for role, size in zip(roles, sizes, strict=True) if size}
-            for name in here:
-                found[name] |= here - {name}
+    """The roles with which each shares a node, at any size of the job."""
+    found = {role.name: set[str]() for role in roles}
+    for sizes in placements([role.shape for role in roles], fewest, most):
+        here = {role.name for role, size in zip(roles, sizes, strict=True) if size}
+        for name in here:
+            found[name] |= here - {name}
     return found
+
+
+def placements(roles: Sequence[RoleShape], fewest: int, most: int) -> set[tuple[int, ...]]:
+    """What a node may be given, as ranks by role. Beyond a point, more nodes add no fuller one."""
+    counts = range(fewest, max(fewest, min(most, sum(role.nodes for role in roles))) + 1)
+    return {sizes for nnodes in counts for sizes in zip(*place(roles, nnodes), strict=True)}
