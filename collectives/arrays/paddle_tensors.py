@@ -57,7 +57,8 @@ class PaddleTensors(ArrayLibrary):
         array._bump_inplace_version()
 
     def stream(self, array: Array) -> int:
-        stream = paddle.device.current_stream(array.place).stream_base
+        # By name: a tensor's place is no CUDAPlace or XPUPlace, and Paddle takes no other.
+        stream = paddle.device.current_stream(self.device(array)).stream_base
         return int((stream.cuda_stream if array.place.is_gpu_place() else stream.xpu_stream) or 0)
 
     def fold(self, rows: Array, op: str) -> Array:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -19,6 +21,7 @@ from dlaunch.collectives.device.vendor import (
 )
 
 _RUNTIME = "libxpurt.so"
+_RUNTIME_NAMES = (f"{_RUNTIME}.2", f"{_RUNTIME}.1", _RUNTIME)  # the first two are the sonames in XRE 5 and 4
 
 
 class Kunlunxin(Vendor):
@@ -42,11 +45,23 @@ class Kunlunxin(Vendor):
 
 
 def _find_runtime(env: Mapping[str, str]) -> str | None:
-    """From Paddle's wheel, so that the process has only one, else from the loader's path."""
-    return find(_RUNTIME, env, [os.path.join(folder, "paddle", "libs") for folder in sys.path])
+    """From Paddle's wheel, else from the loader's path."""
+    in_wheel = (
+        os.path.join(folder, "paddle", "libs", name) for folder in sys.path for name in _RUNTIME_NAMES
+    )
+    on_path = (find(name, env) for name in _RUNTIME_NAMES)
+    return next(filter(os.path.isfile, in_wheel), None) or next(filter(None, on_path), None)
 
 
+@functools.cache
 def runtime() -> ctypes.CDLL | None:
+    """The one that Paddle and BKCL use, since each copy has a current device of its own.
+
+    Paddle's wheel has a copy under each name. Whichever is loaded first serves all who ask by soname.
+    """
+    for name in _RUNTIME_NAMES:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name, os.RTLD_NOLOAD)
     return load(_find_runtime(os.environ) or _RUNTIME)
 
 

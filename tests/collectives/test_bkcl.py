@@ -12,31 +12,31 @@ import pytest
 
 from dlaunch.collectives.engines.ccl import bkcl, bkcl_build
 from dlaunch.collectives.errors import CommunicationError
-from support import devices, needs
+from support import needs, stand_ins
 from support.jobs import run
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
-PROGRAMS, STANDINS = (Path(__file__).parent / name for name in ("programs", "standins"))
+PROGRAMS = Path(__file__).parent / "programs"
 FLAG = "FLAGS_dynamic_static_unified_comm"
-HEADER = (STANDINS / "bkcl.h").read_text()
-
-
-@pytest.fixture(scope="module")
-def runtime():
-    return devices.built("libxpurt.so", devices.DRIVERS / "xpurt.c", STANDINS / "xpu_memory.c")
+HEADER = (stand_ins.LIBRARIES / "bkcl.h").read_text()
+# An all-reduce on an address, as the check of a host makes it: it needs no Paddle, which is slow to import.
+WITHOUT_PADDLE = PROGRAMS / "bkcl_without_paddle.py"
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     """Laid out as the vendor's archive is: so/libbkcl.so beside include/xpu/bkcl.h."""
     site = tmp_path_factory.mktemp("a site")
-    for folder in ("so", "include/xpu"):
-        (site / folder).mkdir(parents=True)
-    shutil.copy(STANDINS / "bkcl.h", site / "include/xpu")
+    shutil.copytree(stand_ins.paddle_wheel() / "paddle/include", site / "include")
+    (site / "so").mkdir()
     path = site / "so/libbkcl.so"
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libbkcl.so", "-o", path]
-    subprocess.run([needs.program("c++"), *flags, STANDINS / "bkcl.cpp", "-ldl"], check=True)
+    # In this process there is no runtime, or later tests would find XPUs.
+    command = [needs.program("c++"), "-shared", "-fPIC", "-Wl,-soname,libbkcl.so", "-o", path]
+    (no_runtime := site / "no_runtime.cpp").write_text(
+        'extern "C" int xpu_current_device(int *) { return 1; }'
+    )
+    subprocess.run([*command, stand_ins.LIBRARIES / "bkcl.cpp", no_runtime], check=True)
     ctypes.CDLL(str(path))  # an adapter asks for it by name
     return path
 
@@ -49,10 +49,9 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def launch(library, runtime, cache):
+def launch(cache):
     def launch(ranks, *program, expect=0, **variables):
-        env = {"LD_LIBRARY_PATH": f"{runtime}:{library.parent}", "STAND_IN_XPUS": str(ranks)}
-        env |= {"PYTHONPATH": str(PROGRAMS), **variables}
+        env = stand_ins.kunlunxin(ranks) | variables
         return run("--nproc", ranks, "--device", "xpu", *program, env=env, expect=expect)
 
     return launch
@@ -73,9 +72,20 @@ def program(path, source):
     return str(path)
 
 
-@pytest.mark.parametrize(("ranks", "unified"), [(3, "1"), (4, "0")])
+@pytest.mark.parametrize(("ranks", "unified"), [(3, "1"), (2, "0")])
 def test_the_suite_passes_on_the_stand_in(launch, tmp_path, ranks, unified):
-    launch(ranks, PROGRAMS / "on_xpu.py", tmp_path, "bkcl", "suite", "on_device", **{FLAG: unified})
+    needs.package("paddle")
+    job = launch(
+        ranks,
+        PROGRAMS / "on_stand_in.py",
+        tmp_path,
+        "paddle",
+        "bkcl",
+        "suite",
+        "on_device",
+        **{FLAG: unified},
+    )
+    assert job.stdout.count("all done, with libbkcl.so libxpurt.so.2\n") == ranks
     for name in ("suite", "on_device"):
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*.json")] == [checks] * ranks
@@ -90,19 +100,27 @@ def test_ranks_that_race_for_an_empty_cache_leave_one_adapter_for_the_next_job(l
         f'c++ "$@" || exit; echo >>{log}; until [ $(wc -l <{log}) -ge 8 ]; do sleep 0.05; done',
     )
     for ranks in (8, 2):
-        job = launch(ranks, PROGRAMS / "on_xpu.py", tmp_path, "bkcl", CXX=compiler)
+        job = launch(ranks, WITHOUT_PADDLE, CXX=compiler)
         assert job.stdout.count("all done") == ranks
         assert [path.suffix for path in cache.iterdir() if path.name != "imports"] == [".so"]
         assert len(log.read_text()) == 8
 
 
-def test_a_cpu_job_loads_no_vendors_library_though_they_are_there(library, runtime):
+def test_the_runtime_and_bkcl_are_found_on_the_loader_path_by_their_sonames_alone(launch, tmp_path):
+    wheel = stand_ins.paddle_wheel() / "paddle"
+    shutil.copytree(wheel, site := tmp_path / "site", ignore=shutil.ignore_patterns("libxpurt.so"))
+    job = launch(2, WITHOUT_PADDLE, PYTHONPATH="", LD_LIBRARY_PATH=str(site / "libs"))
+    assert job.stdout.count("all done") == 2
+
+
+def test_a_cpu_job_loads_no_vendors_library_though_they_are_there():
     script = PROGRAMS / "loaded_libraries.py"
-    env = {"LD_LIBRARY_PATH": f"{runtime}:{library.parent}", "STAND_IN_XPUS": "2", "DEVICE": "cpu"}
+    env = stand_ins.kunlunxin(2) | {"DEVICE": "cpu"}
     assert run("--nproc", 2, script, env=env).stdout.count("mpi [2.] [] []") == 2
 
 
 def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch):
+    needs.package("paddle")
     script = PROGRAMS / "bkcl_faults.py"
     assert launch(3, script).stdout.count("sum [3.]") == 3
 
@@ -110,7 +128,7 @@ def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch):
 @pytest.mark.slow
 def test_the_header_of_another_release_is_found_out(launch, use_header, tmp_path):
     use_header(f"#define STAND_IN_OLD\n{HEADER}")
-    job = launch(2, PROGRAMS / "on_xpu.py", tmp_path, "bkcl", expect=1)
+    job = launch(2, WITHOUT_PADDLE, expect=1)
     assert re.search("the float32 min has the bytes .* another release; set DLAUNCH_BKCL_INCLUDE", job.stderr)
 
 

@@ -12,67 +12,55 @@ import pytest
 
 from dlaunch.collectives.bootstrap.unified import id_makers
 from dlaunch.collectives.engines.ccl import nccl
-from dlaunch.collectives.engines.ccl.loader import in_wheels, open_library
+from dlaunch.collectives.engines.ccl.loader import open_library
 from dlaunch.collectives.errors import CommunicationError
-from support import headers, needs
+from support import devices, headers, needs, stand_ins
 from support.jobs import run
 
-HERE = Path(__file__).parent
-PROGRAMS = HERE / "programs"
+pytestmark = pytest.mark.usefixtures("no_device_settings")
+
+PROGRAMS = Path(__file__).parent / "programs"
 FLAG = "FLAGS_dynamic_static_unified_comm"
 
 
-@pytest.fixture(scope="module")
-def compile_with_header(tmp_path_factory):
-    header = next(in_wheels(["nvidia/nccl/include"], "nccl.h"), None)
-    if header is None:
-        needs.lacking("the Python package nvidia-nccl-cu12 (scripts/test --all)")
-    cuda = tmp_path_factory.mktemp("cuda")  # the little that nccl.h takes from CUDA's headers
-    (cuda / "cuda_fp16.h").touch()
-    (cuda / "cuda_runtime.h").write_text(
-        "#include <stddef.h>\n"
-        "typedef struct CUstream_st *cudaStream_t;\ntypedef struct CUevent_st *cudaEvent_t;\n"
-    )
-    return lambda compiler, *arguments: subprocess.run(
-        [needs.program(compiler), f"-I{cuda}", f"-I{header.parent}", *arguments], check=True, timeout=60
-    )
+def compile_with_header(source):
+    command = [needs.program("c++"), *stand_ins.nccl_includes(), "-std=c++17", "-fsyntax-only", source]
+    subprocess.run(command, check=True, timeout=60)
 
 
-@pytest.fixture(scope="module")
-def stand_in(compile_with_header, tmp_path_factory):
-    path = tmp_path_factory.mktemp("stand-in") / nccl.SEARCH.file
-    compile_with_header("cc", "-shared", "-fPIC", "-o", path, HERE / "standins/nccl.c", "-lm")
-    return {nccl.SEARCH.variable: str(path.parent)}
+@pytest.fixture
+def stand_in():
+    return stand_ins.nvidia(5)
 
 
-def test_constants_and_signatures_are_the_headers(compile_with_header, tmp_path):
+def test_constants_and_signatures_are_the_headers(tmp_path):
     facts = [*headers.facts_of(nccl, "nccl"), f"ncclInProgress == {nccl.IN_PROGRESS}"]
     facts.append(headers.declared("ncclCommInitRankScalable", ctypes.c_int, *nccl.SCALABLE_SIGNATURE))
-    compile_with_header("c++", "-std=c++17", "-fsyntax-only", headers.asserting(tmp_path, "nccl.h", facts))
+    compile_with_header(headers.asserting(tmp_path, "nccl.h", facts))
     wrong = headers.declared("ncclCommAbort", ctypes.c_int, ctypes.c_size_t)
     source = headers.asserting(tmp_path, "nccl.h", [wrong])
     with pytest.raises(subprocess.CalledProcessError):
-        compile_with_header("c++", "-std=c++17", "-fsyntax-only", source)
+        compile_with_header(source)
 
 
-@pytest.mark.usefixtures("compile_with_header")
 def test_the_real_library_shares_an_id_either_way_and_says_that_there_is_no_device():
     job = PROGRAMS / "nccl_without_device.py"
-    env = {"NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    needs.package("nvidia.nccl")
+    env = devices.nvidia(2) | stand_ins.cores("gpu", 2) | {"NCCL_SOCKET_IFNAME": "lo"}
     version = importlib.metadata.version("nvidia-nccl-cu12")
     assert run("--nproc", 2, job, env=env).stdout.count(f"NCCL {version} [128, 128, 256]") == 2
 
 
 @pytest.mark.parametrize(
     ("ranks", "unified", "framework"),
-    [(3, "1", []), (4, "0", []), (1, "1", []), (2, "1", ["torch"]), (2, "0", ["paddle"])],
+    [(3, "1", "cupy"), (4, "0", "cupy"), (1, "1", "cupy"), (2, "1", "torch"), (2, "0", "paddle")],
     ids=["3-unified", "4-legacy", "alone", "torch", "paddle"],
 )
 def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified, framework):
-    for name in framework:
-        needs.package(name)
-    program = PROGRAMS / "on_stand_in.py"
-    run("--nproc", ranks, program, tmp_path, "gpu", "nccl", *framework, env=stand_in | {FLAG: unified})
+    if framework != "cupy":
+        needs.package(framework)
+    program = PROGRAMS / "on_stand_in.py", tmp_path, framework, "nccl", "suite", "on_device"
+    run("--nproc", ranks, *program, env=stand_in | {FLAG: unified})
     for name in ("suite", "on_device"):
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * ranks
@@ -90,13 +78,13 @@ def test_each_id_is_made_by_the_first_rank_of_those_that_meet_at_it():
 
 def test_failures_carry_the_librarys_words_and_abort(stand_in, tmp_path):
     job = PROGRAMS / "nccl_failures.py"
-    done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")})
+    done = run("--nproc", 2, job, env=stand_in | {"STAND_IN_BROKEN": str(tmp_path / "broken")})
     assert done.stderr.count("stand-in: aborted") == 4
 
 
 def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_path):
     job = PROGRAMS / "nccl_async_error.py"
-    done = run("--nproc", 2, job, env=stand_in | {"STANDIN_BROKEN": str(tmp_path / "broken")}, expect=1)
+    done = run("--nproc", 2, job, env=stand_in | {"STAND_IN_BROKEN": str(tmp_path / "broken")}, expect=1)
     assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
 
 
@@ -114,14 +102,16 @@ def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stan
     assert re.search(r"rank 1 on .*nccl_stall\.py", done.stderr)
 
 
-def test_without_a_library_device_memory_is_an_error_and_host_memory_works():
+def test_without_a_library_device_memory_is_an_error_and_host_memory_works(stand_in):
     job = PROGRAMS / "nccl_absent.py"
-    assert run("--nproc", 2, job, env={nccl.SEARCH.variable: "/absent"}).stdout.count("sum [2.]") == 2
+    assert (
+        run("--nproc", 2, job, env=stand_in | {nccl.SEARCH.variable: "/absent"}).stdout.count("sum [2.]") == 2
+    )
 
 
-def test_an_old_or_foreign_library_is_refused(stand_in, monkeypatch):
-    monkeypatch.setenv(nccl.SEARCH.variable, stand_in[nccl.SEARCH.variable])
-    monkeypatch.setenv("STANDIN_VERSION", "2708")
+def test_an_old_or_foreign_library_is_refused(monkeypatch):
+    monkeypatch.setenv(nccl.SEARCH.variable, str(stand_ins.nccl().parent))
+    monkeypatch.setenv("STAND_IN_NCCL_VERSION", "2708")
     with pytest.raises(CommunicationError, match=r"is NCCL 2\.7\.8, and dlaunch needs 2\.13\.0"):
         nccl.load()
     monkeypatch.setenv(nccl.SEARCH.variable, "libm.so.6")
@@ -129,13 +119,13 @@ def test_an_old_or_foreign_library_is_refused(stand_in, monkeypatch):
         nccl.load()
 
 
-def test_a_library_is_found_in_a_wheel_or_on_the_loader_path(stand_in, tmp_path, monkeypatch):
+def test_a_library_is_found_in_a_wheel_or_on_the_loader_path(tmp_path, monkeypatch):
     where = nccl.SEARCH._replace(file="libelsewhere.so")
     with pytest.raises(CommunicationError, match=r"pip install nvidia-nccl.*DLAUNCH_NCCL_LIBRARY"):
         open_library(where)
     copy = tmp_path / "nvidia/nccl/lib" / where.file
     copy.parent.mkdir(parents=True)
-    copy.write_bytes(Path(stand_in[where.variable], nccl.SEARCH.file).read_bytes())
+    copy.write_bytes(stand_ins.nccl().read_bytes())
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     assert open_library(where)._name == str(copy)
     assert open_library(where._replace(file="libm.so.6"))._name == "libm.so.6"

@@ -1,4 +1,4 @@
-"""The real oneCCL, on host memory, in a job whose XPUs are a stand-in driver's."""
+"""The real oneCCL, on host memory, which torch takes for that of a stand-in driver's XPUs."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ import pytest
 
 from dlaunch.collectives.engines.ccl import oneccl
 from dlaunch.collectives.engines.ccl.loader import load_with_siblings, path_of
-from support import devices, headers, needs
+from support import headers, needs, stand_ins
 from support.jobs import ROOT, run
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
@@ -20,8 +20,10 @@ FLAG = "FLAGS_dynamic_static_unified_comm"
 
 
 def launch(ranks, *program, **variables):
-    env = devices.intel(*["discrete"] * ranks) | {"PYTHONPATH": f"{ROOT / 'src'}:{PROGRAMS}"}
+    env = stand_ins.intel(ranks)
+    env["PYTHONPATH"] += f":{ROOT / 'src'}"
     env |= {"CCL_PLUGIN": oneccl.HOST_PLUGIN, "FI_PROVIDER": "tcp", **variables}
+    env |= {"CCL_KVS_IFACE": "lo", "FI_TCP_IFACE": "lo"}
     options = ["--nproc", ranks, "--device", "xpu", "--python", needs.side_python("oneccl")]
     return run(*options, *program, env=env, timeout=280)
 
@@ -43,7 +45,9 @@ def test_constants_and_signatures_are_the_headers(tmp_path):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("unified", "more"), [("1", "on_device"), ("0", "at_size")])
 def test_the_suite_passes_on_the_real_library(tmp_path, unified, more):
-    job = launch(3, PROGRAMS / "on_xpu.py", tmp_path, "oneccl", "suite", more, **{FLAG: unified})
+    job = launch(
+        3, PROGRAMS / "on_stand_in.py", tmp_path, "torch", "oneccl", "suite", more, **{FLAG: unified}
+    )
     for name in ("suite", more):
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * 3
@@ -52,7 +56,10 @@ def test_the_suite_passes_on_the_real_library(tmp_path, unified, more):
 
 def test_what_would_crash_or_do_nothing_is_refused_and_the_users_settings_stand():
     script = PROGRAMS / "oneccl_refusals.py"
-    assert "oneCCL 2022.1.0 0 torchrun" in launch(1, script, CCL_PROCESS_LAUNCHER="torchrun").stdout
+    assert (
+        "oneCCL 2022.1.0 0 torchrun"
+        in launch(1, script, CCL_PROCESS_LAUNCHER="torchrun", STAND_IN_PACKAGES="").stdout
+    )
 
 
 def test_a_plugin_finds_what_it_needs_beside_it_without_the_loader_path(tmp_path):

@@ -1,4 +1,4 @@
-"""`dlaunch.device` in one process. The frameworks' builds for accelerators are mocks."""
+"""`dlaunch.device` in one process. The frameworks are real, above stand-ins for their native cores."""
 
 import pickle
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 
 import dlaunch
 from dlaunch.collectives.device import Device
-from support import devices
+from support import devices, needs, stand_ins
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
 
@@ -18,9 +18,10 @@ RUN_FILE = "import os, runpy, sys; runpy.run_path(sys.argv[1]); print(os.getpid(
 
 
 def run(script, env, tmp_path):
-    """The stand-in drivers' calls in the script's own process."""
+    """The stand-in drivers' and cores' calls in the script's own process."""
     log = tmp_path / "log"
-    env = {**env, "STAND_IN_LOG": str(log), "PYTHONPATH": str(script.parent)}
+    path = ":".join(filter(None, [str(script.parent), env.get("PYTHONPATH")]))
+    env = {**env, "STAND_IN_LOG": str(log), "PYTHONPATH": path}
     pid = int(devices.python(RUN_FILE, script, env=env))
     return [call for call in devices.calls(log).get(pid, []) if not call.startswith("nvml")]
 
@@ -52,13 +53,32 @@ def test_importing_and_asking_create_no_context(tmp_path):
     assert run(script, devices.nvidia(3), tmp_path) == []
 
 
+@pytest.fixture
+def frameworks():
+    needs.package("torch"), needs.package("paddle")
+
+
+def made_by(framework, calls):
+    """Without the choices of device 0, which Paddle also makes as it starts and ends."""
+    own = [call.partition(".")[2] for call in calls if call.startswith(f"{framework}.")]
+    return [call for call in own if call != "set_device 0"]
+
+
+@pytest.mark.usefixtures("frameworks")
 def test_a_gpu_is_set_in_the_driver_and_in_each_loaded_framework(tmp_path):
-    script = PROGRAMS / "device/set_gpu.py"
-    calls = [call for call in run(script, devices.nvidia(3), tmp_path) if call != "cuInit 0"]
-    assert calls == [
+    calls = run(PROGRAMS / "device/set_gpu.py", stand_ins.nvidia(3), tmp_path)
+    assert [call for call in calls if call.startswith("cuCtx")] == [
         *("cuCtxSetCurrent 1", "cuCtxSetCurrent 1", "cuCtxSynchronize 1"),
         *("cuCtxSetCurrent 2", "cuCtxSynchronize 2", "cuCtxSetCurrent 0"),
     ]
+    common = ["set_device 2", "synchronize 2", "empty_cache 2"]
+    assert made_by("torch", calls) == common
+    assert made_by("cupy", calls) == made_by("paddle", calls) == ["generator 1", *common]
+
+
+@pytest.mark.usefixtures("frameworks")
+def test_builds_for_the_cpu_are_left_alone(tmp_path):
+    assert "cuCtxSynchronize 1" in run(PROGRAMS / "device/cpu_builds.py", devices.nvidia(2), tmp_path)
 
 
 def test_cudas_errors_become_ours(tmp_path):
@@ -66,12 +86,14 @@ def test_cudas_errors_become_ours(tmp_path):
     assert run(script, {**devices.nvidia(1), "STAND_IN_CUDA_ERROR": "803"}, tmp_path) == ["cuInit 0"]
 
 
+@pytest.mark.usefixtures("frameworks")
 def test_kunlunxins_xpu_is_paddles(tmp_path):
-    script = PROGRAMS / "device/set_kunlunxin.py"
-    calls = run(script, devices.kunlunxin(2), tmp_path)
-    assert set(calls) == {"xpu_set_device 1", "xpu_wait 1"}
+    calls = run(PROGRAMS / "device/set_kunlunxin.py", stand_ins.kunlunxin(2), tmp_path)
+    assert {call for call in calls if call.startswith("xpu_")} == {"xpu_set_device 1", "xpu_wait 1"}
+    assert made_by("paddle", calls) == ["set_device 1", "synchronize 1", "empty_cache 1", "generator 1"]
 
 
+@pytest.mark.usefixtures("frameworks")
 def test_intels_xpu_is_torchs(tmp_path):
-    script = PROGRAMS / "device/set_intel.py"
-    assert run(script, devices.intel("discrete", "discrete"), tmp_path) == []
+    calls = run(PROGRAMS / "device/set_intel.py", stand_ins.intel(2), tmp_path)
+    assert calls == ["torch.set_device 1", "torch.synchronize 1", "torch.empty_cache 1"]

@@ -2,13 +2,13 @@
 
 import os
 
-import pretend
+import paddle
 from harness import refused
 
 import dlaunch
 
-x = pretend.install("xpu", "bkcl").make([1], "float32")
 comm = dlaunch.init()
+x = paddle.ones([1])
 for ring, (fault, words) in enumerate(
     {
         "wrong": ["libbkcl.so failed an all-reduce whose answer is known", "float32 sum"],
@@ -21,4 +21,4 @@ for ring, (fault, words) in enumerate(
         with refused(*words):
             comm.group(range(3), ring + 1).all_reduce(x)
 del os.environ["STAND_IN_BKCL"]
-print("sum", comm.all_reduce(x).values)
+print("sum", comm.all_reduce(x).numpy())

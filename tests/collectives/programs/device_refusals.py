@@ -2,15 +2,15 @@
 
 import time
 
-import pretend
+import cupy
 from harness import refused
 
 import dlaunch
 from dlaunch.collectives import group
 from dlaunch.collectives.engines.ccl import engine
 
-kind = pretend.install("gpu", "nccl")
-x, comm = kind.make([1], "float32"), dlaunch.init()
+comm = dlaunch.init()
+x = cupy.ones(1)
 for call in (
     comm.all_gather,
     lambda given: comm.all_to_all([given] * 2),
@@ -18,10 +18,10 @@ for call in (
 ):
     with refused("NoneType"):
         call(None if comm.rank else x)
-    assert comm.all_reduce(x).values == 2
+    assert comm.all_reduce(x).get() == 2
 with refused("op must be"):
     comm.all_reduce(x, "mean")
-assert comm.all_reduce(x).values == 2
+assert comm.all_reduce(x).get() == 2
 print("in step", flush=True)
 comm.barrier()
 
@@ -34,4 +34,4 @@ if comm.rank:
         comm.all_reduce(x)
     time.sleep(100)  # its exit would end rank 0's call in the stand-in
 else:
-    print("a sum:", comm.all_reduce(x).values)
+    print("a sum:", comm.all_reduce(x).get())

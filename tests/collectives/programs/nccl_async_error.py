@@ -4,14 +4,12 @@ import os
 import time
 from pathlib import Path
 
-import pretend
+import cupy
 
 import dlaunch
 from dlaunch.collectives.engines.ccl import engine
 
-kind = pretend.install("gpu", "nccl")
-x = kind.make([1], "float32")
 engine.GRACE_SECONDS = 0.1
-dlaunch.init().all_reduce(x)
-Path(os.environ["STANDIN_BROKEN"]).touch()
+dlaunch.init().all_reduce(cupy.ones(1))
+Path(os.environ["STAND_IN_BROKEN"]).touch()
 time.sleep(100)

@@ -3,12 +3,9 @@
 import time
 import types
 
-import pretend
+import cupy
 
 import dlaunch
-
-kind = pretend.install("gpu", "nccl")
-x = kind.make([1], "float32")
 
 
 def current_stream():
@@ -17,6 +14,7 @@ def current_stream():
 
 
 comm = dlaunch.init()
+x = cupy.ones(1)
 comm.all_reduce(x)
 if comm.rank == 1:
     time.sleep(100)

@@ -2,18 +2,16 @@
 
 from pathlib import Path
 
+import cupy
 import numpy as np
-import pretend
 from harness import refused
 
 import dlaunch
 from dlaunch.collectives.engines.ccl.library import load_ccl
 from dlaunch.collectives.flags import UNIFIED_COMM
 
-kind = pretend.install("gpu", "nccl")
-x = kind.make([1], "float32")
-
 comm = dlaunch.init()
+x = cupy.ones(1)
 comm.all_reduce(np.ones(1))
 assert "libnccl" not in Path("/proc/self/maps").read_text()
 vendor, ids = load_ccl("nccl"), []

@@ -1,19 +1,21 @@
-"""The suite on pretend device memory: on_stand_in.py FOLDER DEVICE_KIND BACKEND [FRAMEWORK]"""
+"""Checks on a framework's arrays in device memory: on_stand_in.py FOLDER FRAMEWORK BACKEND PROGRAM..."""
 
+import importlib
+import re
 import sys
+from pathlib import Path
 
-import on_device
-import pretend
-import suite
 from harness import run_checks
+from kinds import KINDS_ON_DEVICE
 
 import dlaunch
 
-folder, device_kind, backend, *framework = sys.argv[1:]
-kind = pretend.install(device_kind, backend)
-if framework:
-    kind = pretend.disguise(*framework)
-comm = dlaunch.init()
-assert (comm.device, comm.backend) == (f"{device_kind}:{comm.local_rank}", backend)
-for program in (suite, on_device):
-    run_checks(vars(program), comm, folder, program.__name__, kind)
+folder, framework, backend, *programs = sys.argv[1:]
+kind, comm = KINDS_ON_DEVICE[framework](), dlaunch.init()
+assert (comm.device.index, comm.backend) == (comm.local_rank, backend)
+assert kind.values(comm.all_reduce(kind.make([comm.rank], "float32"))) == sum(range(comm.size))
+for program in programs:
+    run_checks(vars(importlib.import_module(program)), comm, folder, program, kind)
+
+mapped = set(re.findall(r"/\S*/lib(?:nccl|bkcl|xpurt|ccl)\.so\S*", Path("/proc/self/maps").read_text()))
+print("all done, with", *sorted(Path(path).name for path in mapped))

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,13 +11,11 @@ import pytest
 from dlaunch.collectives.engines.ccl import nccl, nccl_api
 from dlaunch.launcher import codec
 from dlaunch.launcher.health.host import HostReport, Setting, examine
-from support import devices, needs
+from support import devices, needs, stand_ins
 from support.jobs import eventually, write_script
 from support.programs import program
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
-
-STANDINS = Path(__file__).parents[2] / "collectives/standins"
 
 
 def examined(env=None, *, quick=False, **setting):
@@ -127,15 +124,12 @@ def test_whatever_hangs_is_a_finding_and_is_killed(tmp_path):
 
 @pytest.mark.slow
 def test_the_all_reduce_on_devices_goes_through_their_library(tmp_path):
-    runtime = devices.built("libxpurt.so", devices.DRIVERS / "xpurt.c", STANDINS / "xpu_memory.c")
-    env = {"LD_LIBRARY_PATH": f"{runtime}:{tmp_path}", "STAND_IN_XPUS": "2", "XDG_CACHE_HOME": str(tmp_path)}
-    _, checks = examined(env, device="xpu", nproc=2)
+    env = stand_ins.kunlunxin(2) | {"XDG_CACHE_HOME": str(tmp_path)}
+    _, checks = examined({**env, "DLAUNCH_BKCL_LIBRARY": str(tmp_path)}, device="xpu", nproc=2)
     assert (checks["device-library"].status, checks["all-reduce"].status) == ("warn", "skip")
     assert "libbkcl.so" in checks["all-reduce"].detail
 
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libbkcl.so", "-o", tmp_path / "libbkcl.so"]
-    subprocess.run([needs.program("c++"), *flags, STANDINS / "bkcl.cpp", "-ldl"], check=True)
-    _, checks = examined({**env, "DLAUNCH_BKCL_INCLUDE": str(STANDINS)}, device="xpu", nproc=2)
+    _, checks = examined(env, device="xpu", nproc=2)
     assert checks["all-reduce"].detail.endswith("on 2 ranks, by bkcl in xpu memory, and over shared memory")
     assert {checks[name].status for name in ("accelerators", "device-library", "all-reduce")} == {"ok"}
 

@@ -25,8 +25,8 @@ class PaddleTensor(Dense):
         return super().traits() if self.value.stop_gradient else {**super().traits(), "grad": True}
 
     def wait(self) -> None:
-        if self.device != HOST:
-            paddle.device.current_stream(self._plain.place).synchronize()
+        if ":" in self.device:  # the host's memory has no stream, pinned or not
+            paddle.device.current_stream(self.device).synchronize()
 
     def _save(self, target: Bits) -> None:
         host = self._library.packed(self._plain)

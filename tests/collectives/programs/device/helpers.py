@@ -1,7 +1,4 @@
-"""For the programs that try `dlaunch.device` with mocks of the frameworks."""
-
-import sys
-from unittest.mock import MagicMock
+"""For the programs that try `dlaunch.device`."""
 
 from dlaunch import DlaunchError
 
@@ -12,7 +9,3 @@ def refusal(function, *arguments):
     except DlaunchError as error:
         return str(error)
     raise AssertionError(f"{arguments} was accepted")
-
-
-def mock(name):
-    return sys.modules.setdefault(name, MagicMock())

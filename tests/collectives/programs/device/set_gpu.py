@@ -1,9 +1,10 @@
 """Setting a GPU, as more and more frameworks are loaded."""
 
 import warnings
-from unittest.mock import call
+from importlib import import_module
 
-from helpers import mock, refusal
+import numpy as np
+from helpers import refusal
 
 from dlaunch import device
 from dlaunch.collectives.device import bind_rank
@@ -18,24 +19,17 @@ with warnings.catch_warnings(record=True) as warned:
     assert device.generator(None) is None and not warned
     assert device.generator(1) is None and "no generator for gpu:1" in str(warned[0].message)
 
-cupy = mock("cupy")
-assert device.generator(5) is cupy.random.default_rng.return_value
-paddle = mock("paddle")
-device.generator(5)
-assert paddle.base.core.default_cuda_generator.mock_calls == [call(1), call().manual_seed(5)]
-torch = mock("torch")
-device.generator(5)
-assert torch.Generator.mock_calls == [call(device="cuda:1"), call().manual_seed(5)]
+cupy = import_module("cupy")
+assert device.generator(5).random() == np.random.default_rng(5).random()
+paddle = import_module("paddle")
+assert device.generator(2**64 - 1).initial_seed() == 2**64 - 1
+torch = import_module("torch")
+assert (device.generator(5).device, device.generator(5).initial_seed()) == (torch.device("cuda:1"), 5)
 
-device.set(2), device.synchronize(), device.empty_cache()
-used = [one for one in torch.cuda.method_calls if one != call.is_available()]
-assert used == [call.set_device(2), call.synchronize(2), call.empty_cache()]
-assert paddle.device.method_calls == [call.synchronize("gpu:2"), call.cuda.empty_cache()]
-cupy.cuda.Device.assert_has_calls([call(2), call().use()])
-cupy.get_default_memory_pool().free_all_blocks.assert_called_once()
+device.set(torch.device("cuda", 2)), device.synchronize(), device.empty_cache()
+assert torch.ones(1, device="cuda").device.index == cupy.ones(1).device.id == 2
+assert paddle.ones([1]).place.gpu_device_id() == 2
 
-torch.cuda.is_available.return_value = False  # a build for the CPU
 device.set("gpu"), device.set("cpu")
-torch.cuda.set_device.assert_called_once()
-assert paddle.set_device.mock_calls == [call("gpu:2"), call("gpu:0"), call("cpu")]
+assert paddle.ones([1]).place.is_cpu_place()
 assert bind_rank() == "cpu"

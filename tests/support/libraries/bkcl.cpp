@@ -2,14 +2,11 @@
  * success and does nothing, and "refusing" lets nobody join. */
 #include "bkcl.h"
 
-#include <dlfcn.h>
-
 #include "core.h"
 
 #define COMM ((core_comm *)context)
 
-/* See xpu_memory.c. It is not linked, so that a test can load this library without gaining an XPU. */
-static void *allocation() { return *(void **)dlsym(dlopen("libxpurt.so", RTLD_LAZY), "stand_in_allocation"); }
+extern "C" int xpu_current_device(int *device);
 
 static bool is(const char *fault) { return getenv("STAND_IN_BKCL") && !strcmp(getenv("STAND_IN_BKCL"), fault); }
 
@@ -47,10 +44,17 @@ BKCLResult_t bkcl_get_unique_id(BKCLUniqueId *id) {
 
 BKCLResult_t bkcl_init_rank(BKCLContext_t *context, int rank, int size, const BKCLUniqueId *id) {
     if (is("refusing")) return BKCL_INVALID_ARGUMENT;
-    return result(core_connect((core_comm **)context, id->internal + sizeof *id - CORE_ID_BYTES, rank, size));
+    int device;
+    xpu_current_device(&device);
+    return result(core_connect((core_comm **)context, id->internal + sizeof *id - CORE_ID_BYTES, rank, size, device));
 }
 
 BKCLResult_t bkcl_destroy_context(BKCLContext_t context) { return core_destroy(COMM), BKCL_SUCCESS; }
+
+BKCLResult_t bkcl_comm_abort(BKCLContext_t context) {
+    fputs("stand-in: aborted\n", stderr);
+    return bkcl_destroy_context(context);
+}
 
 BKCLResult_t bkcl_group_start() { return BKCL_SUCCESS; }
 
@@ -59,8 +63,6 @@ BKCLResult_t bkcl_group_end() { return BKCL_SUCCESS; }
 BKCLResult_t bkcl_all_reduce(BKCLContext_t context, const void *from, void *to, size_t count, BKCLDataType type,
                              BKCLOp op, XPUStream stream) {
     if (is("idle")) return BKCL_SUCCESS;
-    /* The default stream is right only for memory that no framework owns. */
-    if (!stream && from == allocation()) stream = (XPUStream)CORE_STREAM;
     return result(core_all_reduce(COMM, from, to, count, type_of(type), op_of(op), stream));
 }
 

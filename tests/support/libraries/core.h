@@ -1,7 +1,8 @@
 /* Collectives between processes over Unix sockets, for the stand-ins of vendors' libraries.
  *
- * Every call blocks and returns 0 or a CORE_ error. "Device" addresses are host addresses with CORE_DEVICE_BIT
- * set (see programs/pretend.py), so that the host faults on them, and the only stream is CORE_STREAM.
+ * Every call blocks and returns 0 or a CORE_ error. A "device" address is a host address with CORE_DEVICE_BIT and
+ * the device's index above it (see cores/runtime.py), so that the host faults on it. A call is refused unless its
+ * memory is on the device that the rank joined on, and its stream is the framework's current one.
  * As on real devices, min and max drop a NaN. Builds as C and as C++.
  */
 #include <math.h>
@@ -15,7 +16,8 @@
 #include <unistd.h>
 
 #define CORE_DEVICE_BIT ((uintptr_t)1 << 62)
-#define CORE_STREAM 0x57
+#define CORE_UNOWNED_BIT ((uintptr_t)1 << 61) /* no framework's memory, so the default stream is right for it */
+#define CORE_INDEX_SHIFT 52
 #define CORE_ID_BYTES 32
 #define CORE_TRY(call) do { int code_ = (call); if (code_) return code_; } while (0)
 
@@ -25,7 +27,12 @@ typedef enum {
     CORE_NO_TYPE
 } core_type;
 typedef enum { CORE_SUM, CORE_PROD, CORE_MIN, CORE_MAX, CORE_AVG, CORE_NO_OP } core_op;
-typedef struct { int rank, size, peers[64]; } core_comm;
+typedef struct { int rank, size, device, peers[64]; } core_comm;
+typedef struct {
+    int is_current;
+    /* Set while a graph is captured. The graph calls `run` at each replay, and `release` when it is destroyed. */
+    void (*capture)(int (*run)(void *), void (*release)(void *), void *call);
+} core_stream;
 
 static const size_t core_sizes[] = {1, 1, 4, 4, 8, 8, 2, 2, 4, 8, 0};
 
@@ -58,10 +65,10 @@ static inline struct sockaddr_un core_address(const char *id, int rank) {
     return address;
 }
 
-static inline int core_connect(core_comm **made, const char *id, int rank, int size) {
+static inline int core_connect(core_comm **made, const char *id, int rank, int size, int device) {
     if (rank < 0 || rank >= size || size > 64 || id[CORE_ID_BYTES - 1] != 1) return CORE_BAD_ARGUMENT;
     core_comm *c = *made = (core_comm *)calloc(1, sizeof *c);
-    c->rank = rank, c->size = size;
+    c->rank = rank, c->size = size, c->device = device;
     struct sockaddr_un address = core_address(id, rank);
     int listener = socket(AF_UNIX, SOCK_STREAM, 0);
     if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, size))
@@ -87,11 +94,18 @@ static inline void core_destroy(core_comm *c) {
     free(c);
 }
 
-static inline char *core_host(const void *device) { return (char *)((uintptr_t)device & ~CORE_DEVICE_BIT); }
+static inline char *core_host(const void *device) {
+    return (char *)((uintptr_t)device & (((uintptr_t)1 << CORE_INDEX_SHIFT) - 1));
+}
 
-static inline int core_check(const void *a, const void *b, size_t count, core_type type, const void *stream) {
-    int on_device = ((uintptr_t)a & (uintptr_t)b & CORE_DEVICE_BIT) != 0;
-    return on_device && count && type != CORE_NO_TYPE && (uintptr_t)stream == CORE_STREAM ? 0 : CORE_BAD_ARGUMENT;
+static inline int core_owns(core_comm *c, const void *address) {
+    uintptr_t bits = (uintptr_t)address;
+    return bits & CORE_DEVICE_BIT && (int)(bits >> CORE_INDEX_SHIFT & 0xff) == c->device;
+}
+
+static inline int core_check(core_comm *c, const void *a, const void *b, size_t count, core_type type, void *stream) {
+    int in_order = stream ? ((core_stream *)stream)->is_current : ((uintptr_t)a & CORE_UNOWNED_BIT) != 0;
+    return core_owns(c, a) && core_owns(c, b) && count && type != CORE_NO_TYPE && in_order ? 0 : CORE_BAD_ARGUMENT;
 }
 
 /* A message carries its length, so that ranks that disagree fail instead of drifting apart. */
@@ -176,18 +190,18 @@ static inline void core_fold(char *rows, char *out, size_t count, int ranks, cor
 }
 
 static inline int core_send(core_comm *c, const void *from, size_t count, core_type type, int peer, void *stream) {
-    CORE_TRY(core_check(from, from, count, type, stream));
+    CORE_TRY(core_check(c, from, from, count, type, stream));
     return core_post(c, peer, core_host(from), count * core_sizes[type]);
 }
 
 static inline int core_recv(core_comm *c, void *to, size_t count, core_type type, int peer, void *stream) {
-    CORE_TRY(core_check(to, to, count, type, stream));
+    CORE_TRY(core_check(c, to, to, count, type, stream));
     return core_take(c, peer, core_host(to), count * core_sizes[type]);
 }
 
 static inline int core_broadcast(
     core_comm *c, const void *from, void *to, size_t count, core_type type, int root, void *stream) {
-    CORE_TRY(core_check(c->rank == root ? from : to, to, count, type, stream));
+    CORE_TRY(core_check(c, c->rank == root ? from : to, to, count, type, stream));
     if (c->rank != root) return core_recv(c, to, count, type, root, stream);
     for (int peer = 0; peer < c->size; peer++)
         if (peer != root) CORE_TRY(core_send(c, from, count, type, peer, stream));
@@ -197,7 +211,7 @@ static inline int core_broadcast(
 
 static inline int core_reduce(
     core_comm *c, const void *from, void *to, size_t count, core_type type, core_op op, int root, void *stream) {
-    CORE_TRY(op == CORE_NO_OP ? CORE_BAD_ARGUMENT : core_check(from, c->rank == root ? to : from, count, type, stream));
+    CORE_TRY(op == CORE_NO_OP ? CORE_BAD_ARGUMENT : core_check(c, from, c->rank == root ? to : from, count, type, stream));
     if (c->rank != root) return core_send(c, from, count, type, root, stream);
     size_t bytes = count * core_sizes[type];
     char *rows = (char *)malloc(bytes * c->size);

@@ -1,5 +1,5 @@
 /* A stand-in for Kunlunxin's header. Whatever is not public is odd here: the numbers, the id's size, a success
- * that is not 0, and C++ linkage. STAND_IN_OLD is another release: no bfloat16, and two ops swapped. */
+ * that is not 0, and C++ linkage. STAND_IN_OLD is another release: no bfloat16 or abort, and two ops swapped. */
 #pragma once
 #include <stddef.h>
 
@@ -24,6 +24,9 @@ typedef enum { BKCL_MIN = 0, BKCL_ADD = 13, BKCL_MAX = 2, BKCL_PRODUCT = 500 } B
 BKCLResult_t bkcl_get_unique_id(BKCLUniqueId *id);
 BKCLResult_t bkcl_init_rank(BKCLContext_t *context, int rank, int size, const BKCLUniqueId *id);
 BKCLResult_t bkcl_destroy_context(BKCLContext_t context);
+#ifndef STAND_IN_OLD
+BKCLResult_t bkcl_comm_abort(BKCLContext_t context);
+#endif
 BKCLResult_t bkcl_group_start();
 BKCLResult_t bkcl_group_end();
 BKCLResult_t bkcl_all_reduce(BKCLContext_t, const void *, void *, size_t, BKCLDataType, BKCLOp, XPUStream);

@@ -1,10 +1,13 @@
-/* The memory calls of libxpurt, for the stand-in in support/drivers/xpurt.c. */
+/* All of libxpurt that dlaunch and BKCL use: the driver's stand-in, and memory. */
+#include "../drivers/xpurt.c"
+
 #include "core.h"
 
-void *stand_in_allocation;
+int xpu_current_device(int *device) { return *device = current, 0; }
 
 int xpu_malloc(void **address, uint64_t bytes, int kind) {
-    *address = stand_in_allocation = (void *)((uintptr_t)malloc(bytes) | CORE_DEVICE_BIT);
+    uintptr_t marks = CORE_DEVICE_BIT | CORE_UNOWNED_BIT | (uintptr_t)current << CORE_INDEX_SHIFT;
+    *address = (void *)((uintptr_t)malloc(bytes) | marks);
     return kind;
 }
 

@@ -1,0 +1,1 @@
+"""What the frameworks have in C++ for their devices."""
