@@ -112,5 +112,6 @@ random = types.SimpleNamespace(default_rng=_default_rng)
 cuda = types.SimpleNamespace(
     Device=Device,
     Stream=Stream,
+    runtime=types.SimpleNamespace(is_hip=False),
     get_current_stream=lambda device_id=-1: Stream(stream=_DEVICES.current_stream(device_id)),
 )
