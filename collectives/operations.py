@@ -16,6 +16,7 @@ from dlaunch.collectives.arrays.buffer import BYTE, DTYPES, HOST, Buffer
 from dlaunch.collectives.arrays.library import Array, ArrayLibrary, library_named, library_of
 from dlaunch.collectives.arrays.staging import ArraySpec, Operand, Output
 from dlaunch.collectives.calls import collective, harmless, point_to_point
+from dlaunch.collectives.engines import checking
 from dlaunch.collectives.engines.engine import check_op
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.group import Group, Handle
@@ -161,6 +162,8 @@ class Operations:
         """As all_gather, but only `root` gets the result; the others get None."""
         root = member(root, "root", self.size)
         source, specs = self._all_gather_headers(partial(self._operand, x, axis, scalar_as_row=True))
+        # No transfer here has a root to compare. Pieces sent to the wrong one would reach its next call.
+        checking.compare(self._host, f"gather(root={root})")
         whole = concatenation(source.spec, specs)
         result = Output(source.library, whole, None, source) if self.rank == root else None
         pieces = result.buffer.split(_counts(specs)) if result else []

@@ -123,6 +123,13 @@ def ranks_that_differ_in_a_size_both_raise():
             world.all_reduce(np.ones(lengths[rank]))
 
 
+def ranks_that_differ_in_a_gathers_root_both_raise_and_leave_nothing_behind():
+    for roots in ((1, 0), (0, 1)):
+        with refused("disagree", "gather(root=0)", "gather(root=1)"):
+            world.gather(np.array([-1]), root=roots[rank])
+    np.testing.assert_equal(world.gather(np.array([rank])), None if rank else [0, 1])
+
+
 a_refused_call_raises_on_both()
 the_scripts_own_error_in_a_gradient_sync_raises_on_both()
 an_interrupted_recv_loses_nothing()
@@ -131,4 +138,5 @@ an_interrupted_wait_gives_the_sum_or_raises()
 a_split_that_is_interrupted_between_its_transfers_leaves_nobody_waiting()
 no_message_outlives_its_group()
 ranks_that_differ_in_a_size_both_raise()
+ranks_that_differ_in_a_gathers_root_both_raise_and_leave_nothing_behind()
 print("in step", "shared memory" in repr(world))

@@ -81,7 +81,8 @@ def check_a_disagreement_is_caught_on_every_rank_and_harms_nothing(comm):
         (["all_reduce(", "reduce_scatter("], (comm.all_reduce, x), (comm.reduce_scatter, x)),
         (["all_reduce(", ": reduce("], (comm.all_reduce, x), (comm.reduce, x)),
         (["barrier()", "all_to_all()"], (comm.barrier,), (comm.all_to_all, [x] * comm.size)),
-        (["all_gather()", ": gather()"], (comm.all_gather, x), (comm.gather, x)),
+        (["all_gather()", ": gather(root=0)"], (comm.all_gather, x), (comm.gather, x)),
+        (["gather(root=0)", "gather(root=1)"], (comm.gather, x, 0, 0), (comm.gather, x, 0, 1)),
         (["root=0", "root=1"], (comm.broadcast, x, 0), (comm.broadcast, x, 1)),
         (["differ in shape"], (comm.reduce_scatter, x), (comm.reduce_scatter, x.reshape(1, 4))),
     ]:
