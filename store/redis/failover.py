@@ -9,9 +9,11 @@ Redis replicates after it has replied, and a deposed master serves on until it h
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
+import select
 import ssl
 import threading
 import time
@@ -112,12 +114,26 @@ class MasterConnection(RedisConnection):
 
     def _read(self, timeout: float) -> Any:
         """A master that is frozen or deposed is as silent as one that has nothing to say."""
-        due = time.monotonic() + timeout
-        while not self._client.can_read(max(0.001, min(due - time.monotonic(), _LOOK_SECONDS))):
-            self._master(_WHILE_CONFIRMED if self._confirmations.age < _WHILE_SILENT else _WHILE_SILENT)
-            if time.monotonic() >= due:
-                raise NoAnswer(errno.ETIMEDOUT, "no answer")
-        return super()._read(timeout)
+        assert self.socket
+        due, poll = time.monotonic() + timeout, select.poll()
+        poll.register(self.socket, select.POLLIN)
+        # redis-py's own wait would swallow a TimeoutError from the script's alarm handler.
+        while not self._client.can_read(0):
+            if not poll.poll(1000 * max(0.0, min(due - time.monotonic(), _LOOK_SECONDS))):
+                self._master(_WHILE_CONFIRMED if self._confirmations.age < _WHILE_SILENT else _WHILE_SILENT)
+                if time.monotonic() >= due:
+                    raise NoAnswer(errno.ETIMEDOUT, "no answer")
+        self.socket.settimeout(LEAST_TIMEOUT)
+        began = time.monotonic()
+        try:
+            return super()._read(timeout)
+        except redis.TimeoutError:
+            if time.monotonic() - began < LEAST_TIMEOUT:  # the script's own
+                raise
+            raise OSError(errno.ECONNRESET, "a reply broke off") from None
+        finally:
+            with contextlib.suppress(OSError):  # redis-py closes it after a failure
+                self.socket.settimeout(max(timeout, LEAST_TIMEOUT))
 
     def _master(self, max_age: float) -> Master:
         """Raises as for a dropped connection if that is another server now."""

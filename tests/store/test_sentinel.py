@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from dlaunch.store import StoreDenied, StoreError, StoreUnavailable, connect
+from dlaunch.store.redis.connection import RedisConnection
+from dlaunch.store.redis.failover import MasterConnection
 from dlaunch.store.redis.sentinel import read_master
 from support.jobs import eventually
 from support.redis import PASSWORD, SentinelGroup, free_port, make_certificate
@@ -91,6 +93,36 @@ def test_nothing_is_seen_before_a_replica_has_it_and_a_loss_without_one_is_an_er
         store.add("n")
     assert caught.value.reason == "gone"
     assert int(replica.call("GET", "dlaunch:value:n")) < 3
+
+
+def test_a_reply_that_breaks_off_is_asked_for_again_and_an_alarm_ends_a_wait(start, stack, monkeypatch):
+    group, value = start(), bytes(32 << 20)  # more than the sockets hold
+    for sentinel in group.sentinels:
+        sentinel.call("SENTINEL", "SET", group.NAME, "down-after-milliseconds", 60_000)
+    store, master = stack.enter_context(connect(group.url)), group.master.process
+
+    def expire(*_):
+        raise TimeoutError("the script's own")
+
+    stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, expire))
+    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+    with pytest.raises(TimeoutError, match="the script's own"):
+        store.get("never", timeout=20)
+
+    def signal_before(method, number):
+        real, due, thread = getattr(RedisConnection, method), [number], threading.current_thread()
+
+        def call(connection, timeout):
+            if due and isinstance(connection, MasterConnection) and threading.current_thread() is thread:
+                master.send_signal(due.pop())
+            return real(connection, timeout)
+
+        monkeypatch.setattr(RedisConnection, method, call)
+        return due
+
+    store.set("large", value)
+    freeze, thaw = signal_before("_read", signal.SIGSTOP), signal_before("open", signal.SIGCONT)
+    assert (store.get("large") == value, freeze, thaw) == (True, [], [])
 
 
 def server(ping=100, **fields):
