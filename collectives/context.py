@@ -78,6 +78,11 @@ class RankContext:
         """A part of the attempt's keys, on a connection of its own, which the user may close."""
         return self._connect().prefixed(keys)
 
+    def is_first(self, key: str) -> bool:
+        """True in just one of the ranks that ask."""
+        own = str(self.rank).encode()
+        return self.size == 1 or self._store.compare_set(key, None, own) == own
+
     def start_mpi(self, timeout: float) -> MPIEngine:
         if self._external and self._external.mpi:
             return self._external.mpi.start(timeout)

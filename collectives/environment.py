@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 PREFIX = "DLAUNCH_ATTEMPT_"
 # Set, in every rank, under --check-collectives.
 CHECK_COLLECTIVES = PREFIX + "CHECK"
+# Set where the launcher has said why the ranks run on the CPU.
+CPU_EXPLAINED = PREFIX + "CPU_EXPLAINED"
 # In every process of one node, so that they can be found even when their parents are gone.
 NODE_MARK = PREFIX + "NODE"
 # Set in the ranks of every job that dlaunch starts.

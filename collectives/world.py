@@ -7,13 +7,14 @@ open nothing, and leave MPI, torch and Paddle alone.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 
 from dlaunch.collectives.arguments import seconds
 from dlaunch.collectives.arrays import numpy_arrays  # noqa: F401 (once for all ranks, not in each)
 from dlaunch.collectives.communicator import Communicator, Registry
 from dlaunch.collectives.context import DEFAULT_TIMEOUT, RankContext
-from dlaunch.collectives.device import bind_rank
+from dlaunch.collectives.device import bind_rank, rank_notice
 from dlaunch.collectives.engines.mpi_loading import refuse_in_child
 from dlaunch.collectives.errors import UsageError
 from dlaunch.collectives.flags import unified_comm
@@ -54,8 +55,10 @@ def _join(timeout: float) -> Registry:
     context = RankContext()
     refuse_in_child("dlaunch.init()", context.size)
     context.join(timeout)
-    bind_rank()
+    device = bind_rank()
     try:
+        if _registry is None and (notice := rank_notice.notice(device)) and context.is_first("cpu-notice"):
+            print(f"dlaunch: {notice}", file=sys.stderr, flush=True)
         with inside("init"):
             return Registry(context, timeout)
     except BaseException:

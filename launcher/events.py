@@ -110,6 +110,7 @@ class Slowed:
 @dataclass(frozen=True)
 class Notice:
     text: str
+    topic: str = ""  # of the nodes' notices on one topic, the first is enough
 
 
 @dataclass(frozen=True)

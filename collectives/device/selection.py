@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from dlaunch.collectives.device import frameworks
+from dlaunch.collectives.device import frameworks, requested
 from dlaunch.collectives.device.inventory import VENDORS, Inventory, cpu_is_forced, take_inventory
 from dlaunch.collectives.device.vendor import CPU, Device, Vendor
 from dlaunch.collectives.environment import JobEnvironment
@@ -25,16 +25,21 @@ def bind_rank() -> Device:
 def current() -> Device:
     if _chosen:
         return _chosen
-    job = None if _env() else JobEnvironment.current()
-    if cpu_is_forced(os.environ) or (job and job.device == "cpu"):
+    if is_cpu_wanted():
         return CPU
-    if job:
+    if job := _job():
         return own(job.device)
     found = inventory()
     if found.vendor is None:
         return CPU
     enough = len(found.devices) >= local_place()[1] or _assigned(found.vendor.kind) is not None
     return own(found.vendor.kind) if enough else CPU
+
+
+def is_cpu_wanted() -> bool:
+    """Whether the script or its user asked for it, or dlaunch's launcher has accounted for it."""
+    job = _job()
+    return _chosen == CPU or cpu_is_forced(os.environ) or bool(job and job.device == "cpu")
 
 
 def local_place() -> tuple[int, int]:
@@ -96,12 +101,18 @@ def _env() -> LauncherEnv | None:
         return None
 
 
+def _job() -> JobEnvironment | None:
+    return None if _env() else JobEnvironment.current()
+
+
 def _assigned(kind: str) -> int | None:
     """The device that another launcher chose for this rank, if it chose one."""
     env = _env()
     if env and env.launcher is PADDLE:
         first = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
         return int(first) if first.isdecimal() else None
-    if env and env.launcher is SRUN and os.environ.get("SLURM_GPUS_PER_TASK"):
-        return 0  # each task sees only its own
+    if env and env.launcher is SRUN:
+        found, tasks = inventory(kind), local_place()[1]
+        if requested.are_tasks_own(len(found.devices), tasks, os.environ, is_masked=bool(found.masks)):
+            return 0
     return None

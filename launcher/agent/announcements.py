@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from dlaunch.launcher import formatting
@@ -33,6 +34,7 @@ def announcements(services: AgentServices, attempt: Attempt) -> Iterator[Event]:
     yield from map(Notice, config.hints if config.roles else ())
     yield from map(Notice, attempt.remarks)
     for world in attempt.worlds:
+        yield from _device_notice(world)
         yield from map(Notice, _remarks(services, world))
 
 
@@ -47,8 +49,15 @@ def _describe_role(services: AgentServices, assignment: Assignment, part: RolePa
     return f"{part.name} ({', '.join(words)})"
 
 
+def _device_notice(world: World) -> Iterator[Notice]:
+    """A world's nodes all have the same device. srun gathers their output, so there the first speaks."""
+    is_echo = world.assignment.node_rank and "SLURM_STEP_NODELIST" in os.environ
+    if (text := world.config.device_notice) and not is_echo:
+        yield Notice(text, topic=text.partition(":")[0])
+
+
 def _remarks(services: AgentServices, world: World) -> Iterator[str]:
-    yield from filter(None, [world.config.device_notice, *world.config.hints])
+    yield from filter(None, world.config.hints)
     for config in world.configs:
         yield from _of_program(services, world, config)
 

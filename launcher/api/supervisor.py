@@ -110,6 +110,11 @@ def _configure(folder: CallFolder) -> JobConfig:
     except click.BadParameter as error:
         raise RequestError(f"{error.param and error.param.envvar}={error.message}") from None
     config = configure.configure(schedulers.in_this_step(LaunchRequest.from_options(values)))
+    if config.device != "cpu":  # our script tells nothing of what the function imports
+        from dlaunch.launcher.config import framework_builds
+
+        notice = framework_builds.notice(request.packages, request.path, config.device_library)
+        config = dataclasses.replace(config, device_notice=notice)
     if config.preload.learns and config.nproc > 1:  # it is `auto`, and nothing forbids a fork
         return dataclasses.replace(config, preload=_choose_preload(request))
     # Every function is run by the same script, so what one imports says nothing of the next.

@@ -18,8 +18,9 @@ from dlaunch.launcher import formatting, launch, schedulers
 from dlaunch.launcher.agent.pmix.namespace import Namespace
 from dlaunch.launcher.agent.pmix.variables import rank_variables
 from dlaunch.launcher.cli import redact
-from dlaunch.launcher.config import configure, rank_env
+from dlaunch.launcher.config import configure, devices, rank_env
 from dlaunch.launcher.config.former_launcher import with_local_rank
+from dlaunch.launcher.config.hostfile import LOCALHOST
 from dlaunch.launcher.config.job import SHARED_JOB_ID, JobConfig
 from dlaunch.launcher.config.program import Program
 from dlaunch.launcher.config.redaction import MASK, names_secret
@@ -90,8 +91,20 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
     for index, node in enumerate(nodes):
         yield ""
         env = configure.parse_env(request.env_by_host.get(node.host, ())) | config.env
+        own = replace(config, env=env)
+        if not node.is_here:
+            own = replace(own, device_notice=_foreseen_notice(request, node, env))
         bindings = yield from _plan_binding(config, {"": config.nproc})
-        yield from _describe_node(replace(config, env=env), nodes, index, request.device, named, bindings)
+        yield from _describe_node(own, nodes, index, request.device, named, bindings)
+
+
+def _foreseen_notice(request: LaunchRequest, node: _Node, env: Mapping[str, str]) -> str:
+    """Of the nodes that srun or ssh would start, only this machine's devices can be looked at."""
+    here = (LOCALHOST, os.uname().nodename, os.environ.get("SLURMD_NODENAME"))
+    if node.host not in here or request.device != "auto":
+        return ""
+    nproc = None if request.nproc_is_slots else node.nproc
+    return devices.place(nproc, "auto", {**os.environ, **env}).notice
 
 
 def _plan_binding(config: JobConfig, sizes: Mapping[str, int]) -> Generator[str, None, dict[str, list[str]]]:

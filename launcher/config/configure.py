@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 
 from dlaunch.collectives import flags
+from dlaunch.collectives.device.cpu_notice import Reason
+from dlaunch.collectives.device.inventory import cpu_is_forced
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.config import devices, former_launcher, preload, program, rank_env
 from dlaunch.launcher.config.job import (
@@ -82,7 +84,8 @@ def _configure(request: LaunchRequest) -> JobConfig:
         nproc=nproc,
         device=placement.device,
         device_library=placement.library,
-        device_notice=placement.notice,
+        device_notice=_device_notice(placement, [each.program for each in programs] or [command]),
+        leaves_devices=placement.leaves_devices,
         rendezvous=rendezvous,
         store=_with_serving(_with_debug_key(choose_store(request)), request),
         preload=preload.choose(
@@ -157,10 +160,19 @@ def _place(request: LaunchRequest, env: Mapping[str, str]) -> devices.Placement:
         return placement
     if request.rank_per_cpu and not request.nproc:
         return replace(placement, nproc=cgroups.usable_cpus())
-    if request.devices and not placement.notice:
-        notice = f"running on the CPU: {os.uname().nodename} offers none of the listed devices"
-        return replace(placement, notice=notice)
+    if request.devices and not placement.reason and request.device != "cpu" and not cpu_is_forced(env):
+        cause = f"{os.uname().nodename} offers none of the listed devices"
+        return replace(placement, reason=Reason(cause, "check the driver"))
     return placement
+
+
+def _device_notice(placement: devices.Placement, commands: Sequence[program.Program]) -> str:
+    if placement.device == "cpu":
+        return placement.notice
+    from dlaunch.launcher.config import framework_builds
+
+    imports = {name for each in commands for name in former_launcher.imports(each)}
+    return framework_builds.notice(imports, framework_builds.search_path(commands[0]), placement.library)
 
 
 def _unified_comm(env: Mapping[str, str]) -> bool:

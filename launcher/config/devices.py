@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
+from dlaunch.collectives.device import cpu_notice
 from dlaunch.collectives.device.inventory import Inventory, cpu_is_forced, take_inventory
 from dlaunch.launcher import formatting
 from dlaunch.launcher.errors import RequestError
@@ -16,7 +17,12 @@ class Placement:
     nproc: int
     device: str = "cpu"
     library: str = ""  # the devices' collective library
-    notice: str = ""  # why the ranks are on the CPU, where that may surprise
+    reason: cpu_notice.Reason | None = None  # why the ranks are on the CPU, where that may surprise
+    leaves_devices: bool = False  # they are, but may reach devices by themselves
+
+    @property
+    def notice(self) -> str:
+        return self.reason.notice("--device cpu") if self.reason else ""
 
 
 def place(nproc: int | None, device: str, env: Mapping[str, str]) -> Placement:
@@ -30,17 +36,22 @@ def place(nproc: int | None, device: str, env: Mapping[str, str]) -> Placement:
     nproc = nproc or len(found.devices) or 1
     if found.vendor and len(found.devices) >= nproc:
         return Placement(nproc, found.vendor.kind, found.vendor.library)
+    reason = _too_few(found, nproc, env) if found.devices else cpu_notice.none_visible(found, env, kind)
     if kind:
-        fix = f"use --nproc {len(found.devices)}" if found.devices else "check the driver and the mask"
+        fix = reason.fix if reason else "check the driver and the mask"
         raise RequestError(
             f"--device {kind} needs a device for each rank, but {_shortage(nproc, found, kind)}; "
             f"{fix}, or use --device cpu"
         )
-    if not found.devices and not found.problems:
-        return Placement(nproc)
-    fix = f"--nproc {len(found.devices)} gives each rank a device; " if found.devices else ""
-    notice = f"running on the CPU: {_shortage(nproc, found)}. {fix}--device cpu silences this."
-    return Placement(nproc, notice=notice)
+    return Placement(nproc, reason=reason, leaves_devices=bool(found.devices or found.problems))
+
+
+def _too_few(found: Inventory, nproc: int, env: Mapping[str, str]) -> cpu_notice.Reason:
+    reason = cpu_notice.too_few(found, nproc, env, f"use --nproc {len(found.devices)}")
+    of_job, of_step = (env.get(f"SLURM_{whose}_GPUS", "").count(",") + 1 for whose in ("JOB", "STEP"))
+    if "SLURM_STEP_GPUS" in env and of_step < nproc <= of_job:
+        return reason._replace(fix=f"give srun --gpus-per-node={nproc}, as its step lacks some of the job's")
+    return reason
 
 
 def mask_for(devices: Sequence[int], kind: str, env: Mapping[str, str]) -> dict[str, str]:

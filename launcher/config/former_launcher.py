@@ -118,7 +118,11 @@ def uses_deepspeed(request: LaunchRequest) -> bool:
     if any(word.startswith("--deepspeed") for word in request.command[1:]):
         return True
     programs = [Program("module" if request.module else "script", word, []) for word in request.command[:1]]
-    return any("deepspeed" in _imports(_texts(program)) for program in programs)
+    return any("deepspeed" in imports(program) for program in programs)
+
+
+def imports(program: Program) -> set[str]:
+    return _imports(_texts(program))
 
 
 def _texts(program: Program) -> list[bytes]:

@@ -60,7 +60,8 @@ class JobConfig(NodeSettings):
     nproc: int = 1
     device: str = "cpu"
     device_library: str = ""  # "nccl", "rccl", "oneccl" or "bkcl"; it tells the devices' makers apart
-    device_notice: str = ""
+    device_notice: str = ""  # why the ranks run on the CPU, where that may surprise
+    leaves_devices: bool = False  # they do, but may reach devices by themselves
     binding: NodeBinding | None = None
     rendezvous: RendezvousConfig = field(default_factory=RendezvousConfig)
     store: StoreChoice = field(default_factory=StoreChoice)

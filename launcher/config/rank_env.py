@@ -9,7 +9,13 @@ from importlib.util import find_spec
 
 from dlaunch.collectives import network
 from dlaunch.collectives.device import amd
-from dlaunch.collectives.environment import CHECK_COLLECTIVES, NODE_MARK, PREFIX, JobEnvironment
+from dlaunch.collectives.environment import (
+    CHECK_COLLECTIVES,
+    CPU_EXPLAINED,
+    NODE_MARK,
+    PREFIX,
+    JobEnvironment,
+)
 from dlaunch.collectives.mpi_owner import is_pmix_identity
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.child.channel import PMI_FD
@@ -60,6 +66,8 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
         return {**env, **config.env, NODE_MARK: node_id}
     if (config.nproc > 1 or config.rendezvous.max_nodes > 1) and _only_the_cpu_is_meant(config, inherited):
         env.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate makes each rank a world of one
+    if config.device_notice:
+        env[CPU_EXPLAINED] = "1"
     env.update(config.env)
     # OpenBLAS, MKL, torch and Paddle all fall back on this one, so a more specific setting still wins.
     if not env.get("OMP_NUM_THREADS"):
@@ -107,8 +115,8 @@ def _ucx_is_idle(config: JobConfig, env: Mapping[str, str]) -> bool:
 
 
 def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:
-    """With a notice there are devices, though too few for us. The script may well share them."""
-    if config.device != "cpu" or config.device_notice or "PJRT_DEVICE" in {**inherited, **config.env}:
+    """Where there are devices, though too few for us, the script may well share them."""
+    if config.device != "cpu" or config.leaves_devices or "PJRT_DEVICE" in {**inherited, **config.env}:
         return False
     listed = "kfd" if os.path.isdir(amd.KFD) else ""  # every Ryzen laptop has it
     return not any(name.startswith(_OTHER_ACCELERATORS) and name != listed for name in os.listdir("/dev"))

@@ -35,7 +35,11 @@ class CheckConfig:
         except RequestError as error:
             detail, _, fix = str(error).rpartition("; ")
             return setting, [Check("placement", host, "fail", detail, f"{fix[:1].upper()}{fix[1:]}.")]
-        return dataclasses.replace(setting, nproc=placement.nproc, device=placement.device), []
+        setting = dataclasses.replace(setting, nproc=placement.nproc, device=placement.device)
+        if (reason := placement.reason) is None:
+            return setting, []
+        fix = f"{reason.fix[:1].upper()}{reason.fix[1:]}, or use --device cpu."
+        return setting, [Check("placement", host, "warn", f"a job would run on the CPU: {reason.cause}", fix)]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class EventMerger:
         self._told: dict[str, Counter[int]] = defaultdict(Counter)  # how often each node has told each thing
         self._passed_on: Counter[int] = Counter()
         self._samples: dict[str, events.Sampled] = {}
+        self._topics: set[str] = set()
         self._is_running = False
         self.attempt = -1
 
@@ -29,6 +30,10 @@ class EventMerger:
             return event
         if isinstance(event, events.Waiting):  # that a spare waits says nothing of the job
             return None if self._is_running and node_attempt < self.attempt else event
+        if isinstance(event, events.Notice) and event.topic:
+            is_news = event.topic not in self._topics
+            self._topics.add(event.topic)
+            return event if is_news else None
         key = hash(codec.dumps(event))
         if isinstance(event, events.AttemptStarted):
             key, event = hash(event.attempt), dataclasses.replace(event, node_rank=None, ranks=[])

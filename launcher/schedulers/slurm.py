@@ -41,6 +41,7 @@ _MEMORY = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
 def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
     if is_inside_a_job() or not os.environ["SLURM_JOB_ID"]:
         return request
+    slurm_gpus.restore_requests()
     allocation = slurm_allocation.read_allocation()
     if allocation is None:
         return request
@@ -112,7 +113,6 @@ def _outside_step(request: LaunchRequest, allocation: Allocation) -> LaunchReque
     by_tasks = allocation.has_several_tasks_per_node and not is_counted
     if request.nproc_by_node:
         tasks, by_tasks = list(request.nproc_by_node), True
-        allocation = replace(allocation, tasks=tasks)
     if unused := slurm.unused_components([str(here)] if stays_here else allocation.hosts[:nodes]):
         print(
             f"dlaunch: warning: {formatting.count(nodes, 'node')} of {allocated} leaves out {unused}. "
@@ -186,7 +186,7 @@ def _with_store(request: LaunchRequest, hosts: Sequence[str], step: int) -> Laun
 
 def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_tasks: bool) -> SrunStep:
     """On the allocation's first `nodes` nodes. With `by_tasks`, each runs a rank for each of its tasks."""
-    tasks, words, first = allocation.tasks[:nodes], ["srun"], 0
+    tasks, words, first = list(request.nproc_by_node or allocation.tasks)[:nodes], ["srun"], 0
     for group, part in enumerate(allocation.components or [allocation]):
         if not (own := tasks[first : first + len(part.hosts)]):
             break
@@ -216,12 +216,13 @@ def _plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by
 
 def _resources(request: LaunchRequest, part: Allocation, tasks: list[int], *, by_tasks: bool) -> list[str]:
     """srun's options for an agent on each of the first nodes of a job or component, with those tasks."""
-    gpus = slurm_gpus.of_tasks(min(tasks), part.variables)
-    if gpus and min(tasks) < max(tasks) and (by_tasks or (request.nproc or 0) > min(tasks)):
+    granted = part.tasks[: len(tasks)]  # mpiexec's flags may place other numbers of ranks
+    gpus = slurm_gpus.of_tasks(min(granted), part.variables)
+    if gpus and min(granted) < min(max(granted), max(tasks) if by_tasks else request.nproc or 0):
         raise RequestError(
             "with --gpus-per-task and uneven tasks per node, Slurm cannot give each agent all of its node's "
             "GPUs. Ask Slurm for --ntasks-per-node or --gpus-per-node, or run:"
-            + _corrected(request, nproc=min(tasks))
+            + _corrected(request, nproc=min(granted))
         )
     return [*_srun_words(len(tasks))[1:], *gpus]
 
@@ -298,6 +299,7 @@ def _nnodes_for(request: LaunchRequest, nodes: int) -> int | None:
 def _corrected(request: LaunchRequest, srun: Sequence[str] = (), **changes: int | None) -> str:
     """The mended command line, on a line of its own. `nproc=4` sets --nproc, and `nproc=None` drops it."""
     options, command = _split(request)
+    srun = srun and slurm_gpus.as_typed(srun)
     subcommand = [options.pop(0)] if options and options[0] in SUBCOMMANDS else []
     unset = []
     for key, value in changes.items():

@@ -192,6 +192,8 @@ class DynamicProcesses:
                 await in_thread(lambda: self._release_keys(order))
                 return problem
             unless_started.pop_all()
+        if config.device_notice:
+            self._services.publish(Notice(f"spawned ranks are {config.device_notice}", topic="spawned ranks"))
         world = SpawnedWorld(self._services, config, attempt.assignment, order, place, nodes, ports)
         await attempt.add_world(world, ports.numbers[MASTER_PORTS:])
         return ""

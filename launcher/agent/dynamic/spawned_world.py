@@ -77,6 +77,7 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
         nproc=nproc,
         device=placement.device,
         device_library=placement.library,
+        device_notice=placement.notice,
         preload=Preload(),
         local_rank_flag="",
         master_address="",

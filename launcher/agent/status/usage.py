@@ -34,7 +34,7 @@ class UsageMeter:
     def __init__(self, config: JobConfig) -> None:
         self._env = {**os.environ, **config.env}
         self._has_own_gpus = config.device == "gpu"
-        self._may_use_gpus = self._has_own_gpus or bool(config.device_notice)
+        self._may_use_gpus = self._has_own_gpus or config.leaves_devices
         self._memory, self._gpus = _Slow[int | None](), _Slow[GpuUse]()
 
     async def added_to(self, views: Sequence[RankView], first: int) -> list[RankView]:

@@ -128,7 +128,8 @@ def _configure_role(spec: RoleSpec, job: LaunchRequest, share: Share, configure:
     output = replace(config.output, log_path=spec.log_path or os.path.join(folder, f"{spec.name}-{name}"))
     withheld = (*_PADDLE_COLLECTIVE, *["PADDLE_TRAINER_ID"] * spec.service) if spec.paddle_role else ()
     config = replace(config, spec=spec, role=spec.name, output=output, withheld=withheld, obstacle=obstacle)
-    config = replace(config, device_notice=notice or config.device_notice)
+    if notice:
+        config = replace(config, device_notice=notice, leaves_devices=True)
     return replace(config, role_env=rank_env.role_environment(config, os.environ))
 
 
