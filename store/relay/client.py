@@ -6,7 +6,7 @@ import contextlib
 import copy
 from collections.abc import Sequence
 
-from dlaunch.store import connect
+from dlaunch.store import connect, limits
 from dlaunch.store.address import StoreAddress
 from dlaunch.store.backend import Backend
 from dlaunch.store.connection import Socket
@@ -48,6 +48,9 @@ class _RelayBackend(TcpBackend):
     def __init__(self, access: RelayAccess, token: str, store: StoreAddress, timeout: float) -> None:
         address = _RelayAddress("tcp", LOOPBACK, access.port)
         address.store = store
+        if store.redis and store.redis.sentinel:
+            # A failover takes as long as the Sentinels are set to. The agent ends the job if it is overdue.
+            timeout = max(timeout, limits.SESSION_SECONDS / 2)
         caller = Caller(access.world, access.local_rank, access.local_size)
         super().__init__(address, token, timeout, caller.session_mark)
         self._node_ranks = range(access.first_rank, access.first_rank + access.local_size)

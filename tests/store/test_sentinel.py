@@ -11,6 +11,7 @@ from dlaunch.store.redis.failover import MasterConnection
 from dlaunch.store.redis.sentinel import read_master
 from support.jobs import eventually
 from support.redis import PASSWORD, SentinelGroup, free_port, make_certificate
+from support.relays import Node
 
 from .test_redis import refusal
 
@@ -77,14 +78,15 @@ def test_nothing_is_seen_before_a_replica_has_it_and_a_loss_without_one_is_an_er
     group = start()
     (master, replica), store = group.servers, stack.enter_context(connect(group.url))
     reader = stack.enter_context(connect(group.url))
-    assert store.add("n") == 1
+    rank = stack.enter_context(Node(group.url, "")).connect(timeout=0)  # the wait outlasts its own limit
+    assert store.add("n") == rank.add("relayed") == 1
     replica.process.send_signal(signal.SIGSTOP)
-    adding = threads.submit(store.add, "n")
+    adding, relayed = threads.submit(store.add, "n"), threads.submit(rank.add, "relayed")
     eventually(lambda: master.call("GET", "dlaunch:value:n") == b"2")
     assert reader.get("n") == b"2"
     listed = group.sentinels[0].call("SENTINEL", "REPLICAS", group.NAME)[0]
     assert b"s_down" in listed[listed.index(b"flags") + 1], "the read waited until the replica was out"
-    assert adding.result(30) == 2
+    assert adding.result(30) == relayed.result(30) == 2
     master.call("CLIENT", "KILL", "TYPE", "replica")
     assert store.add("n") == 3
     master.stop()
