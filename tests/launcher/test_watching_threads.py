@@ -2,9 +2,11 @@
 
 import gc
 import threading
+import time
 import weakref
 
 from dlaunch.launcher.child.probe import threads, waits
+from dlaunch.launcher.child.timing.clocks import StepClock
 from support import devices, needs
 
 
@@ -48,3 +50,13 @@ def test_a_group_whose_back_end_torch_has_chosen_counts_as_on_the_device():
             dist.destroy_process_group()
     """
     assert devices.python(source, env={}).split()[-2:] == ["False", "True"]
+
+
+def test_a_wait_that_is_both_timed_and_sampled_counts_once(monkeypatch):
+    monkeypatch.setattr(gc, "callbacks", [])
+    clock = StepClock()
+    clock.lap(time.monotonic(), goes_on=True, is_sampled=True)
+    began, *others = clock.begin()
+    clock.end_wait((began - 5, *others))
+    clock.sampled += 5
+    assert clock.lap(time.monotonic() + 10, goes_on=False, is_sampled=True)[1] == 5

@@ -78,7 +78,8 @@ class StepClock:
 
     def __init__(self) -> None:
         self._delay, self._collected = DelayClock().seconds, CollectorClock().seconds
-        self.waiting = 0.0  # with the delay meanwhile
+        self.sampled = 0.0  # a sampler's estimate of all the waiting, which replaces that of the timed calls
+        self._waiting = 0.0  # with the delay meanwhile
         self._waited = self._loading = 0.0  # without it
         self._waited_until = 0.0
         now = monotonic()
@@ -91,10 +92,10 @@ class StepClock:
         """The times since the last lap, in the order of steps/work.py's StepWork."""
         began, ended = self._began, (now, self._delay(now), self._collected())
         seconds, delayed, collecting = now - began[0], ended[1] - began[1], ended[2] - began[2]
-        waiting, loading = self.waiting, self._loading
+        waiting, loading = self.sampled if is_sampled else self._waiting, self._loading
         waited = waiting * (1 - delayed / seconds) if is_sampled and seconds else self._waited
         self._began, self.thread = ended, get_ident() if goes_on else 0
-        self.waiting = self._waited = self._loading = 0.0
+        self.sampled = self._waiting = self._waited = self._loading = 0.0
         self.readings += 1
         code = seconds - delayed - waited - loading - collecting
         return seconds, waiting, code, loading, collecting, delayed - (waiting - waited)
@@ -113,7 +114,7 @@ class StepClock:
 
     def end_wait(self, mark: Mark) -> None:
         self.thread, self.has_waited, now = get_ident(), True, monotonic()
-        self.waiting, self._waited_until = self.waiting + now - mark[0], now
+        self._waiting, self._waited_until = self._waiting + now - mark[0], now
         self._waited += now - mark[0] - (self._delay(now) - mark[1]) - (self._collected() - mark[2])
 
     def end_load(self, mark: Mark) -> None:
@@ -132,5 +133,5 @@ class StepClock:
         self.has_waited, now = True, monotonic()
         asleep = max(0.0, now - mark[0] - (self._delay(now) + thread_time() + self._waited - mark[1]))
         waiting = asleep if computed_at is None else now - max(computed_at, self._waited_until)
-        self.waiting += waiting
+        self._waiting += waiting
         self._waited += min(asleep, waiting)

@@ -55,7 +55,7 @@ class WaitSampler:
             self.period, before = 0.98 * self.period + 0.02 * min(now - before, 4 * _PERIOD), now
             with looking:
                 if had_gil_at_once and self._is_wait(sys._current_frames().get(self._thread)):
-                    self._clock.waiting += self.period
+                    self._clock.sampled += self.period
 
     def _is_wait(self, frame: FrameType | None) -> bool:
         if frame is None:
