@@ -7,6 +7,8 @@ import glob
 import ipaddress
 from collections.abc import Mapping
 
+from dlaunch.collectives import library_settings
+
 # These choose an interface for sockets only. With an RDMA fabric they carry the handshake, not the data.
 _SOCKET_INTERFACES = (
     "GLOO_SOCKET_IFNAME",
@@ -54,11 +56,11 @@ def interface_of(address: str, interfaces: Mapping[str, list[str]]) -> str | Non
 
 
 def interface_variables(address: str, given: Mapping[str, str]) -> dict[str, str]:
-    """What to add to an environment that holds `given`. A variable that the user set is left alone."""
+    """What to add to an environment that holds `given`. What it or a library's file sets is kept."""
     interfaces = interface_addresses()
     if (name := interface_of(address, interfaces)) is None:
         return {}
-    wanted = dict.fromkeys(_SOCKET_INTERFACES, name)
+    wanted, chosen = dict.fromkeys(_SOCKET_INTERFACES, name), library_settings.with_files(given)
     if any(other != name and other.startswith(name) for other in interfaces):
         wanted["NCCL_SOCKET_IFNAME"] = f"={name}"  # NCCL takes a name as a prefix: eth1 matches eth10
     # This one lists every device that MPI may use, so naming an Ethernet port would shut out the fabric.
@@ -66,6 +68,11 @@ def interface_variables(address: str, given: Mapping[str, str]) -> dict[str, str
         wanted["UCX_NET_DEVICES"] = name.partition(":")[0]
     if ":" in address:
         wanted["UCX_TCP_AF_PRIO"] = "inet6,inet"
-        if not given.get("NCCL_SOCKET_IFNAME"):
+        if not chosen.get("NCCL_SOCKET_IFNAME"):
             wanted["NCCL_SOCKET_FAMILY"] = "AF_INET6"
-    return {variable: value for variable, value in wanted.items() if not given.get(variable)}
+    # NCCL knows which files are its own. The wheels' UCX and libfabric read none of the site's, so are told.
+    return {
+        variable: chosen.get(variable) or value
+        for variable, value in wanted.items()
+        if not (chosen if variable.startswith("NCCL_") else given).get(variable)
+    }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import field
 from importlib.util import find_spec
 
-from dlaunch.collectives import network
+from dlaunch.collectives import library_settings, network
 from dlaunch.collectives.device import amd
 from dlaunch.collectives.environment import (
     CHECK_COLLECTIVES,
@@ -41,6 +41,7 @@ IDENTITY = (
     *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID", "PMIX_RANK", "PMIX_NAMESPACE"),
     *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
 )
+_IDLE_UCX = {"UCX_TLS": "^posix", "UCX_MODULES": "^ib,rdmacm"}  # without the parts slowest to set up
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
 _PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "rccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
@@ -82,7 +83,7 @@ def node_environment(config: JobConfig, node_id: str, inherited: Mapping[str, st
         if os.path.isdir(providers):
             env.setdefault("FI_PROVIDER_PATH", providers)
     if _ucx_is_idle(config, env):
-        env |= {"UCX_TLS": "^posix", "UCX_MODULES": "^ib,rdmacm"}  # the parts that are slowest to set up
+        env |= _IDLE_UCX
     if config.check_collectives:
         env[CHECK_COLLECTIVES] = "1"
     env[NODE_MARK] = node_id
@@ -111,7 +112,9 @@ def _ucx_is_idle(config: JobConfig, env: Mapping[str, str]) -> bool:
     """The preloaded MPICH starts it, but within a node uses shared memory of its own."""
     is_preloaded = bool(config.preload.modules and config.preload.libraries)
     is_plain = config.device == "cpu" and not any(name.startswith("UCX_") for name in env)
-    return is_preloaded and is_plain and config.rendezvous.max_nodes == 1 and not network.has_fabric()
+    if not (is_preloaded and is_plain) or config.rendezvous.max_nodes > 1 or network.has_fabric():
+        return False
+    return library_settings.with_files(env).keys().isdisjoint(_IDLE_UCX)
 
 
 def _only_the_cpu_is_meant(config: JobConfig, inherited: Mapping[str, str]) -> bool:

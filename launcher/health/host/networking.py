@@ -8,7 +8,7 @@ import socket
 import statistics
 import time
 
-from dlaunch.collectives import network
+from dlaunch.collectives import library_settings, network
 from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 from dlaunch.store import DlaunchError, Store, StoreDenied, StoreError, StoreUnavailable, connect, net
@@ -61,13 +61,14 @@ def interfaces(setting: Setting) -> CheckResult:
     }
     if not any(_parsed(address).is_loopback for addresses in up.values() for address in addresses):
         return CheckResult("fail", "the loopback interface is down", "sudo ip link set lo up")
-    usable = formatting.some(list(up))
+    usable, settings = formatting.some(list(up)), library_settings.with_files(os.environ)
     for variable in sorted(_NAMING, key=lambda variable: _NAMING[variable] != setting.device):
-        if (value := os.environ.get(variable)) and not _names_any(variable, value, list(up)):
+        if (value := settings.get(variable)) and not _names_any(variable, value, list(up)):
+            where = "" if variable in os.environ else " in its library's .conf file"
             return CheckResult(
                 "fail" if _NAMING[variable] == setting.device else "warn",
                 f"{variable}={value} names no interface that is up and has an address; those are {usable}",
-                f"unset {variable}, and dlaunch chooses the interface",
+                f"unset {variable}{where}, and dlaunch chooses the interface",
             )
     if not setting.address:
         return CheckResult("ok", f"up: {usable}")
@@ -135,7 +136,8 @@ def infiniband(setting: Setting, sysfs: str = "/sys/class") -> CheckResult:
 
 
 def _is_asked_for(port: str) -> bool:
-    values = (os.environ.get(variable, "") for variable in ("NCCL_IB_HCA", "UCX_NET_DEVICES"))
+    settings = library_settings.with_files(os.environ)
+    values = (settings.get(variable, "") for variable in ("NCCL_IB_HCA", "UCX_NET_DEVICES"))
     entries = {
         entry for value in values if not value.startswith("^") for entry in value.lstrip("=").split(",")
     }

@@ -118,6 +118,13 @@ def test_a_variable_must_name_a_working_interface(monkeypatch, variable, value, 
     expect(networking.interfaces(Setting(device=device)), status)
 
 
+def test_so_must_one_in_nccls_file(monkeypatch, tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=absent\n")
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    expect(result := networking.interfaces(Setting(device="gpu")), "fail", "NCCL_SOCKET_IFNAME=absent")
+    assert ".conf file" in result.fix
+
+
 def test_the_advertised_address_must_be_on_an_interface():
     expect(networking.interfaces(Setting(address="127.0.0.1")), "ok", "is on lo")
     expect(networking.interfaces(Setting(address="127.0.1.1")), "ok")
