@@ -5,6 +5,7 @@ So a job that only sends host arrays loads no vendor's library, and an unused gr
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
@@ -19,8 +20,9 @@ from dlaunch.collectives.context import RankContext
 from dlaunch.collectives.device import Device, selection
 from dlaunch.collectives.engines.engine import Engine, SoloEngine
 from dlaunch.collectives.errors import CommunicationError, UsageError
+from dlaunch.collectives.mpi_owner import skip_c_exit_handlers
 from dlaunch.collectives.progress import progress
-from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
+from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process, has_raised
 from dlaunch.store.errors import DlaunchError
 
 if TYPE_CHECKING:
@@ -112,7 +114,8 @@ class DeviceEngines:
         return self._engines[label]
 
     def _connect(self, label: str, ranks: Ranks) -> CclEngine:
-        from dlaunch.collectives.engines.ccl.engine import CclComm, CclEngine
+        from dlaunch.collectives.engines.ccl.comm import CclComm
+        from dlaunch.collectives.engines.ccl.engine import CclEngine
         from dlaunch.collectives.engines.ccl.library import load_ccl
 
         device, context = self.device, self._context
@@ -129,16 +132,25 @@ class DeviceEngines:
             raise
 
 
-def close_all() -> None:
+def close_all(*, at_exit: bool = False) -> None:
     for engine in list(_connected):
         del _connected[engine]
-        engine.close()
+        engine.close(at_exit=at_exit)
 
 
 def _close_at_exit() -> None:
-    """Work that is still queued when a process ends would leave its peers waiting."""
-    try:
-        close_all()
-    except CommunicationError as error:  # Python would print it, and still exit with 0
-        sys.stdout.flush()
-        end_process(str(error))
+    """Work that is still queued when a process ends would leave its peers waiting.
+
+    After an exception they wait in any case, and their launcher can end that only once this rank has gone.
+    """
+    from dlaunch.collectives.engines.ccl.comm import is_any_release_overdue
+
+    if not has_raised():
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be None, broken or closed
+            sys.stdout.flush()
+        try:
+            close_all(at_exit=True)
+        except Exception as error:  # Python would print it, and still exit with 0
+            end_process(str(error))
+    if _connected or is_any_release_overdue():
+        skip_c_exit_handlers()  # they would take the runtime away under the library's threads

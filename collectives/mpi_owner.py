@@ -107,8 +107,13 @@ def _protect_forks() -> None:
 def _skip_finalize_at_exit() -> None:
     """Most forked children leave by `os._exit`, and so never touch their copy of the library."""
     atexit.register(_skip_finalize)
-    libc = ctypes.CDLL(None)
     # The library's C exit handlers talk to the process manager, and join threads that a fork has not copied.
+    skip_c_exit_handlers()
+
+
+def skip_c_exit_handlers() -> None:
+    """Once Python has ended, leave with its status, and run none of those that are registered by now."""
+    libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)

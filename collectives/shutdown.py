@@ -44,6 +44,11 @@ def _run(stage: ExitStage, action: Callable[[], object]) -> None:
             stack.callback(other)
 
 
+def has_raised() -> bool:
+    """At exit: whether an exception has ended the script. Python does not tell the status of `sys.exit`."""
+    return hasattr(sys, "last_value")
+
+
 def end_process(reason: str) -> NoReturn:
     try:
         print(f"dlaunch: {reason}", file=sys.stderr, flush=True)

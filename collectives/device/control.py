@@ -43,9 +43,7 @@ def set(device: object) -> Device:
 def synchronize() -> None:
     """Wait until the current device has done all the work that it was given."""
     if (device := current()) != CPU:
-        for framework in _frameworks(device):
-            framework.synchronize()
-        selection.vendor_of(device).synchronize(device.index)
+        frameworks.synchronize(selection.vendor_of(device), device)
 
 
 def empty_cache() -> None:

@@ -49,7 +49,7 @@ class Torch(Framework):
     def supported(self) -> bool:
         if self._type == "cuda":  # as both makers' builds call their GPUs
             other = self._module.version.cuda if self._vendor is AMD else self._module.version.hip
-            if isinstance(other, str):
+            if other:
                 return False
         return bool(self._api and self._api.is_available())
 
@@ -70,7 +70,7 @@ class Paddle(Framework):
     types = (NVIDIA, "cuda"), (AMD, "cuda"), (KUNLUNXIN, "xpu")
 
     def supported(self) -> bool:
-        if self._type == "cuda" and (self._module.is_compiled_with_rocm() is True) != (self._vendor is AMD):
+        if self._type == "cuda" and self._module.is_compiled_with_rocm() != (self._vendor is AMD):
             return False  # its ROCm build says that it has CUDA too
         return bool(self._type and getattr(self._module, f"is_compiled_with_{self._type}")())
 
@@ -91,7 +91,7 @@ class Paddle(Framework):
 
 class CuPy(Framework):
     def supported(self) -> bool:
-        return self._vendor is (AMD if self._module.cuda.runtime.is_hip is True else NVIDIA)
+        return self._vendor is (AMD if self._module.cuda.runtime.is_hip else NVIDIA)
 
     def select(self) -> None:
         self._module.cuda.Device(self._device.index).use()
@@ -116,6 +116,12 @@ def loaded(vendor: Vendor, device: Device) -> list[Framework]:
     present = ((kind, sys.modules.get(name)) for name, kind in _FRAMEWORKS.items())
     views = [kind(module, vendor, device) for kind, module in present if module]
     return [view for view in views if view.supported()]
+
+
+def synchronize(vendor: Vendor, device: Device) -> None:
+    for framework in loaded(vendor, device):
+        framework.synchronize()
+    vendor.synchronize(device.index)
 
 
 def select_cpu() -> None:

@@ -119,10 +119,11 @@ def test_a_cpu_job_loads_no_vendors_library_though_they_are_there():
     assert run("--nproc", 2, script, env=env).stdout.count("mpi [2.] [] []") == 2
 
 
-def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted(launch):
+def test_a_library_that_is_wrong_idle_or_refusing_is_not_trusted_and_one_that_fails_is_aborted(launch):
     needs.package("paddle")
     script = PROGRAMS / "bkcl_faults.py"
-    assert launch(3, script).stdout.count("sum [3.]") == 3
+    job = launch(3, script)
+    assert (job.stdout.count("sum [3.]"), job.stderr.count("stand-in: aborted")) == (3, 2)
 
 
 @pytest.mark.slow

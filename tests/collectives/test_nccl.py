@@ -1,5 +1,6 @@
 """NCCL without a GPU: the real library and header as far as they go, and a stand-in for several ranks."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import json
@@ -15,7 +16,8 @@ from dlaunch.collectives.engines.ccl import nccl
 from dlaunch.collectives.engines.ccl.loader import open_library
 from dlaunch.collectives.errors import CommunicationError
 from support import devices, headers, needs, stand_ins
-from support.jobs import run
+from support.jobs import Job, run
+from support.redis import free_port
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
@@ -66,6 +68,16 @@ def test_the_suite_passes_on_the_stand_in(stand_in, tmp_path, ranks, unified, fr
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * ranks
 
 
+def test_the_suite_passes_where_calls_return_before_they_are_queued(stand_in, tmp_path):
+    (settings := tmp_path / "nccl.conf").write_text("NCCL_COMM_BLOCKING=0\n")
+    env = stand_in | {"NCCL_CONF_FILE": str(settings)}
+    job = run("--nproc", 2, PROGRAMS / "on_stand_in.py", tmp_path, "cupy", "nccl", "suite", env=env)
+    assert job.stdout.count("all done") == 2
+    assert "2 ids" in run("--nproc", 4, PROGRAMS / "nccl_several_ids.py", "none", env=env).stderr
+    settings.write_text("NCCL_COMM_ID=127.0.0.1:1\n")
+    assert "2 ids" not in run("--nproc", 4, PROGRAMS / "nccl_several_ids.py", "none", env=env).stderr
+
+
 def test_a_large_group_has_several_ids_unless_a_member_cannot_use_them(stand_in):
     done = run("--nproc", 5, PROGRAMS / "nccl_several_ids.py", 4, env=stand_in)
     assert re.findall("stand-in: (.*)", done.stderr) == ["2 ids for 3 ranks"] * 3
@@ -86,6 +98,49 @@ def test_an_asynchronous_error_that_no_call_meets_ends_the_job(stand_in, tmp_pat
     job = PROGRAMS / "nccl_async_error.py"
     done = run("--nproc", 2, job, env=stand_in | {"STAND_IN_BROKEN": str(tmp_path / "broken")}, expect=1)
     assert re.search("queued on the device failed; NCCL .* says: remote error", done.stderr)
+
+
+def test_connecting_in_the_first_call_has_the_deadline(stand_in):
+    done = run("--nproc", 2, PROGRAMS / "nccl_unreachable.py", env=stand_in, expect=1)
+    assert "did not connect a group of 2 ranks in 0.1 s in its first call, all_reduce" in done.stderr
+
+
+def test_graphs_that_hold_calls_hold_up_neither_close_nor_the_exit(stand_in):
+    needs.package("torch")
+    done = run("--nproc", 2, PROGRAMS / "nccl_graphs.py", env=stand_in)
+    assert done.stdout.count("past the close") == done.stderr.count("delete such graphs first") == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words", "destroys"),
+    [
+        ("returns", 0, "", True),
+        ("raises", 1, "ValueError: the script's own", False),
+        ("exits", 3, "It waits for the node's other ranks", True),
+        ("endless", 1, "has not finished 0.1 s after the script's end", False),
+        ("faulty", 1, "dlaunch: CUDA's cuCtxSynchronize failed", False),
+    ],
+)
+def test_a_rank_ends_with_the_right_status_though_no_launcher_ends_it(
+    stand_in, ending, status, words, destroys
+):
+    env = stand_in | {"NCCL_DEBUG": "INFO", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    with contextlib.ExitStack() as stack:
+        _, last = (
+            stack.enter_context(
+                Job(
+                    PROGRAMS / "nccl_endings.py",
+                    ending,
+                    command=[sys.executable],
+                    env=env | {"RANK": rank, "LOCAL_RANK": rank},
+                )
+            )
+            for rank in "01"
+        )
+        assert last.wait(60) == status, last.output
+    assert words in last.stderr and ("stand-in: destroying" in last.stderr) == destroys
+    assert status or "dlaunch:" not in last.stderr
 
 
 def test_a_refusal_raises_on_all_or_ends_the_rank_that_has_queued_the_call(stand_in):

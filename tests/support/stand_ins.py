@@ -13,7 +13,7 @@ layers and their kernels for the CPU. What stands in lies below those:
 - cores/      the devices' entry points in `torch._C` and libpaddle, and CuPy, which is native throughout.
 
 A device's memory is the host's, behind an address on which the host faults. Work is done when a call returns.
-There are streams, events, generators and torch's CUDA graphs, but no framework's own back end for devices:
+There are streams, events, generators and CUDA graphs, but no framework's own back end for devices:
 DDP runs on gloo.
 """
 

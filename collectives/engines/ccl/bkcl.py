@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from dlaunch.collectives.arrays.buffer import DTYPES
 from dlaunch.collectives.device import xpu
-from dlaunch.collectives.device.control import synchronize
 from dlaunch.collectives.engines.ccl.bkcl_build import INCLUDE_VARIABLE, load_adapter
 from dlaunch.collectives.engines.ccl.library import CclLibrary
 from dlaunch.collectives.engines.ccl.loader import SearchPaths, declare, open_library, path_of
@@ -30,7 +29,7 @@ _TO_HOST, _TO_DEVICE = 0, 1
 
 
 class BKCL(CclLibrary):
-    name, title = "bkcl", "BKCL"
+    name, title, vendor = "bkcl", "BKCL", xpu.KUNLUNXIN
 
     def __init__(self, path: Path, runtime: ctypes.CDLL) -> None:
         self._path, self._runtime = path, runtime
@@ -58,7 +57,6 @@ class BKCL(CclLibrary):
                 f"the group's id has {len(group_id)} bytes, and this node's bkcl.h expects {expected}; "
                 "install one release of BKCL on all nodes"
             )
-        xpu.KUNLUNXIN.select(device_index)
         handle = c_void_p()
         code = self._adapter.dlaunch_connect(byref(handle), rank, size, group_id)
         self.check(code, f"joining a group on xpu:{device_index}")
@@ -71,8 +69,10 @@ class BKCL(CclLibrary):
         return comm
 
     def destroy(self, comm: int) -> None:
-        synchronize()
         self.check(self._adapter.dlaunch_destroy(c_void_p(comm)), "close")
+
+    def abort(self, comm: int) -> None:
+        self._adapter.dlaunch_abort(c_void_p(comm))
 
     def explain(self, code: int) -> str:
         return f"result {code >> 1} (see bkcl.h)"  # the adapter's encoding; BKCL has no known text for it

@@ -38,6 +38,13 @@ template <class Value> bool give(Value value, int* out) {
 
 [[maybe_unused]] bool give(std::nullptr_t, int*) { return false; }
 
+// Older releases cannot abort. The first of these exists only if the header declares the function.
+template <class Context> auto abort_if_able(Context context, int) -> decltype(bkcl_comm_abort(context), void()) {
+    bkcl_comm_abort(context);
+}
+
+template <class Context> void abort_if_able(Context, long) {}
+
 }  // namespace
 
 extern "C" {
@@ -79,6 +86,11 @@ int dlaunch_destroy(BKCLContext_t* comm) {
     int code = outcome(bkcl_destroy_context(*comm));
     delete comm;
     return code;
+}
+
+void dlaunch_abort(BKCLContext_t* comm) {
+    abort_if_able(*comm, 0);
+    delete comm;
 }
 
 int dlaunch_group_start() { return outcome(bkcl_group_start()); }

@@ -6,90 +6,16 @@ Every call is queued on the current stream of the buffers' framework, and return
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dlaunch.collectives.arrays.buffer import DTYPES, Buffer, DType
 from dlaunch.collectives.arrays.on_device import copy_on_device, current_stream, folded, scratch
+from dlaunch.collectives.engines.ccl.comm import CclComm
 from dlaunch.collectives.engines.ccl.library import CclLibrary
 from dlaunch.collectives.engines.engine import OPS_BY_KIND, Engine
-from dlaunch.collectives.errors import BootstrapTimeout, CommunicationError
-from dlaunch.collectives.shutdown import end_process
-from dlaunch.store.retry import BlockingCall
-
-# The libraries offer no way to be woken by an error.
-POLL_SECONDS = 0.5
-# How long the program has to see an asynchronous error in a call of its own.
-GRACE_SECONDS = 5.0
 
 _BOOL_OPS = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
-
-
-class CclComm:
-    """The library's own communicator. Use `handle` while `fault` is None; after that, raise `abort()`."""
-
-    def __init__(
-        self,
-        ccl: CclLibrary,
-        group_id: bytes,
-        rank: int,
-        size: int,
-        device_index: int,
-        timeout: float,
-        peer_fault: Callable[[], str | None] = lambda: None,
-    ) -> None:
-        """`peer_fault` tells of work that is queued here, and that a peer will never queue."""
-        self.ccl, self.rank, self.size, self._peer_fault = ccl, rank, size, peer_fault
-        self.fault: str | None = None
-        self.handle = self._join(group_id, device_index, timeout)
-        self._ended = threading.Event()
-        self._lock = threading.Lock()  # so that the watcher never asks about a freed communicator
-        threading.Thread(target=self._watch, name=f"dlaunch-{ccl.name}-errors", daemon=True).start()
-
-    def abort(self, code: int = 0, doing: str = "") -> CommunicationError:
-        """Abort, since the ranks are no longer in step, and return the error to raise."""
-        self.fault = self.fault or str(self.ccl.failure(code, doing))
-        if self._end():
-            self.ccl.abort(self.handle)
-        return CommunicationError(self.fault)
-
-    def close(self) -> None:
-        self.fault = self.fault or self._peer_fault()  # a destroy would wait for that work
-        if self.fault and not self._ended.is_set():
-            raise self.abort()
-        if self._end():
-            self.fault = "this communicator is closed"
-            self.ccl.destroy(self.handle)
-
-    def _end(self) -> bool:
-        """True the first time."""
-        with self._lock:
-            first = not self._ended.is_set()
-            self._ended.set()
-        return first
-
-    def _join(self, group_id: bytes, device_index: int, timeout: float) -> int:
-        call = BlockingCall(lambda: self.ccl.connect(group_id, self.rank, self.size, device_index))
-        if not call.wait(timeout):
-            raise BootstrapTimeout(
-                f"{self.ccl.title} did not connect a group of {self.size} ranks in {timeout:g} s, "
-                "though all had its id. Check that the nodes reach one another on the interface that it "
-                "chooses, or allow longer with init(timeout=SECONDS)"
-            )
-        return call.result()
-
-    def _watch(self) -> None:
-        async_error = self.ccl.async_error or (lambda _: 0)
-        while not self.fault and not self._ended.wait(POLL_SECONDS):
-            with self._lock:
-                if not self._ended.is_set() and (code := async_error(self.handle)):
-                    self.fault = str(self.ccl.failure(code, "a collective queued on the device"))
-                elif not self._ended.is_set() and (fault := self._peer_fault()):
-                    self.fault = fault
-        if not self._ended.wait(GRACE_SECONDS):
-            # The program is probably waiting for the device. An abort would let it go on with garbage.
-            end_process(str(self.fault))
 
 
 class NativeReduction(NamedTuple):
@@ -143,12 +69,9 @@ class CclEngine(Engine):
         if native is None or not count:
             return False
         comm, ccl = self._comm, self._ccl
-        if comm.fault:
-            raise comm.abort()
         scale, dtype_code, op_code = native
-        code = ccl.all_reduce(send, recv, count * scale, dtype_code, op_code, comm.handle, ccl.stream(stream))
-        if code:
-            raise comm.abort(code, "all_reduce")
+        arguments = send, recv, count * scale, dtype_code, op_code, comm.handle, ccl.stream(stream)
+        comm.queue("all_reduce", ccl.all_reduce, *arguments)
         return True
 
     def all_reduce(self, send: Buffer, recv: Buffer, op: str) -> None:
@@ -200,14 +123,16 @@ class CclEngine(Engine):
             for call, buffers in (steps if self.rank < peer else steps[::-1])
             if (buffer := buffers.get(peer)) and buffer.count
         ]
-        if not transfers:
-            return
-        code = ccl.group_start()
-        for call, buffer, peer, stream in transfers:
-            code = code or call(buffer.address, buffer.nbytes, self._byte, peer, comm.handle, stream)
-        ended = ccl.group_end()  # after a failure too, or the thread's later calls would join this group
-        if code or ended:
-            raise comm.abort(code or ended, "an exchange between ranks")
+
+        def as_one_group() -> int:
+            code = ccl.group_start()
+            for call, buffer, peer, stream in transfers:
+                code = code or call(buffer.address, buffer.nbytes, self._byte, peer, comm.handle, stream)
+            ended = ccl.group_end()  # after a failure too, or the thread's later calls would join this group
+            return code or ended
+
+        if transfers:
+            comm.queue("an exchange between ranks", as_one_group)
 
     def send(self, buffer: Buffer, peer: int) -> None:
         self._queue("send", buffer, buffer.address, buffer.nbytes, self._byte, peer)
@@ -215,8 +140,8 @@ class CclEngine(Engine):
     def recv(self, buffer: Buffer, peer: int) -> None:
         self._queue("recv", buffer, buffer.address, buffer.nbytes, self._byte, peer)
 
-    def close(self) -> None:
-        self._comm.close()
+    def close(self, *, at_exit: bool = False) -> None:
+        self._comm.close(at_exit=at_exit)
 
     def _fold_own_part(self, send: Buffer, op: str, counts: Sequence[int]) -> Buffer:
         rows = scratch(send, counts[self.rank] * self.size)
@@ -230,5 +155,4 @@ class CclEngine(Engine):
             raise comm.abort()
         if data.count:
             stream = self._ccl.stream(current_stream(data))
-            if code := getattr(self._ccl, call)(*arguments, comm.handle, stream):
-                raise comm.abort(code, call)
+            comm.queue(call, getattr(self._ccl, call), *arguments, comm.handle, stream)

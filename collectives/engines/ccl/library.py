@@ -7,6 +7,8 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
+from dlaunch.collectives.device import frameworks
+from dlaunch.collectives.device.vendor import Device, Vendor
 from dlaunch.collectives.errors import CommunicationError
 
 Call = Callable[..., int]  # takes integers only; returns the library's result code, 0 for success
@@ -21,6 +23,7 @@ class CclLibrary(ABC):
 
     name: str  # as `comm.backend` shows it
     title: str  # as messages show it, with the version if there is one
+    vendor: Vendor  # of its devices
     dtypes: Mapping[str, int]  # by our names
     ops: Mapping[str, int]
 
@@ -40,20 +43,21 @@ class CclLibrary(ABC):
     # for all versions of a library, while `takes_several_ids` says whether this one can go along.
     ranks_per_id = 0
     takes_several_ids = False
+    release_hint = "It may be waiting for the other ranks"  # why `destroy` or `abort` has not returned
 
     @abstractmethod
     def make_id(self) -> bytes: ...
 
     @abstractmethod
     def connect(self, group_id: bytes, rank: int, size: int, device_index: int) -> int:
-        """Join a group and return its `comm`. This runs on a new thread, so it must choose the device.
+        """Join a group and return its `comm`. This runs on a new thread, whose device the vendor has chosen.
 
         Several ids come one after the other in `group_id`.
         """
 
     @abstractmethod
     def destroy(self, comm: int) -> None:
-        """Release `comm`, once the work queued on it is done."""
+        """Release `comm`, whose work is done."""
 
     @abstractmethod
     def explain(self, code: int) -> str:
@@ -66,8 +70,17 @@ class CclLibrary(ABC):
     def abort(self, comm: int) -> None:  # noqa: B027 (optional)
         """Give up `comm` and the work queued on it. Where a library cannot, they end with the process."""
 
-    # comm -> the result code of the work queued earlier. Another thread asks, if the library can tell.
-    async_error: Callable[[int], int] | None = None
+    def outcome(self, code: int, comm: int) -> int:
+        """The result of a call that has returned `code`. This waits if that means "not yet"."""
+        return code
+
+    def async_error(self, comm: int) -> int:
+        """The result code of the work queued earlier, if the library can tell. Another thread asks."""
+        return 0
+
+    def synchronize(self, device_index: int) -> None:
+        """Wait for the work queued on the device, in whichever stream."""
+        frameworks.synchronize(self.vendor, Device(self.vendor.kind, device_index))
 
     def check(self, code: int, doing: str) -> None:
         if code:

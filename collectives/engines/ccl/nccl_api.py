@@ -59,15 +59,6 @@ class NcclStyleLibrary(CclLibrary):
         self.check(self._calls["GetUniqueId"](byref(made)), "making a group's id")
         return bytes(made)
 
-    def destroy(self, comm: int) -> None:
-        self.check(self._calls["CommDestroy"](comm), "close")
-
     def explain(self, code: int) -> str:
         texts = self._calls["GetErrorString"](code), self._calls["GetLastError"](None)
         return ": ".join(text.decode(errors="replace").strip() for text in texts if text)
-
-    def _init_rank(self, group_id: bytes, rank: int, size: int, device: str) -> int:
-        comm = c_void_p()
-        code = self._calls["CommInitRank"](byref(comm), size, self._id_type.from_buffer_copy(group_id), rank)
-        self.check(code, f"joining a group on {device}")
-        return comm.value or 0

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import suppress
-from ctypes import byref, c_int, c_size_t, c_uint32
+from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
-from dlaunch.collectives.device.control import synchronize
+from dlaunch.collectives.device.intel import INTEL
 from dlaunch.collectives.device.selection import local_place
 from dlaunch.collectives.engines.ccl.loader import (
     SearchPaths,
@@ -31,7 +31,7 @@ HOST_PLUGIN, NULL_PLUGIN = "ONECCL_LEGACY_CPU", "ONECCL_NULL"
 
 
 class OneCCL(NcclStyleLibrary):
-    prefix = "oneccl"
+    prefix, vendor = "oneccl", INTEL
     name, title, ops = "oneccl", "oneCCL", OPS
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -59,11 +59,13 @@ class OneCCL(NcclStyleLibrary):
                     f"CCL_LOG_LEVEL=info shows why{self._load_error}"
                 )
             self.check(code, f"choosing xpu:{device_index}")
-        return self._init_rank(group_id, rank, size, f"xpu:{device_index}")
+        comm = c_void_p()
+        code = self._calls["CommInitRank"](byref(comm), size, self._id_type.from_buffer_copy(group_id), rank)
+        self.check(code, f"joining a group on xpu:{device_index}")
+        return comm.value or 0
 
     def destroy(self, comm: int) -> None:
-        synchronize()
-        super().destroy(comm)
+        self.check(self._calls["CommDestroy"](comm), "close")
 
     def stream(self, handle: int) -> int:
         # Without a queue, oneCCL reads the addresses as the host's, and crashes.

@@ -14,7 +14,8 @@ from dlaunch.collectives.communicator import Communicator
 from dlaunch.collectives.device import amd, selection
 from dlaunch.collectives.device.control import synchronize
 from dlaunch.collectives.device.xpu import call_runtime
-from dlaunch.collectives.engines.ccl.engine import CclComm, CclEngine
+from dlaunch.collectives.engines.ccl.comm import CclComm
+from dlaunch.collectives.engines.ccl.engine import CclEngine
 from dlaunch.collectives.engines.ccl.library import load_ccl
 from dlaunch.collectives.errors import CommunicationError
 from dlaunch.launcher.health.host import cuda

@@ -225,7 +225,7 @@ def limit_of(timeout: timedelta) -> float:
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends aborts the process."""
     for queue in list(_open):
-        queue.close(0 if hasattr(sys, "last_value") else shutdown.GRACE_SECONDS)  # 0 after an exception
+        queue.close(0 if shutdown.has_raised() else shutdown.GRACE_SECONDS)
 
 
 def _disable_all() -> None:

@@ -21,4 +21,8 @@ for ring, (fault, words) in enumerate(
         with refused(*words):
             comm.group(range(3), ring + 1).all_reduce(x)
 del os.environ["STAND_IN_BKCL"]
+group = comm.group([0, 1], 9) if comm.rank < 2 else None
+for _ in range(2 if group else 0):  # rank 0 finds that they disagree, and only its abort ends rank 1's call
+    with refused("all_reduce failed", "BKCL says"):
+        group.all_reduce(paddle.ones([1 + comm.rank]))
 print("sum", comm.all_reduce(x).numpy())

@@ -7,7 +7,7 @@ from harness import refused
 
 import dlaunch
 from dlaunch.collectives import group
-from dlaunch.collectives.engines.ccl import engine
+from dlaunch.collectives.engines.ccl import comm as ccl_comm
 
 comm = dlaunch.init()
 x = cupy.ones(1)
@@ -26,7 +26,7 @@ print("in step", flush=True)
 comm.barrier()
 
 # Rank 0 queues this one without asking, and it must not pair with rank 1's next.
-group.REFUSAL_SECONDS = engine.GRACE_SECONDS = 0.1
+group.REFUSAL_SECONDS = ccl_comm.GRACE_SECONDS = 0.1
 if comm.rank:
     with refused("op must be"):
         comm.all_reduce(x, "mean")

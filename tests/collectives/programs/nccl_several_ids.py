@@ -12,7 +12,7 @@ NCCL.ranks_per_id = 2
 if os.environ["RANK"] == sys.argv[1]:
     os.environ["STAND_IN_NCCL_VERSION"] = "22200"
 comm = dlaunch.init()
-for ranks in ([0, 1, 2, 3, 4], [3, 1, 2], [0, 1]):
+for ranks in (range(comm.size), [3, 1, 2], [0, 1]):
     if comm.rank in ranks:
         total = comm.group(ranks).all_reduce(cupy.asarray([comm.rank]))
         assert total.tolist() == [sum(ranks)]

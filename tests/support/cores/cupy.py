@@ -46,6 +46,15 @@ class Stream(contextlib.AbstractContextManager):
     def synchronize(self):
         _DEVICES.log("wait_for_stream", self._stream.index)
 
+    def begin_capture(self):
+        """Of collectives, and of no kernel of CuPy's."""
+        runtime.Graph().begin(self._stream)
+
+    def end_capture(self):
+        graph = self._stream.graph
+        graph.end(self._stream)
+        return types.SimpleNamespace(launch=graph.replay)
+
 
 def _plain(value):
     if isinstance(value, np.ndarray):

@@ -2,7 +2,7 @@
  * STAND_IN_CUDA_ORDER is how CUDA lists the devices, by the first six digits of their UUIDs: "ab0100,cd0001". */
 #include "stand_in.h"
 
-enum { SUCCESS, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
+enum { SUCCESS, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
 
 static int ready;
 static __thread long stack[8], depth;
@@ -31,4 +31,10 @@ int cuCtxGetCurrent(long *context) { return *context = stack[depth], SUCCESS; }
 int cuCtxGetDevice(int *device) { return *device = stack[depth] - 1, stack[depth] ? SUCCESS : INVALID_CONTEXT; }
 int cuCtxPushCurrent_v2(long context) { return stack[++depth] = context, SUCCESS; }
 int cuCtxPopCurrent_v2(long *context) { return *context = stack[depth--], SUCCESS; }
-int cuCtxSynchronize(void) { return stack[depth] ? logged("cuCtxSynchronize", stack[depth] - 1) : INVALID_CONTEXT; }
+
+/* STAND_IN_CUDA_WORK makes the queued work "endless" or "faulty". */
+int cuCtxSynchronize(void) {
+    while (!strcmp(setting("STAND_IN_CUDA_WORK"), "endless")) pause();
+    if (!strcmp(setting("STAND_IN_CUDA_WORK"), "faulty")) return ILLEGAL_ADDRESS;
+    return stack[depth] ? logged("cuCtxSynchronize", stack[depth] - 1) : INVALID_CONTEXT;
+}

@@ -130,8 +130,6 @@ static void *become_ready(void *comm) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank) {
     while (is("absent")) pause();
-    if (!strcmp(setting("NCCL_DEBUG"), "INFO"))
-        fprintf(stderr, "stand-in: on the interface '%s'\n", setting("NCCL_SOCKET_IFNAME"));
     ncclComm_t comm = *made = calloc(1, sizeof *comm);
     char *place = id.internal + sizeof id - CORE_ID_BYTES;
     int code = core_connect(&comm->data, place, rank, size, current_device());
@@ -156,13 +154,23 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int 
     return code || is_blocking() ? code : ncclInProgress;
 }
 
+static _Atomic int releasing;
+
+/* The worst that can come of unloading CUDA under a thread that is still in NCCL. */
+__attribute__((destructor)) static void unload(void) {
+    if (releasing) abort();
+}
+
 static ncclResult_t release(ncclComm_t comm, int waits_for_peers) {
+    if (current_device() != comm->data->device) return ncclInvalidArgument; /* NCCL would make a context there */
+    releasing++;
     while (comm->graphs) usleep(2000);
     for (int peer = 0; peer < comm->proxies->size; peer++)
         if (peer != comm->proxies->rank) shutdown(comm->proxies->peers[peer], SHUT_WR);
     for (int peer = 0, nothing; waits_for_peers && peer < comm->proxies->size; peer++)
         if (peer != comm->proxies->rank) core_get(comm->proxies, peer, &nothing, 1);
     core_destroy(comm->data), core_destroy(comm->proxies), free(comm);
+    releasing--;
     return ncclSuccess;
 }
 

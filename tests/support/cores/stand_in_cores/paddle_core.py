@@ -77,6 +77,20 @@ class Stream:
         DEVICES.log("wait_for_stream", self._stream.index)
 
 
+class Graph(runtime.Graph):
+    """It captures collectives, and no kernel of Paddle's."""
+
+    @staticmethod
+    def begin_capture_with_pool_id(place, mode, pool):
+        Graph().begin(DEVICES.current_stream(place.index))
+
+    @staticmethod
+    def end_capture():
+        graph = DEVICES.current_stream().graph
+        graph.end(DEVICES.current_stream())
+        return graph
+
+
 def _flat(values):
     for value in values:
         yield from _flat(value) if isinstance(value, list | tuple) else [value]
@@ -165,6 +179,7 @@ def add_devices(_):
         f"{_API.upper()}Place": DevicePlace,
         f"{_API.upper()}PinnedPlace": PinnedPlace,
         f"{_API.upper()}Stream": Stream,
+        "CUDAGraph": Graph,
     }
     prefix = "_xpu" if KIND == "xpu" else ""
     own[f"{prefix}_device_synchronize"] = DEVICES.synchronize

@@ -71,6 +71,12 @@ class Graph:
             release, call = self._releases.pop()
             release(call)
 
+    __del__ = reset
+
+    def replay(self):
+        for step in self.steps:
+            step()
+
 
 def _check(code):
     if code:

@@ -34,7 +34,7 @@ class StreamBase:
 class GraphBase:
     def __new__(cls, keep_graph=False):
         self = super().__new__(cls)
-        self._graph = _OwnedGraph()
+        self._graph = runtime.Graph()
         return self
 
     def capture_begin(self, **_):
@@ -45,15 +45,10 @@ class GraphBase:
 
     def replay(self):
         with sys.modules["torch"]._C.DisableTorchFunction(), sys.modules["torch"].no_grad():
-            for step in self._graph.steps:
-                step()
+            self._graph.replay()
 
     def reset(self):
         self._graph.reset()
-
-
-class _OwnedGraph(runtime.Graph):
-    __del__ = runtime.Graph.reset
 
 
 def _properties(index):
