@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import field
@@ -36,7 +37,7 @@ class Topology:
 
 def read(allowed: Collection[int]) -> Topology:
     """Of these CPUs. The kernel keeps a process's affinity within its cgroup's cpuset."""
-    numbers = sorted(parse_list(cgroups.read(f"{_SYSTEM}/node", "online")))
+    numbers = sorted(int(path.rpartition("node")[2]) for path in glob.glob(f"{_SYSTEM}/node/node[0-9]*"))
     memory = parse_list(cgroups.read(f"{_SYSTEM}/node", "has_memory")) or set(numbers)
     if in_cpuset := re.search(r"Mems_allowed_list:\s*(\S+)", cgroups.read("/proc/self", "status")):
         memory &= parse_list(in_cpuset[1])

@@ -15,7 +15,6 @@ def made_up(folder, nodes, siblings=(), devices=None, without_memory=()):
     """
     needs.root()
     files, numbers = {}, range(len(nodes))
-    files["devices/system/node/online"] = f"0-{len(nodes) - 1}"
     files["devices/system/node/has_memory"] = _listed(set(numbers) - set(without_memory))
     for number, cpus in enumerate(nodes):
         files[f"devices/system/node/node{number}/cpulist"] = _listed(cpus)
