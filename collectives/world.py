@@ -57,13 +57,23 @@ def _join(timeout: float) -> Registry:
     context.join(timeout)
     device = bind_rank()
     try:
-        if _registry is None and (notice := rank_notice.notice(device)) and context.is_first("cpu-notice"):
-            print(f"dlaunch: {notice}", file=sys.stderr, flush=True)
+        # Some launchers show only rank 0's output, so the others wait for it before they would speak.
+        notice = "" if _registry else rank_notice.notice(device)
+        if context.rank == 0:
+            _say_once(notice, context)
         with inside("init"):
-            return Registry(context, timeout)
+            registry = Registry(context, timeout)
+        if context.rank > 0:
+            _say_once(notice, context)
+        return registry
     except BaseException:
         context.close()
         raise
+
+
+def _say_once(notice: str, context: RankContext) -> None:
+    if notice and context.is_first("cpu-notice"):
+        print(f"dlaunch: {notice}", file=sys.stderr, flush=True)
 
 
 def _disable() -> None:

@@ -6,6 +6,8 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dlaunch.collectives.device import cpu_notice
+from dlaunch.collectives.device.inventory import take_inventory
 from dlaunch.collectives.device.nvidia import NVIDIA
 from support import needs
 from support.devices import MASKS
@@ -53,6 +55,8 @@ def _private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        if cpu_notice.none_visible(take_inventory(os.environ), os.environ):  # every job would say so
+            patch.setenv("DEVICE", "cpu")
         for name in list(os.environ):
             if name.startswith(
                 ("DLAUNCH_", "XDG_", "SLURM_", "PBS_", "LSB_", "PE_", "PET_", "PYTHONUNBUFFERED")
@@ -87,6 +91,7 @@ def no_device_settings(monkeypatch):
 @pytest.fixture
 def gpus(monkeypatch):
     """The real ones, which other tests do not see."""
+    monkeypatch.delenv("DEVICE", raising=False)
     if USERS_MASK is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     else:

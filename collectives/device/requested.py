@@ -77,4 +77,9 @@ def are_tasks_own(visible: int, tasks: int, env: Mapping[str, str], *, is_masked
         return True
     if (of_step := env.get("SLURM_GPUS_ON_NODE", "")).isdecimal():
         return visible * tasks <= int(of_step)
-    return bool(asked and visible < asked * tasks) or tasks == 1 or (visible == 1 and is_masked)
+    if asked:
+        return visible < asked * tasks
+    binding = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "")
+    if sharers := env.get("SLURM_NTASKS_PER_GPU") or binding.partition("single:")[2]:
+        return visible == 1 and sharers == "1"
+    return visible == 1 and is_masked  # where Slurm hands out no GPUs, a wrapper often does
