@@ -234,12 +234,15 @@ class NodeRuntime:
         impatience = self._next_signal(signal.SIGINT, signal.SIGQUIT)
         await first_of(asyncio.wait([saving], timeout=SAVE_TIMEOUT), impatience)
         if saving.done():
-            return dataclasses.replace(outcome, cause=outcome.cause or saving.result())
-        message = f"{self._node.host} has not finished writing the state to --state-dir"
-        self.perform(events.Notice(f"warning: {message}"))
-        return dataclasses.replace(
-            outcome, cause=outcome.cause or Failure("internal", message, EXIT_LAUNCHER)
-        )
+            failure = saving.result()
+        else:
+            message = f"{self._node.host} has not finished writing the state to --state-dir"
+            self.perform(events.Notice(f"warning: {message}"))
+            failure = Failure("internal", message, EXIT_LAUNCHER)
+        # A batch script takes 143 to mean saved, and would requeue for ever a job that gets no further.
+        if failure and outcome.exit_code in (0, 128 + signal.SIGTERM):
+            return dataclasses.replace(outcome, cause=failure)
+        return outcome
 
     def _disconnect(self, outcome: Outcome) -> None:
         self._driver.close(store_is_lost=outcome.cause is not None and outcome.cause.kind == "store-lost")

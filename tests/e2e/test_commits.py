@@ -313,6 +313,10 @@ def test_a_job_whose_state_cannot_be_written_has_not_succeeded(make_cluster):
     job = cluster.launch(cluster.hosts[0], "--state-dir", "state", ADD, 2)
     assert job.wait() == 125
     assert "cannot write the state to" in job.stderr and "No space left" in job.stderr
+    preempted = cluster.launch(cluster.hosts[0], "--state-dir", "state", ADD, 9, "--hold", 2)
+    preempted.expect("holding")
+    preempted.process.terminate()
+    assert preempted.wait() == 125
 
 
 def test_a_folder_of_a_later_release_is_refused_and_left_alone(tmp_path):
