@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -73,6 +74,7 @@ def unused_components(hosts: Iterable[str]) -> str:
     return f"component{'s' * (len(unused) > 1)} {', '.join(unused)} of this heterogeneous Slurm job"
 
 
+@functools.cache  # once, however many worlds the process makes
 def warn_of_step_in_part() -> None:
     """Unless told otherwise, srun starts tasks on the first component alone."""
     if os.environ.get("SLURM_PROCID") != "0":

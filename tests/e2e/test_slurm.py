@@ -7,11 +7,15 @@ import shlex
 import sys
 
 import pexpect
+import psutil
 import pytest
 
+from dlaunch.collectives.slurm import store_ports
 from support import open_mpi
+from support.hosts import ONLY_TCP
 from support.jobs import ROOT
 from support.programs import copy_program, program
+from support.redis import PASSWORD, RedisServer
 from support.slurm import CPUS
 
 
@@ -21,6 +25,7 @@ def _programs(two_hosts):
     copy_program(two_hosts.folder, "mpi/show_slurm_placement.py", "who.py")
     copy_program(two_hosts.folder, "ending/fail_in_rank_1.py", "fail.py")
     copy_program(two_hosts.folder, "signals/wait_for_file.py", "wait.py")
+    copy_program(two_hosts.folder, "slurm/show_world.py", "world.py")
     (two_hosts.folder / "scripts").symlink_to(ROOT / "scripts")
 
 
@@ -32,6 +37,10 @@ def batch(slurm, options, script, expect=0):
 
 def hosts(job):
     return re.findall(r"hosts=(.*?);", job.output)
+
+
+def worlds(job):
+    return re.findall(r"world=(.*?);", job.output)
 
 
 def suggestion(job):
@@ -180,3 +189,94 @@ def test_a_batch_jobs_ranks_wait_at_their_breakpoints_for_dlaunch_debug(slurm, t
         shown = slurm.run("dlaunch", "debug", job.id, stdin=stdin).stdout
     assert "[0] '000'" in shown and "[1] '111'" in shown
     assert job.wait() == 0 and job.output.count("] went on") == 2
+
+
+def test_taken_ports_are_passed_over_whatever_holds_them(slurm):
+    lines = f"dlaunch who.py && srun dlaunch who.py && UCX_TLS=tcp,self srun {sys.executable} world.py"
+    job = batch(slurm, "-N2", f"{sys.executable} {program('slurm/hold_store_ports.py')} sh -c '{lines}'")
+    assert hosts(job) == ["node0,node1"] * 2 and worlds(job) == ["node0:0/1,node1:0/1"]
+    records = (slurm.ask("dlaunch", "status", "--json", job.id),)
+    assert f":{store_ports(int(job.id), 1, 0)[-1]}" in records[0]
+
+
+def test_a_node_with_another_token_is_told_so_and_does_not_search_on(slurm):
+    job = slurm.start("srun", "-N2", "-K", "sh", "-c", "DLAUNCH_TOKEN=$SLURM_NODEID exec dlaunch who.py")
+    assert job.wait() and "refused the token" in job.stderr
+
+
+@pytest.fixture
+def redis(two_hosts, tmp_path):
+    with RedisServer(tmp_path, two_hosts.infra, password=PASSWORD) as server:
+        yield server
+        assert server.keys_without_expiry() == []
+
+
+def test_jobs_steps_and_requeues_share_one_redis_and_show_no_password(slurm, redis, tmp_path):
+    go, script = tmp_path / "go", tmp_path / "script"
+    launch = f"dlaunch -v --store {redis.url} wait.py {go}"
+    script.write_text(f"#!/bin/sh\n{launch} &\n{launch} && wait $!\n")
+    two_steps = slurm.submit("-N2", "--open-mode=append", script)
+    other = slurm.start("srun", "-N2", "dlaunch", "wait.py", go, env={"DLAUNCH_STORE": redis.url})
+    two_steps.expect("ready", 4)
+    other.expect("ready", 2)
+    lines = [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+    ours = [" ".join(words) for words in lines if str(go) in words]
+    assert len(ours) > 8 and not any(PASSWORD in line for line in [*ours, two_steps.output])
+
+    # Killed outright, so that all its keys stay.
+    slurm.ask("scancel", "--signal=STOP", two_steps.id)
+    slurm.ask("scancel", "--batch", "--signal=STOP", two_steps.id)
+    slurm.ask("scancel", "--signal=KILL", f"{two_steps.id}.0", f"{two_steps.id}.1")
+    slurm.ask("scontrol", "requeue", two_steps.id)
+    two_steps.resume(1)
+    two_steps.expect("ready", 8)
+    go.touch()
+    assert (two_steps.wait(), other.wait()) == (0, 0), two_steps.output + other.output
+
+
+def test_under_srun_init_meets_through_redis(slurm, redis):
+    line, env = ["srun", "-N2", "-K", sys.executable, "world.py"], {**ONLY_TCP, "DLAUNCH_STORE": redis.url}
+    jobs = [slurm.start(*line, env=env) for _ in range(2)]
+    assert [(job.wait(), worlds(job)) for job in jobs] == [(0, ["node0:0/1,node1:0/1"])] * 2
+    assert redis.call("INFO", "commandstats").count(b"cmdstat_eval") and redis.call("DBSIZE") < 10
+    refused = slurm.run(*line, env={"DLAUNCH_STORE": redis.url.replace(PASSWORD, "wrong")}, expect=1)
+    assert "through the Redis of DLAUNCH_STORE" in refused.stderr
+
+
+# Slurm numbers the nodes by component, and lists them by name. Here those orders differ.
+TWO_COMPONENTS = "-w node1 -n2 --gpus-per-task=1 : -w node0 -n1"
+
+
+def test_a_heterogeneous_batch_job_is_used_whole(slurm):
+    lines = [
+        "dlaunch who.py",
+        "echo typed | dlaunch cat",
+        "dlaunch --nnodes 1 who.py",
+        "! srun dlaunch who.py",
+    ]
+    job = batch(slurm, TWO_COMPONENTS, " && ".join(lines))
+    assert hosts(job) == ["node1,node1,node0", "node1,node1"]
+    assert "2/0,1" in re.search("shares=(.*?);", job.output)[1] and "[0] typed" in job.output
+    assert job.output.count("leaves out component 1 (node0)") == 1
+    assert "on component 0 alone" in job.output and suggestion(job) == "dlaunch who.py"
+
+
+def test_a_heterogeneous_allocation_is_used_whole_and_a_step_says_what_it_leaves_out(slurm):
+    world = f"{sys.executable} world.py"
+    lines = [
+        "dlaunch who.py",
+        "srun --het-group=1 dlaunch who.py",
+        f"srun --het-group=0,1 {world}",
+        f"srun {world}",
+    ]
+    job = slurm.run("salloc", *TWO_COMPONENTS.split(), "sh", "-ec", "\n".join(lines), env=ONLY_TCP)
+    assert hosts(job) == ["node1,node1,node0", "node0"]
+    assert worlds(job) == ["node1:0/2,node1:1/2,node0:0/1", "node1:0/2,node1:1/2"]
+    assert re.findall(r"no task on component (\d)", job.stderr) == ["0", "1"]
+
+
+@pytest.mark.parametrize("outer", [[], ["salloc", "-N2"]], ids=["a job", "a step of a plain job"])
+def test_a_heterogeneous_srun_makes_one_job_of_nodes_that_differ(slurm, outer):
+    line = "srun -N1 -n1 -w node1 dlaunch --nproc 1 who.py : -N1 -n1 -w node0 dlaunch --nproc 2 who.py"
+    job = slurm.run(*outer, *line.split())
+    assert hosts(job) == ["node1,node0,node0"] and "warning" not in job.stderr

@@ -128,3 +128,23 @@ def test_a_refusal_ends_with_the_line_to_use(adapt, line, env, mended):
 def test_a_variable_that_cannot_be_read_is_named(adapt, name):
     with pytest.raises(RequestError, match=name):
         adapt("train.py", STEP, **{name: "n["})
+
+
+def heterogeneous(leader, *nodelists):
+    names = {f"SLURM_JOB_NODELIST_HET_GROUP_{group}": each for group, each in enumerate(nodelists)}
+    return {**names, "SLURM_JOB_ID_HET_GROUP_0": leader, "SLURM_HET_SIZE": str(len(nodelists))}
+
+
+def test_components_that_share_a_node_are_refused(adapt):
+    with pytest.raises(RequestError, match=r"share n09, .* --exclusive"):
+        adapt("train.py", BATCH, **heterogeneous("41", "n[08-09]", "n09"))
+
+
+def test_a_job_submitted_from_a_heterogeneous_one_is_not_taken_for_it(adapt):
+    assert adapt("train.py", STEP, **heterogeneous("40", "n[09-10]", "n11"))["nnodes"] == (2, 2)
+
+
+def test_a_corrected_line_tells_of_the_store_that_it_does_not_show(adapt):
+    with pytest.raises(RequestError, match="URL in DLAUNCH_STORE") as refusal:
+        adapt("--nproc 3 train.py", BATCH, DLAUNCH_STORE="redis://:hunter2@r")
+    assert "hunter2" not in str(refusal.value)

@@ -176,6 +176,17 @@ class BatchJob:
             lambda: f"{text!r} x{count} in:\n{self.output}\n",
         )
 
+    def resume(self, restarts):
+        """Once it has been requeued so often. Slurm would hold it until its old credentials expire."""
+
+        def is_requeued():
+            time.sleep(0.1)  # each look costs a process
+            return self.field("Restarts") == str(restarts) and self.field("JobState") == "PENDING"
+
+        eventually(is_requeued, 60, lambda: f"a requeue, after:\n{self.output}\n")
+        # The nodes refuse a start in the second in which they revoked them.
+        self._slurm.ask("scontrol", "update", f"JobId={self.id}", "StartTime=now+2")
+
     def wait(self, timeout=90):
         """The script's exit status, or minus the signal that ended it."""
         eventually(self._has_ended, timeout, lambda: f"the job's end, after:\n{self.output}\n")
