@@ -39,7 +39,7 @@ class Stopped(Exception):
 
 
 def find_nodes(request: LaunchRequest) -> LaunchRequest:
-    """Under Slurm this may become srun."""
+    """Under Slurm this may run srun, and exit."""
     found = schedulers.resolve(request)
     if isinstance(found, schedulers.SrunStep):
         # The others end without a frozen agent, which only srun can then remove.
