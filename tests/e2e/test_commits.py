@@ -313,6 +313,7 @@ def test_a_job_whose_state_cannot_be_written_has_not_succeeded(make_cluster):
     job = cluster.launch(cluster.hosts[0], "--state-dir", "state", ADD, 2)
     assert job.wait() == 125
     assert "cannot write the state to" in job.stderr and "No space left" in job.stderr
+    cluster.hosts[0].sh(f"rm -r {cluster.folder}/state/*")
     preempted = cluster.launch(cluster.hosts[0], "--state-dir", "state", ADD, 9, "--hold", 2)
     preempted.expect("holding")
     preempted.process.terminate()

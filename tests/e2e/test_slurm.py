@@ -195,8 +195,7 @@ def test_taken_ports_are_passed_over_whatever_holds_them(slurm):
     lines = f"dlaunch who.py && srun dlaunch who.py && UCX_TLS=tcp,self srun {sys.executable} world.py"
     job = batch(slurm, "-N2", f"{sys.executable} {program('slurm/hold_store_ports.py')} sh -c '{lines}'")
     assert hosts(job) == ["node0,node1"] * 2 and worlds(job) == ["node0:0/1,node1:0/1"]
-    records = (slurm.ask("dlaunch", "status", "--json", job.id),)
-    assert f":{store_ports(int(job.id), 1, 0)[-1]}" in records[0]
+    assert f":{store_ports(int(job.id), 1, 0)[-1]}" in slurm.ask("dlaunch", "status", "--json", job.id)
 
 
 def test_a_node_with_another_token_is_told_so_and_does_not_search_on(slurm):
@@ -235,10 +234,10 @@ def test_jobs_steps_and_requeues_share_one_redis_and_show_no_password(slurm, red
 
 
 def test_under_srun_init_meets_through_redis(slurm, redis):
-    line, env = ["srun", "-N2", "-K", sys.executable, "world.py"], {**ONLY_TCP, "DLAUNCH_STORE": redis.url}
+    line, env = ["srun", "-N2", sys.executable, "world.py"], {**ONLY_TCP, "DLAUNCH_STORE": redis.url}
     jobs = [slurm.start(*line, env=env) for _ in range(2)]
     assert [(job.wait(), worlds(job)) for job in jobs] == [(0, ["node0:0/1,node1:0/1"])] * 2
-    assert redis.call("INFO", "commandstats").count(b"cmdstat_eval") and redis.call("DBSIZE") < 10
+    assert redis.call("KEYS", "*connect-info*") == []  # it holds the job's token
     refused = slurm.run(*line, env={"DLAUNCH_STORE": redis.url.replace(PASSWORD, "wrong")}, expect=1)
     assert "through the Redis of DLAUNCH_STORE" in refused.stderr
 

@@ -1,4 +1,4 @@
-"""Runs a command while the first five ports of each of the job's first three steps are taken, in five ways."""
+"""Runs a command while five ports of each of the job's first three steps are taken, in five ways."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Runs the script that EXAMPLE names. Each of the job's first PAUSES runs waits for its end after 20 steps."""
+"""Runs the script that EXAMPLE names. The job's first PAUSES runs each wait for TERM after 20 steps."""
 
 import os
 import runpy
