@@ -217,7 +217,9 @@ def call_runtime(function: str, *arguments: object) -> None:
     if (hip := _loaded_runtime()) and (code := hip[function](*arguments)):
         hip.hipGetErrorString.restype = ctypes.c_char_p
         text = hip.hipGetErrorString(code).decode(errors="replace")
-        raise DeviceError(f"HIP's {function} failed: {text} ({code}); see what rocminfo says")
+        raise DeviceError(
+            f"HIP's {function} failed: {text} ({code}); see what rocminfo says, or set DEVICE=cpu"
+        )
 
 
 AMD = Amd()

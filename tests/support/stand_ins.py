@@ -1,6 +1,7 @@
 """Machines with accelerators, on which an unchanged program sees its frameworks' tensors on a device.
 
     env = stand_ins.nvidia(2)       # torch, Paddle and CuPy on GPUs, and NCCL
+    env = stand_ins.amd(2)          # torch on the GPUs of a rocm.host(), and RCCL
     env = stand_ins.kunlunxin(2)    # Paddle on XPUs, and BKCL
     env = stand_ins.intel(2)        # torch on XPUs, for the real oneCCL on host memory
     run("--nproc", 2, script, env=env)
@@ -9,7 +10,7 @@ Use the fixture `no_device_settings` with them. All of dlaunch is real, and so a
 layers and their kernels for the CPU. What stands in lies below those:
 
 - drivers/    the vendors' drivers; see devices.py;
-- libraries/  NCCL and BKCL, in a folder on PYTHONPATH where the wheels would put them;
+- libraries/  NCCL, RCCL with HIP, and BKCL, in a folder on PYTHONPATH where the wheels would put them;
 - cores/      the devices' entry points in `torch._C` and libpaddle, and CuPy, which is native throughout.
 
 A device's memory is the host's, behind an address on which the host faults. Work is done when a call returns.
@@ -37,6 +38,10 @@ def nvidia(count):
     return devices.nvidia(count) | cores("gpu", count, _nccl_wheel())
 
 
+def amd(count):
+    return cores("rocm", count, _rocm_torch_wheel())
+
+
 def kunlunxin(count):
     return {"STAND_IN_XPUS": str(count)} | cores("kunlunxin", count, paddle_wheel())
 
@@ -48,7 +53,7 @@ def intel(count):
 
 
 def cores(build, count, *wheels):
-    """The variables that give the frameworks their builds for "gpu", "kunlunxin" or "intel"."""
+    """The variables that give the frameworks their builds for "gpu", "rocm", "kunlunxin" or "intel"."""
     path = os.pathsep.join(map(str, (*wheels, CORES)))
     return {"PYTHONPATH": path, "STAND_IN_BUILD": build, "STAND_IN_DEVICES": str(count)}
 
@@ -78,6 +83,26 @@ def nccl():
 
 def _nccl_wheel():
     return nccl().parents[3]
+
+
+@functools.cache
+def rocm_installation():
+    """As /opt/rocm. RCCL is NCCL's source, built on HIP."""
+    lib = _folder() / "lib"
+    _link("cc", hip := lib / "libamdhip64.so.7", LIBRARIES / "amdhip64.c")
+    sources = *nccl_includes(), LIBRARIES / "nccl.c", "-lm", "-ldl", "-pthread"
+    _link("cc", lib / "librccl.so.1", *sources, "-Wl,--no-as-needed", hip, "-Wl,-rpath,$ORIGIN")
+    return lib.parent
+
+
+@functools.cache
+def _rocm_torch_wheel():
+    """What torch's wheel for ROCm adds to site-packages: copies that have lost their numbers."""
+    (lib := _folder() / "torch/lib").mkdir(parents=True)
+    (lib / "libtorch_hip.so").touch()
+    for path in (rocm_installation() / "lib").iterdir():
+        shutil.copy(path, lib / path.stem)
+    return lib.parents[1]
 
 
 @functools.cache

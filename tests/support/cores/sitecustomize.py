@@ -8,8 +8,9 @@ import sys
 BUILD = os.environ.get("STAND_IN_BUILD")
 # Once a module is loaded: our module and function that complete it, and the builds in which they do.
 _PATCHES = {
-    "torch._C": ("torch_core", "add_devices", ("gpu", "intel")),
-    "torch": ("torch_tensors", "place_tensors", ("gpu", "intel")),
+    "torch._C": ("torch_core", "add_devices", ("gpu", "rocm", "intel")),
+    "torch.version": ("torch_rocm", "load_hip", ("rocm",)),
+    "torch": ("torch_tensors", "place_tensors", ("gpu", "rocm", "intel")),
     "paddle.base.libpaddle": ("paddle_core", "add_devices", ("gpu", "kunlunxin")),
 }
 
