@@ -87,6 +87,10 @@ def test_a_launched_function_says_it(hidden):
     says(HIDDEN, "-c", "import dlaunch, os; dlaunch.launch(os.getpid, nproc=2)", command=PYTHON, env=hidden)
 
 
+def test_spawned_ranks_that_outnumber_the_devices_say_it():
+    says("has 2 ranks and 1 GPU .* Spawn no more", program("devices/spawn_two.py"), env=devices.nvidia(1))
+
+
 def test_the_health_check_warns(hidden):
     checks = json.loads(run("health-check", "--json", env=hidden).stdout)["checks"]
     (check,) = (check for check in checks if check["name"] == "placement")

@@ -68,6 +68,7 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
         for command in order.commands
     )
     placement = devices.place(nproc, "cpu" if origin.device == "cpu" else "auto", env)
+    reason = placement.reason and placement.reason._replace(fix="spawn no more on a node than it has devices")
     output = origin.output  # a prefix of the rank alone would pass for one of its parents'
     prefix = output.prefix if not output.prefix or "role_name" in output.prefix else None
     config = dataclasses.replace(
@@ -77,7 +78,7 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
         nproc=nproc,
         device=placement.device,
         device_library=placement.library,
-        device_notice=placement.notice,
+        device_notice=reason.notice("--device cpu") if reason else "",
         preload=Preload(),
         local_rank_flag="",
         master_address="",
