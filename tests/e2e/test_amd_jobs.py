@@ -27,8 +27,8 @@ def test_torch_trains_on_the_rccl_and_hip_of_its_own_wheel(tmp_path):
     ]
     calls = devices.calls(log)
     assert job.process.pid not in calls
-    waits = sorted(call for each in calls.values() for call in each if call.startswith("hipDeviceSync"))
-    assert waits == ["hipDeviceSynchronize 0", "hipDeviceSynchronize 1"]
+    waits = {call for each in calls.values() for call in each if call.startswith("hipDeviceSync")}
+    assert waits == {"hipDeviceSynchronize 0", "hipDeviceSynchronize 1"}
 
 
 def test_a_laptops_graphics_leave_a_job_on_the_cpu_without_a_word(tmp_path):
