@@ -7,6 +7,7 @@ loop can serve many clients. `TorchKeys` is the same for a rank's own threads, w
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import re
 import zlib
@@ -104,6 +105,11 @@ class AsyncTorchKeys:
             else:
                 return [_VALUES + name, f"items/{tail + 1}/{name}"]
         return []
+
+    @staticmethod
+    def patience(awaited: Sequence[str]) -> float:
+        """After which to ask again in any case, since another may pop an item before the caller sees it."""
+        return math.inf if _HAS_QUEUES in awaited else _ROUND
 
     async def arrive(self, key: bytes, size: int) -> str | None:
         """At a barrier, which is a counter. Returns the key to wait for, unless `size` callers have come."""

@@ -117,7 +117,8 @@ class Session:
 
     async def _await_keys(self, keys: list[bytes], awaited: list[str]) -> None:
         while awaited:
-            await first_of(*(self._store.wait([key], math.inf) for key in awaited))
+            patience = asyncio.sleep(self._keys.patience(awaited))
+            await first_of(patience, *(self._store.wait([key], math.inf) for key in awaited))
             awaited = await self._keys.awaited(keys, in_turn=len(keys) == 1)
 
     def _begin_wait(self, wait: Callable[[], Awaitable[None]]) -> None:

@@ -1,18 +1,24 @@
 """What a relay adds to the contract: the store sees nodes, and the ranks see no difference."""
 
+import asyncio
 import contextlib
 import random
 import socket
+import struct
 
 import pytest
 
+from dlaunch.launcher.torch_store import protocol as torch_protocol
+from dlaunch.launcher.torch_store.session import Keyspace, Session
 from dlaunch.store import StoreDenied, StoreError, StoreTimeout, StoreUnavailable, connect
 from dlaunch.store.redis import backend as redis_backend
 from dlaunch.store.relay import barriers, batching
 from dlaunch.store.relay.client import connect_through
+from dlaunch.store.relay.view import RelayView
 from dlaunch.store.store import among
 from dlaunch.store.tcp import protocol
 from dlaunch.store.tcp.protocol import Code
+from dlaunch.store.torch_keys import AsyncTorchKeys, TorchKeys
 from support.jobs import eventually
 from support.proxy import Proxy
 from support.relays import Node
@@ -214,6 +220,32 @@ def test_waits_on_redis_outlast_their_rounds_and_the_loss_of_their_streams(redis
     other.set("k", b"v")
     other.barrier("b", 2, 3, 30)
     assert [each.result(30) for each in (value, *waiting)] == [b"v", None, None]
+
+
+def test_torchs_wait_for_a_queue_outlasts_an_item_that_came_and_went_unseen(tcp, stack, monkeypatch):
+    node, others, look = node_of(tcp, range(1), 1), TorchKeys(tcp.connect()), AsyncTorchKeys.awaited
+
+    async def look_and_be_overtaken(keys, names):
+        monkeypatch.undo()
+        awaited = await look(keys, names)
+        for item in (b"for another", b"for this client"):
+            others.queue_push(b"q", item)
+        others.queue_pop(b"q")
+        return awaited
+
+    others.queue_push(b"another queue", b"")
+    monkeypatch.setattr(AsyncTorchKeys, "awaited", look_and_be_overtaken)
+    client, served = map(stack.enter_context, socket.socketpair())
+    served.setblocking(False)
+    client.settimeout(30)
+    session = node.ask(
+        lambda relay: asyncio.ensure_future(Session(served, Keyspace(RelayView(relay), 1), None, print).run())
+    )
+    wait = torch_protocol.Code.VALIDATE, torch_protocol.MAGIC, torch_protocol.Code.WAIT, 1
+    client.sendall(struct.pack("=BIBQ", *wait) + torch_protocol.string(b"q"))
+    assert client.recv(1) == torch_protocol.STOP_WAITING
+    client.close()
+    eventually(session.done)
 
 
 def test_it_asks_for_a_token_even_where_the_store_has_none(redis):
