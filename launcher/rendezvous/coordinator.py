@@ -26,7 +26,7 @@ class Coordinator:
         self, config: RendezvousConfig, me: Node, epoch: int, new_run: str, found: JobState | None, now: float
     ) -> None:
         self._config, self._me = config, me
-        self._fresh = JobState(new_run, epoch, me.host, me.settings, me.versions)
+        self._fresh = JobState(new_run, epoch, me.host, me.settings, me.versions, me.why_cpu.get("", ""))
         if found and found.phase == "done":
             self._fresh.earlier_run, self._fresh.earlier_outcome = found.run, found.outcome
         elif found:

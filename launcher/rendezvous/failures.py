@@ -31,15 +31,23 @@ def settings_conflict(state: JobState, node: Node) -> Failure | None:
     for name in sorted({**state.settings, **node.settings}, key=lambda name: name != "--roles"):
         if (ours := state.settings.get(name)) != (theirs := node.settings.get(name)):
             message = f"nodes disagree on {name}: {state.host} has {ours}, {node.host} has {theirs}"
-            hint = _DEVICE_HINT if name == "--device" else f"Give every node the same {name}."
-            return _conflict(message, node.host, hint)
+            if name != "--device":
+                return _conflict(message, node.host, f"Give every node the same {name}.")
+            reasons = _why_cpu((state.host, state.why_cpu), (node.host, node.why_cpu.get("", "")))
+            return _conflict(message, node.host, reasons + _DEVICE_HINT)
     return None
 
 
 def device_conflict(role: str, first: Node, second: Node) -> Failure:
     found = ", ".join(f"{node.host} has {node.devices.get(role)}" for node in (first, second))
     hint = "Each node counts its own devices, and takes the CPU if it has too few. Give the role a device."
-    return _conflict(f"nodes disagree on the device of {role}: {found}", second.host, hint)
+    reasons = _why_cpu(*((node.host, node.why_cpu.get(role, "")) for node in (first, second)))
+    return _conflict(f"nodes disagree on the device of {role}: {found}", second.host, reasons + hint)
+
+
+def _why_cpu(*notices: tuple[str, str]) -> str:
+    """A node says its own only once an attempt begins."""
+    return "".join(f"On {host}, {notice}\n" for host, notice in notices if notice)
 
 
 def rank_conflict(first: Node, second: Node) -> Failure:

@@ -76,6 +76,7 @@ class Node:
     role: str = ""  # torchrun's: it names some of one world's nodes
     devices: dict[str, str] = field(default_factory=dict, repr=False)  # what each role would run on here
     failover_seconds: float = 0  # for which its store may be out of reach, and then go on
+    why_cpu: dict[str, str] = field(default_factory=dict, repr=False)  # by role, where that may surprise
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class JobState:
     host: str  # whose settings and versions the others are compared with
     settings: dict[str, str] = field(repr=False)
     versions: dict[str, str] = field(repr=False)
+    why_cpu: str = field(default="", repr=False)  # that host's
     phase: Literal["gather", "run", "halt", "done"] = "gather"
     attempt: int = -1
     key_prefix: str = ""

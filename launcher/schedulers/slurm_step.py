@@ -66,7 +66,7 @@ def _resources(request: LaunchRequest, part: Allocation, tasks: list[int], *, by
     gpus = slurm_gpus.of_tasks(min(granted), part.variables)
     if gpus and min(granted) < min(max(granted), max(tasks) if by_tasks else request.nproc or 0):
         raise RequestError(
-            "with --gpus-per-task and uneven tasks per node, Slurm cannot give each agent all of its node's "
+            "with --gpus-per-task and uneven tasks per node, one step cannot name each node's number of "
             "GPUs. Ask Slurm for --ntasks-per-node or --gpus-per-node, or run:"
             + corrected(request, nproc=min(granted))
         )

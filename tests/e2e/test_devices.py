@@ -110,6 +110,7 @@ def test_over_ssh_each_node_counts_its_own_and_a_difference_in_kind_ends_the_job
             "nodes disagree on --device",
             "node0 has gpu (nccl)",
             "node1 has cpu",
+            "On node1, running on the CPU: node1 has 2 ranks and 1 GPU is visible",
             "counts its own",
         ):
             assert words in mixed.stderr

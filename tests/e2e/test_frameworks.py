@@ -104,7 +104,7 @@ def test_only_a_rank_that_imports_jax_has_open_mpis_variables():
         ({}, {}, "null", "true"),
         ({"nproc": 1}, {}, "null", None),
         ({"device": "gpu", "device_library": "nccl"}, {}, "null", None),
-        ({"device_notice": "2 ranks and 1 GPU"}, {}, "null", None),
+        ({"leaves_devices": True}, {}, "null", None),
         ({}, {}, "kfd", None),
         ({}, {"PJRT_DEVICE": "TPU"}, "null", None),
         ({}, {"ACCELERATE_USE_CPU": "false"}, "null", "false"),
