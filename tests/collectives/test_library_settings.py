@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -69,6 +68,9 @@ def test_the_real_nccl_reads_its_file_only_where_we_set_nothing(defaults, tmp_pa
 def test_ucxs_transports_are_left_to_its_file(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("UCX_")]:
         monkeypatch.delenv(name)
-    script = write_script(tmp_path, "import os\nfrom mpi4py import MPI\nprint(os.environ.get('UCX_TLS'))")
-    Path(tmp_path, "ucx.conf").write_text("UCX_TLS=self,sysv\n")
-    assert run("--nproc", 2, "--no-prefix", script, cwd=tmp_path).stdout.split() == ["None"] * 2
+    monkeypatch.setenv("HOME", str(tmp_path))
+    source = "import os, numpy\nfrom mpi4py import MPI\nprint(os.environ.get('UCX_TLS'))"
+    command = "--nproc", 2, "--no-prefix", write_script(tmp_path, source)
+    assert network.has_fabric() or run(*command).stdout.split() == ["^posix"] * 2
+    (tmp_path / "ucx.conf").write_text("UCX_TLS=self,sysv\n")
+    assert run(*command).stdout.split() == ["None"] * 2

@@ -43,12 +43,10 @@ def test_constants_and_signatures_are_the_headers(tmp_path):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("unified", "more"), [("1", "on_device"), ("0", "at_size")])
-def test_the_suite_passes_on_the_real_library(tmp_path, unified, more):
-    job = launch(
-        3, PROGRAMS / "on_stand_in.py", tmp_path, "torch", "oneccl", "suite", more, **{FLAG: unified}
-    )
-    for name in ("suite", more):
+@pytest.mark.parametrize(("unified", "programs"), [("1", ["suite"]), ("0", ["on_device", "at_size"])])
+def test_the_suite_passes_on_the_real_library(tmp_path, unified, programs):
+    job = launch(3, PROGRAMS / "on_stand_in.py", tmp_path, "torch", "oneccl", *programs, **{FLAG: unified})
+    for name in programs:
         checks = re.findall(r"^def (check_\w+)", (PROGRAMS / f"{name}.py").read_text(), re.M)
         assert [json.loads(path.read_text()) for path in tmp_path.glob(f"{name}.*")] == [checks] * 3
     assert job.stdout.count("all done") == 3

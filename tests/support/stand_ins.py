@@ -15,7 +15,8 @@ layers and their kernels for the CPU. What stands in lies below those:
 
 A device's memory is the host's, behind an address on which the host faults. Work is done when a call returns.
 There are streams, events, generators and CUDA graphs, but no framework's own back end for devices:
-DDP runs on gloo.
+DDP runs on gloo. The launcher reads the frameworks' versions from disk, and so says that they cannot use
+the devices.
 """
 
 import atexit
