@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import traceback
@@ -138,7 +139,7 @@ def _reason(cause: dict[str, Any]) -> str:
     if check := re.search(r"check_\w+ failed on rank \d+", cause["detail"]):
         return check[0]
     who = "" if cause["rank"] is None else f"rank {cause['rank']} "
-    return who + cause["message"]
+    return textwrap.shorten(who + cause["message"].partition("\n")[0], 200, placeholder=" ...")
 
 
 def _last_line(text: str) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import dlaunch
 from dlaunch.collectives.device import selection
+from dlaunch.launcher.binding.topology import parse_list
 
 
 def pci_address(index):
@@ -28,7 +29,8 @@ def pci_address(index):
 
 
 def cpus_of(node):
-    return {int(path.name[3:]) for path in Path(f"/sys/devices/system/node/node{node}").glob("cpu[0-9]*")}
+    path = Path(f"/sys/devices/system/node/node{node}/cpulist")
+    return parse_list(path.read_text()) if path.exists() else set()
 
 
 def nodes_of_new_memory():

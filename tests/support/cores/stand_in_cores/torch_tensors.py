@@ -17,7 +17,8 @@ _Generator = torch.Generator
 
 def _tensors(value):
     if isinstance(value, torch.Tensor):
-        return [value] if value.layout is torch.strided and not value.is_nested else []
+        is_dense = value.layout is torch.strided and not value.is_nested
+        return [value] if is_dense and not torch.nn.parameter.is_lazy(value) else []
     return [tensor for one in value for tensor in _tensors(one)] if isinstance(value, list | tuple) else []
 
 
