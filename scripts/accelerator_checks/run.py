@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -136,8 +135,6 @@ def succeed(job: Job) -> None:
 
 
 def _reason(cause: dict[str, Any]) -> str:
-    if check := re.search(r"check_\w+ failed on rank \d+", cause["detail"]):
-        return check[0]
     who = "" if cause["rank"] is None else f"rank {cause['rank']} "
     return textwrap.shorten(who + cause["message"].partition("\n")[0], 200, placeholder=" ...")
 

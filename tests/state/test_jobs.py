@@ -7,7 +7,7 @@ import sys
 import pytest
 from safetensors import safe_open
 
-from support import needs
+from support import needs, stand_ins
 from support.jobs import run
 from support.programs import PROGRAMS, program
 
@@ -133,3 +133,12 @@ def test_tensors_of_every_kind_resume_exactly():
 def test_tensors_and_generators_on_a_gpu_resume_exactly(gpus):
     needs.package("torch")
     assert check_resumes_exactly("torch_tensors", 1, "cuda", kills=[3])[0]["device"] == "cuda:0"
+
+
+@pytest.mark.slow
+def test_the_generator_of_a_device_that_is_first_used_in_the_loop_goes_on(monkeypatch, no_device_settings):
+    needs.package("torch")
+    for name, value in stand_ins.nvidia(1).items():
+        monkeypatch.setenv(name, value)
+    _, (report,) = train("late_device", 1, kills=[1])
+    assert report["first"] == 1 and len(set(report["result"])) == 3

@@ -5,8 +5,9 @@
  * - a call that a graph captures runs at each replay, and destroy and abort wait until that graph is gone;
  * - destroy also waits until the node's other ranks destroy or die, as it does with PXN.
  *
- * STAND_IN_NCCL_VERSION sets the version. STAND_IN_NCCL makes it faulty: "absent" hangs in joining, and
- * "unreachable" in connecting. While the file STAND_IN_BROKEN exists there is an asynchronous error.
+ * STAND_IN_NCCL_VERSION sets the version. STAND_IN_NCCL makes it faulty: "absent" hangs in joining,
+ * "unreachable" in connecting, and "wrong" gives the maximum for a sum.
+ * While the file STAND_IN_BROKEN exists there is an asynchronous error.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -253,7 +254,7 @@ static ncclResult_t enqueue(Call call) {
 
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
-    return ENQUEUE(ALL_REDUCE, from, to, .op = op_of(op));
+    return ENQUEUE(ALL_REDUCE, from, to, .op = op_of(is("wrong") && op == ncclSum ? ncclMax : op));
 }
 
 ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
