@@ -20,11 +20,13 @@ dlaunch --state-dir "state-$SLURM_JOB_ID" scripts/examples/ddp_state.py "$@" &
 while kill -0 $! 2>/dev/null; do wait $!; done  # each trap cuts a wait short
 wait $!
 status=$?
+[ $status = 143 ] || exit $status
 
-# A preemption with a grace time sends its own TERM. Older Slurms then do not requeue a job that exits.
-preempted() { scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[^N]'; }
-
-if [ $status = 143 ] && { [ -n "$warned" ] || preempted; }; then
-    scontrol requeue Incomplete "$SLURM_JOB_ID"  # Incomplete: not if it has been cancelled meanwhile
+requeue() { scontrol requeue Incomplete "$SLURM_JOB_ID"; }  # Incomplete: unless it was cancelled meanwhile
+if scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[^N]'; then
+    # Within a preemption's grace time. From 24.05 on, Slurm requeues such a job itself when it exits.
+    scontrol --version | grep -q ' 2[0-3]\.' && requeue
+elif [ -n "$warned" ]; then
+    requeue
 fi
 exit $status

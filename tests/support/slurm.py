@@ -189,7 +189,11 @@ class BatchJob:
 
     def wait(self, timeout=90):
         """The script's exit status, or minus the signal that ended it."""
-        eventually(self._has_ended, timeout, lambda: f"the job's end, after:\n{self.output}\n")
+        eventually(
+            self._has_ended,
+            timeout,
+            lambda: f"the end of a {self.field('JobState')} job, after:\n{self.output}\n",
+        )
         code, signal = map(int, self.field("ExitCode").split(":"))
         return -signal or code
 
