@@ -21,4 +21,5 @@ def pausing(state, count):
 
 
 dlaunch.State.steps = pausing
-runpy.run_path(os.environ["EXAMPLE"], run_name="__main__")
+# Kept, as a script's globals are: a rank can hang if torch's objects are freed before Python ends.
+kept = runpy.run_path(os.environ["EXAMPLE"], run_name="__main__")
