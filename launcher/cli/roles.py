@@ -42,7 +42,7 @@ def with_roles(request: LaunchRequest) -> LaunchRequest:
     from dlaunch.launcher import codec
     from dlaunch.launcher.config.role import RoleSpec
     from dlaunch.launcher.config.roles.file import read_roles
-    from dlaunch.launcher.schedulers.srun import ROLES
+    from dlaunch.launcher.schedulers.slurm.srun import ROLES
 
     assert request.roles_file is not None
     if handed_over := os.environ.get(ROLES):

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers.srun import OWN_STEP
-from dlaunch.launcher.schedulers.srun import SrunStep as SrunStep
-from dlaunch.launcher.schedulers.srun import with_task_ids as with_task_ids
+from dlaunch.launcher.schedulers.slurm.srun import OWN_STEP
+from dlaunch.launcher.schedulers.slurm.srun import SrunStep as SrunStep
+from dlaunch.launcher.schedulers.slurm.srun import with_task_ids as with_task_ids
 
 # The variables in which a scheduler lists a job's hosts, or names a file that does, by precedence.
 HOST_LISTS = {
@@ -51,9 +51,9 @@ def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
     if request.sync:
         raise RequestError(_sync_needs_hosts())
     if "SLURM_JOB_ID" in os.environ:
-        from dlaunch.launcher.schedulers import slurm
+        from dlaunch.launcher.schedulers.slurm import placement
 
-        resolved = slurm.resolve(request)
+        resolved = placement.resolve(request)
         if isinstance(resolved, SrunStep):
             return resolved
         request = resolved

@@ -11,7 +11,7 @@ from dlaunch.collectives.slurm import expand, store_port
 from dlaunch.launcher.cli import options
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers import slurm
+from dlaunch.launcher.schedulers.slurm import placement
 
 BATCH = {
     "SLURM_JOB_ID": "41",
@@ -37,7 +37,7 @@ def adapt(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["dlaunch", *line.split()])
         command = click.Command("dlaunch", {"allow_interspersed_args": False}, params=options.run_options())
         request = LaunchRequest.from_options(command.make_context("dlaunch", line.split()).params)
-        return vars(slurm.resolve(request))
+        return vars(placement.resolve(request))
 
     return adapt
 

@@ -84,7 +84,7 @@ def universe_size(request: LaunchRequest, given: ForeignArg) -> int | None:
     if request.lists_hosts:
         return sum(host.slots or 1 for host in listed_hosts(request))
     if os.environ.get("SLURM_JOB_ID") and not is_inside_a_job():
-        from dlaunch.launcher.schedulers.slurm_allocation import UNIVERSE_SIZE, number, read_allocation
+        from dlaunch.launcher.schedulers.slurm.allocation import UNIVERSE_SIZE, number, read_allocation
 
         if allocation := read_allocation():
             return number(UNIVERSE_SIZE, sum(allocation.tasks))
@@ -122,7 +122,7 @@ def place(request: LaunchRequest, wanted: Distribution, translation: Translation
     if not wanted.total:
         return translation.set(request, "nproc", given, given.number(1))
     if os.environ.get("SLURM_JOB_ID") and not is_inside_a_job():
-        from dlaunch.launcher.schedulers.slurm_allocation import read_allocation
+        from dlaunch.launcher.schedulers.slurm.allocation import read_allocation
 
         if allocation := read_allocation():
             tasks = allocation.tasks if allocation.has_several_tasks_per_node else []

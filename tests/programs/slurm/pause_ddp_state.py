@@ -21,5 +21,5 @@ def pausing(state, count):
 
 
 dlaunch.State.steps = pausing
-# Kept, as a script's globals are: a rank can hang if torch's objects are freed before Python ends.
+# Kept, as a script's globals are: freeing DDP just after a backward can deadlock gloo, under any launcher.
 kept = runpy.run_path(os.environ["EXAMPLE"], run_name="__main__")

@@ -46,7 +46,7 @@ class SrunStep:
         if ":" in command:  # srun would begin another component of a heterogeneous step there
             command = [sys.executable, "-c", _UNPACK, json.dumps(command)]
         if not os.isatty(0):
-            from dlaunch.launcher.schedulers.srun_signals import run_shielded
+            from dlaunch.launcher.schedulers.slurm.srun_signals import run_shielded
 
             sys.exit(run_shielded([*self.words, *command], env))
         # At a terminal srun must be in the foreground, where the keys' signals reach it.

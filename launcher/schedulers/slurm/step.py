@@ -8,13 +8,10 @@ from dlaunch.collectives.environment import PREFIX
 from dlaunch.launcher import codec
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers import slurm_allocation, slurm_gpus
-from dlaunch.launcher.schedulers.slurm_allocation import Allocation
-from dlaunch.launcher.schedulers.slurm_refusals import (
-    corrected,
-    srun_words,
-)
-from dlaunch.launcher.schedulers.srun import ROLES, SrunStep
+from dlaunch.launcher.schedulers.slurm.allocation import UNIVERSE_SIZE, Allocation
+from dlaunch.launcher.schedulers.slurm.gpus import of_tasks, step_environment
+from dlaunch.launcher.schedulers.slurm.refusals import corrected, srun_words
+from dlaunch.launcher.schedulers.slurm.srun import ROLES, SrunStep
 from dlaunch.store.address import StoreAddress
 
 # Carries the allocation's tasks per node to the agents, since their own step has one task on each.
@@ -45,7 +42,7 @@ def plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_
         nodelist = part.nodelist if len(own) == len(part.hosts) else ",".join(part.hosts[: len(own)])
         words += [f"--nodelist={nodelist}", *_SETTINGS]
         words.append("--input=none" if group else "--input=0")  # each component has a task 0
-    env = slurm_gpus.step_environment()
+    env = step_environment()
     if allocation.components:  # these are the first one's, and would bind the others too
         env = {name: value for name, value in env.items() if name not in _MEMORY}
     if request.roles:
@@ -53,7 +50,7 @@ def plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_
     if by_tasks:
         env[RANKS_PER_NODE] = ",".join(map(str, tasks))
     if request.universe_size:
-        env[slurm_allocation.UNIVERSE_SIZE] = str(request.universe_size)
+        env[UNIVERSE_SIZE] = str(request.universe_size)
     counts = tasks if by_tasks else [request.nproc] * nodes
     nproc_by_host = dict(zip(allocation.hosts, counts, strict=False))
     sends_token = nodes > 1 and _uses_default_token(request)
@@ -63,7 +60,7 @@ def plan_step(request: LaunchRequest, allocation: Allocation, nodes: int, *, by_
 def _resources(request: LaunchRequest, part: Allocation, tasks: list[int], *, by_tasks: bool) -> list[str]:
     """srun's options for an agent on each of the first nodes of a job or component, with those tasks."""
     granted = part.tasks[: len(tasks)]  # mpiexec's flags may place other numbers of ranks
-    gpus = slurm_gpus.of_tasks(min(granted), part.variables)
+    gpus = of_tasks(min(granted), part.variables)
     if gpus and min(granted) < min(max(granted), max(tasks) if by_tasks else request.nproc or 0):
         raise RequestError(
             "with --gpus-per-task and uneven tasks per node, one step cannot name each node's number of "

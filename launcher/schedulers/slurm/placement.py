@@ -15,9 +15,9 @@ from dlaunch.launcher.config import program
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest, PortChoice
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers import slurm_allocation, slurm_gpus
-from dlaunch.launcher.schedulers.slurm_allocation import Allocation, number
-from dlaunch.launcher.schedulers.slurm_refusals import (
+from dlaunch.launcher.schedulers.slurm.allocation import Allocation, counts, number, read_allocation
+from dlaunch.launcher.schedulers.slurm.gpus import restore_requests
+from dlaunch.launcher.schedulers.slurm.refusals import (
     corrected,
     names_nproc,
     refuse_first_component,
@@ -25,15 +25,15 @@ from dlaunch.launcher.schedulers.slurm_refusals import (
     several_tasks,
     wrong_node_count,
 )
-from dlaunch.launcher.schedulers.slurm_step import RANKS_PER_NODE, plan_step
-from dlaunch.launcher.schedulers.srun import OWN_STEP, SrunStep, with_task_ids
+from dlaunch.launcher.schedulers.slurm.srun import OWN_STEP, SrunStep, with_task_ids
+from dlaunch.launcher.schedulers.slurm.step import RANKS_PER_NODE, plan_step
 
 
 def resolve(request: LaunchRequest) -> LaunchRequest | SrunStep:
     if is_inside_a_job() or not os.environ["SLURM_JOB_ID"]:
         return request
-    slurm_gpus.restore_requests()
-    allocation = slurm_allocation.read_allocation()
+    restore_requests()
+    allocation = read_allocation()
     if allocation is None:
         return request
     resolved = _place(with_task_ids(request), allocation)
@@ -126,7 +126,7 @@ def _as_task(request: LaunchRequest, allocation: Allocation, step: int) -> Launc
     if allocation.has_several_tasks_per_node:
         raise several_tasks(request, allocation)
     if RANKS_PER_NODE in os.environ:
-        request = replace(request, nproc=slurm_allocation.counts(RANKS_PER_NODE, nodes, os.environ)[index])
+        request = replace(request, nproc=counts(RANKS_PER_NODE, nodes, os.environ)[index])
     elif len(request.nproc_by_node) == nodes:
         request = replace(request, nproc=request.nproc_by_node[index])
     fewest, most = request.nnodes or (nodes, nodes)

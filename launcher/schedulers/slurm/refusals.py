@@ -15,8 +15,8 @@ from dlaunch.launcher.config import SUBCOMMANDS
 from dlaunch.launcher.config.redaction import masked
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.errors import RequestError
-from dlaunch.launcher.schedulers import slurm_gpus
-from dlaunch.launcher.schedulers.slurm_allocation import Allocation
+from dlaunch.launcher.schedulers.slurm.allocation import Allocation
+from dlaunch.launcher.schedulers.slurm.gpus import as_typed, of_tasks
 
 
 def wrong_node_count(request: LaunchRequest, what: str, nodes: int) -> RequestError:
@@ -42,7 +42,7 @@ def several_tasks(request: LaunchRequest, allocation: Allocation) -> RequestErro
             f"{problem} Ask for this heterogeneous job with sbatch or salloc, and in it run, without srun:"
             + corrected(request)
         )
-    srun = [*srun_words(nodes), *slurm_gpus.of_tasks(min(allocation.tasks), os.environ)]
+    srun = [*srun_words(nodes), *of_tasks(min(allocation.tasks), os.environ)]
     if cpus := slurm.parse_counts(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")):
         srun.append(f"--cpus-per-task={min(cpus)}")
     nproc = request.nproc or -(-tasks // nodes)
@@ -82,7 +82,7 @@ def _nnodes_for(request: LaunchRequest, nodes: int) -> int | None:
 def corrected(request: LaunchRequest, srun: Sequence[str] = (), **changes: int | None) -> str:
     """The mended command line, on a line of its own. `nproc=4` sets --nproc, and `nproc=None` drops it."""
     options, command = _split(request)
-    srun = srun and slurm_gpus.as_typed(srun)
+    srun = srun and as_typed(srun)
     subcommand = [options.pop(0)] if options and options[0] in SUBCOMMANDS else []
     unset = []
     for key, value in changes.items():

@@ -1,0 +1,1 @@
+"""Slurm. Start with placement.py. Every launch imports srun.py, so that one stays light."""
