@@ -20,7 +20,7 @@ from support.programs import copy_program, program
 from support.sshd import Logins
 
 ADD = program("commits/add_steps.py")
-SAMPLES = Path(__file__).with_name("state_dirs")
+SAMPLES = ROOT / "tests/formats/samples"
 TWO_NODES = ["--hosts", "localhost:1,localhost:1"]
 
 
@@ -328,7 +328,7 @@ def test_a_folder_of_a_later_release_is_refused_and_left_alone(tmp_path):
     assert saved(tmp_path) == [description.parent]
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("state-dir-*")), ids=lambda path: path.name)
 def test_folders_of_every_format_open(tmp_path, sample):
     shutil.copytree(sample, tmp_path / "state")
     job = launch(tmp_path, 9, "--size", 4)

@@ -123,7 +123,7 @@ def test_a_record_from_before_steps_were_counted_gives_a_page(browser, tmp_path,
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     page = tmp_path / "job.html"
     assert "no job of yours" in run("status", "--html", page, expect=1).stderr and not page.exists()
-    shutil.copytree(ROOT / "tests/launcher/records/1", tmp_path / "dlaunch/jobs")
+    shutil.copytree(ROOT / "tests/formats/samples/record-1", tmp_path / "dlaunch/jobs")
     assert "--html: cannot write" in run("status", "--html", tmp_path / "absent/job.html", expect=2).stderr
     assert "job 3fa2c1 ended" in run("status", "--html", page).stdout
     browser.open(page)

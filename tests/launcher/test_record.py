@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import os
-import re
-import shutil
 import stat
 import threading
 import time
@@ -112,25 +110,6 @@ def test_a_job_runs_without_a_usable_home(tmp_path, home):
     assert "dlaunch status" not in job.stderr and "Traceback" not in job.stderr
     assert "no job of yours" in run("status", env=env).stdout
     assert os.listdir(tmp_path) == ["file"]
-
-
-@pytest.mark.parametrize(
-    "sample", sorted(Path(__file__).with_name("records").iterdir()), ids=lambda p: p.name
-)
-def test_records_of_every_released_format_open(root, sample):
-    shutil.copytree(sample, root)
-    job = json.loads(run("status", "3fa2c1", "--json").stdout)["job"]
-    assert (job["state"], job["exit_code"], job["attempts"]) == ("ended", 1, 2)
-    assert [(rank["pid"], rank["status"], rank["memory"]) for rank in job["ranks"]] == [
-        (4200, -15, 1 << 30),
-        (4201, 1, 1 << 30),
-    ]
-    shown = run("status", "3fa2c1").stdout
-    for text in ("[0] step 41", "no collective has advanced", "rank 1 on node0 raised ValueError"):
-        assert text in shown
-    assert re.search(r"^3fa2c1 .* failed .* train.py .* raised ValueError", run("list").stdout, re.MULTILINE)
-    logs = run("logs", "3fa2c1")
-    assert "[0] step 41" in logs.stdout and "only the last lines" in logs.stderr
 
 
 def test_damaged_and_future_files_are_passed_over(root):
