@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pwd
 from collections.abc import Iterator, Mapping
 
 
@@ -24,8 +25,12 @@ def with_files(env: Mapping[str, str]) -> dict[str, str]:
 def _files(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each with the prefix of its variables, the strongest first."""
     home = env.get("HOME", "")
+    homes = [home]
+    with contextlib.suppress(KeyError):  # a container's user may have no entry
+        homes.append(pwd.getpwuid(os.getuid()).pw_dir)  # only the newest NCCL goes by HOME
     for name in ("nccl.conf", "rccl.conf"):
-        yield "NCCL_", env.get("NCCL_CONF_FILE") or f"{home}/.{name}"
+        for folder in homes:
+            yield "NCCL_", env.get("NCCL_CONF_FILE") or f"{folder}/.{name}"
         yield "NCCL_", f"/etc/{name}"
     # A site's own UCX and libfabric keep theirs in the `etc` beside their `lib`.
     libraries = filter(None, env.get("LD_LIBRARY_PATH", "").split(os.pathsep))

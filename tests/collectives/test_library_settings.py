@@ -1,8 +1,10 @@
 """A default of ours never replaces what a library's own file sets."""
 
 import os
+import pwd
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,6 +36,11 @@ def test_nccls_interface_and_family_are_left_to_its_file(defaults, monkeypatch, 
     assert (ours["NCCL_SOCKET_IFNAME"], ours["NCCL_SOCKET_FAMILY"]) == ("lo", "AF_INET6")
     ours = defaults(path, "GLOO_SOCKET_IFNAME=unread\r\nNCCL_SOCKET_IFNAME==ib0\r\n", "::1", **env)
     assert not [name for name in ours if name.startswith("NCCL_")] and ours["GLOO_SOCKET_IFNAME"] == "lo"
+
+
+def test_the_accounts_home_counts_though_the_variable_names_another(defaults, monkeypatch, tmp_path):
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=tmp_path / "account"))
+    assert "NCCL_SOCKET_IFNAME" not in defaults("account/.nccl.conf", "NCCL_SOCKET_IFNAME=ib0")
 
 
 def test_a_named_file_replaces_that_in_the_home(defaults):
