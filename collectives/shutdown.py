@@ -46,7 +46,13 @@ def _run(stage: ExitStage, action: Callable[[], object]) -> None:
 
 def has_raised() -> bool:
     """At exit: whether an exception has ended the script. Python does not tell the status of `sys.exit`."""
-    return hasattr(sys, "last_value")
+    # C code also leaves an error there that it printed and passed over, as after a failed import of NumPy.
+    trace = getattr(sys, "last_traceback", None)
+    while trace:
+        frame, trace = trace.tb_frame, trace.tb_next
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            return True
+    return False
 
 
 def end_process(reason: str) -> NoReturn:

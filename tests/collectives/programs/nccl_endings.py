@@ -20,6 +20,8 @@ if ending in ("raises", "exits"):
     elif ending == "raises":
         raise ValueError("the script's own")
     sys.exit(3)
-if comm.rank == 1 and ending != "returns":
+if ending == "returns":  # as PyErr_Print leaves them, where an extension prints an error and goes on
+    sys.last_type, sys.last_value, sys.last_traceback = ImportError, ImportError(), None
+elif comm.rank == 1:
     os.environ["STAND_IN_CUDA_WORK"] = ending
     comm._devices.whole._comm._timeout = 0.1
