@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlaunch.collectives.device import requested
+from dlaunch.collectives.device.amd import AMD
 from dlaunch.collectives.device.inventory import VENDORS, Inventory, take_inventory
 
 # With one of these, a torch or Paddle that is built for the CPU may be there only to load the data.
@@ -47,14 +48,15 @@ def none_visible(found: Inventory, env: Mapping[str, str], kind: str | None = No
     if request:
         cause = f"the {request.scheduler} job has GPUs ({request.evidence}), but {cause}"
     if found.problems:
-        return Reason(cause, "mend the driver")
+        # A cluster's CPU nodes often boot the image of its GPU nodes, with the driver's libraries.
+        return None if in_slurm and not request and not _installed_maker(env) else Reason(cause, "mend that")
     if request and request.scheduler == "Slurm" and (fix := _outside_slurms_gpus(env)):
         return Reason(cause, fix)
     if found.masks and (hidden := take_inventory(_unmasked(env), kind, to_count=True)).vendor:
         names = " and ".join(hidden.vendor.masks_in_force(env))
         fix = _ASK_SLURM if in_slurm and not request else f"correct or unset {names}"
         return Reason(f"{cause}, though it has {len(hidden.devices)}", fix)
-    if maker := _installed_maker():
+    if maker := _installed_maker(env):
         fix = _ASK_SLURM if in_slurm and not request else _INSTALL
         return Reason(f"{cause}, though it has some of {maker}'s", fix)
     return Reason(cause, _INSTALL) if request else None
@@ -77,7 +79,7 @@ def _unmasked(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in masks}
 
 
-def _installed_maker() -> str | None:
+def _installed_maker(env: Mapping[str, str]) -> str | None:
     """The kernel knows of hardware that has no driver, or that a container or control group withholds."""
     with contextlib.suppress(OSError):
         for address in os.listdir(_PCI):
@@ -85,4 +87,6 @@ def _installed_maker() -> str | None:
                 maker, classes = _MAKERS.get(file.read(6).decode(), ("", ()))
             if maker and Path(_PCI, address, "class").read_text().startswith(classes):
                 return maker
+    if AMD.comes_first(env):  # ROCm is meant, so a Radeon counts too
+        return AMD.name
     return next((maker for maker, pattern in _DEVICE_FILES.items() if glob.glob(pattern)), None)

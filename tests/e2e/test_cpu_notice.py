@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from dlaunch.collectives.device import requested
-from support import devices, needs, tools
+from support import devices, needs, rocm, tools
 from support.jobs import DLAUNCH, run, write_script
 from support.programs import program
 from support.sshd import Logins
@@ -119,7 +119,7 @@ def test_init_says_it_once_under_another_launcher(launcher, tmp_path):
 def test_init_says_it_without_a_launcher_and_not_again(hidden):
     says(HIDDEN, "-c", "import dlaunch; dlaunch.init().close(); dlaunch.init()", command=PYTHON, env=hidden)
     broken = {**devices.nvidia(2), "STAND_IN_NVML_ERROR": "9"}
-    says("Driver Not Loaded.*Mend the driver", INIT, command=PYTHON, env=broken)
+    says("Driver Not Loaded.*Mend that", INIT, command=PYTHON, env=broken)
 
 
 def test_whoever_asks_for_the_cpu_hears_nothing(hidden):
@@ -137,6 +137,20 @@ def test_hardware_without_a_driver_is_named_but_plain_graphics_are_not(with_pci)
     wrap = with_pci(*graphics, ("0x10de", "0x030200"))
     says("has some of NVIDIA's. Check that the driver", INIT, wrap=wrap)
     says("has some of NVIDIA's. Ask Slurm for GPUs", INIT, command=PYTHON, wrap=wrap, env=IN_SLURM)
+
+
+def test_a_clusters_cpu_node_may_have_the_drivers_library(with_pci):
+    env = {**devices.nvidia(2), "STAND_IN_NVML_ERROR": "9", **IN_SLURM}
+    assert not notices(INIT, command=PYTHON, wrap=with_pci(), env=env)
+    says("Driver Not Loaded", INIT, command=PYTHON, wrap=with_pci(), env={**env, "SLURM_JOB_GPUS": "0"})
+    says("Driver Not Loaded", INIT, command=PYTHON, wrap=with_pci(("0x10de", "0x030200")), env=env)
+
+
+def test_a_radeon_that_a_container_withholds_is_missed_only_beside_rocm(tmp_path):
+    wrap = rocm.host(tmp_path, rocm.Gpu(rocm.RADEON, hidden=True))
+    assert not notices("--dry-run", INIT, wrap=wrap)
+    rocm.write(tmp_path / "site/torch/lib", **{"libtorch_hip.so": ""})
+    says("has some of AMD's", "--dry-run", INIT, wrap=wrap, env={"PYTHONPATH": str(tmp_path / "site")})
 
 
 def test_a_request_is_quoted_where_no_device_is_to_be_seen():
