@@ -50,8 +50,8 @@ def _describe_role(services: AgentServices, assignment: Assignment, part: RolePa
 
 
 def _device_notice(world: World) -> Iterator[Notice]:
-    """A world's nodes all have the same device. srun gathers their output, so there the first speaks."""
-    is_echo = world.assignment.node_rank and "SLURM_STEP_NODELIST" in os.environ
+    """srun gathers the nodes' output, so there only the first that has one speaks."""
+    is_echo = world.assignment.is_cpu_explained and "SLURM_STEP_NODELIST" in os.environ
     if (text := world.config.device_notice) and not is_echo:
         yield Notice(text, topic=text.partition(":")[0])
 

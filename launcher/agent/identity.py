@@ -41,7 +41,7 @@ def describe_node(config: JobConfig, node_id: str) -> Node:
     node = Node(node_id, os.uname().nodename, config.nproc, config.node_rank, settings=settings)
     if rendezvous.max_nodes == 1:
         return node
-    on_cpu = [each for each in config.roles or [config] if each.device == "cpu" and each.device_notice]
+    on_cpu = [each for each in config.roles or [config] if each.device_notice]
     node = replace(node, why_cpu={each.role_name: each.device_notice for each in on_cpu})
     if config.roles:
         return _with_roles(node, config)

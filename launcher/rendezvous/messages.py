@@ -126,6 +126,7 @@ class Assignment:
     first_serial: int = 1  # of the attempt's commits
     roles: list[RolePart] = field(default_factory=list)  # each is a world; `layout` then counts all
     in_role: tuple[int, int] | None = None  # under torchrun's roles: its first rank in its own, and the size
+    is_cpu_explained: bool = False  # another node is the first with a notice of the CPU
 
     def of_role(self, part: RolePart) -> Assignment:
         """As if the role were the whole job."""

@@ -54,6 +54,7 @@ class NodeSlot:
     address: str
     claimed_rank: int | None = None
     role: str = ""  # torchrun's
+    has_cpu_notice: bool = False
 
     def node(self) -> Node:
         return Node(self.id, self.host, self.nproc, self.claimed_rank)
@@ -105,7 +106,7 @@ class JobState:
         placement = place(roles, len(nodes)) or [[node.nproc for node in nodes]]
         totals = map(sum, zip(*placement, strict=True))
         self.slots = [
-            NodeSlot(node.id, node.host, nproc, address, node.claimed_rank, node.role)
+            NodeSlot(node.id, node.host, nproc, address, node.claimed_rank, node.role, bool(node.why_cpu))
             for node, nproc, address in zip(nodes, totals, reachable_addresses(nodes), strict=True)
         ]
         self.attempt += 1
@@ -200,6 +201,7 @@ class JobState:
             *header, 0, 0, self.layout, master, master, self.master_ports, self.resume, self.first_serial
         )
         in_roles = count_within_names([(slot.role, slot.nproc) for slot in self.slots])
+        speaker = next((slot for slot in self.slots if slot.has_cpu_notice), None)
         own = zip(self.slots, RanksByNode(self.layout), self._role_parts(), in_roles, strict=True)
         return {
             slot.id: dataclasses.replace(
@@ -209,6 +211,7 @@ class JobState:
                 address=slot.address,
                 roles=parts,
                 in_role=in_role,
+                is_cpu_explained=speaker not in (None, slot),
             )
             for index, (slot, ranks, parts, in_role) in enumerate(own)
         }

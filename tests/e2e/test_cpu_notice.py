@@ -1,5 +1,6 @@
 """A job that has accelerators, or asked for some, and runs on the CPU says so once, with cause and fix."""
 
+import contextlib
 import json
 import re
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 from dlaunch.collectives.device import requested
 from support import devices, needs, rocm, tools
-from support.jobs import DLAUNCH, run, write_script
+from support.jobs import DLAUNCH, Job, run, write_script
 from support.programs import program
 from support.sshd import Logins
 
@@ -76,6 +77,19 @@ def test_hosts_say_it_once_and_a_dry_run_foresees_it(two_hosts):
         options = {"wrap": two_hosts.hosts[0].wrap, "env": {**logins.env, **devices.nvidia(1)}}
         for more in ([], ["--dry-run"]):
             says("has 2 ranks and 1 GPU", "--hosts", "node0:2,node1:2", *more, "true", **options)
+
+
+def test_under_srun_a_later_node_says_it_if_the_first_has_no_cause(two_hosts):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "node[0-1]"}
+    with contextlib.ExitStack() as stack:
+        first, second = (
+            stack.enter_context(
+                Job("--no-auth", "--nproc", 2, "true", wrap=host.wrap, env={**step, "SLURM_NODEID": node, **own})
+            )
+            for host, node, own in zip(two_hosts.hosts, "01", ({}, devices.nvidia(1)), strict=True)
+        )
+        assert first.wait(60) == second.wait(60) == 0, first.output + second.output
+    assert "on the CPU" not in first.output and "has 2 ranks and 1 GPU" in second.output
 
 
 def test_roles_say_it_once(hidden, tmp_path):
