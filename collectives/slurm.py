@@ -51,23 +51,32 @@ def position(hosts: Sequence[str], node_id: int) -> int:
     return hosts.index(here) if here in hosts and here not in hosts[node_id : node_id + 1] else node_id
 
 
+def component_count() -> int:
+    """0 unless the job is heterogeneous."""
+    size, job = os.environ.get("SLURM_HET_SIZE", ""), os.environ.get("SLURM_JOB_ID")
+    # A job that was submitted from within a heterogeneous one inherits that one's variables.
+    is_own = _by_component().get(0, {}).get("SLURM_JOB_ID", job) == job
+    return int(size) if size.isdecimal() and is_own else 0
+
+
 def components() -> list[Mapping[str, str]]:
-    """Each one's variables, under their usual names. Empty unless the job is heterogeneous."""
+    """The variables of each one whose nodes are known, under their usual names."""
+    count, found = component_count(), sorted(_by_component().items())
+    return [each for group, each in found if group < count and "SLURM_JOB_NODELIST" in each]
+
+
+def _by_component() -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = {}
     for name, value in os.environ.items():
         if match := _OF_COMPONENT.fullmatch(name):
             found.setdefault(int(match[2]), {})[match[1]] = value
-    size = os.environ.get("SLURM_HET_SIZE", "")
-    # A job that was submitted from within a heterogeneous one inherits that one's variables.
-    if not size.isdecimal() or found.get(0, {}).get("SLURM_JOB_ID") != os.environ.get("SLURM_JOB_ID"):
-        return []
-    return [found[group] for group in sorted(found) if group < int(size)]
+    return found
 
 
 def unused_components(hosts: Iterable[str]) -> str:
     """Says which of them have none of these hosts. Empty if there is none such."""
     used = set(hosts)
-    lists = [each.get("SLURM_JOB_NODELIST", "") for each in components()]
+    lists = [each["SLURM_JOB_NODELIST"] for each in components()]
     unused = [f"{group} ({names})" for group, names in enumerate(lists) if used.isdisjoint(expand(names))]
     if not unused:
         return ""

@@ -140,6 +140,16 @@ def test_components_that_share_a_node_are_refused(adapt):
         adapt("train.py", BATCH, **heterogeneous("41", "n[08-09]", "n09"))
 
 
+def test_a_heterogeneous_job_with_missing_variables_is_not_used_in_part(adapt):
+    without_ids = heterogeneous("41", "n[08-09]", "n09")
+    del without_ids["SLURM_JOB_ID_HET_GROUP_0"]
+    with pytest.raises(RequestError, match="share n09"):
+        adapt("train.py", BATCH, **without_ids)
+    for known in ({}, heterogeneous("41", "n[08-10]")):
+        with pytest.raises(RequestError, match=r"has 2 components, but .* unset SLURM_HET_SIZE"):
+            adapt("train.py", BATCH | known, SLURM_HET_SIZE="2")
+
+
 def test_a_job_submitted_from_a_heterogeneous_one_is_not_taken_for_it(adapt):
     assert adapt("train.py", STEP, **heterogeneous("40", "n[09-10]", "n11"))["nnodes"] == (2, 2)
 

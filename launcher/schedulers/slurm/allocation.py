@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 from dlaunch.collectives.environment import PREFIX
-from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, components, expand, parse_counts
+from dlaunch.collectives.slurm import FIRST_SPECIAL_STEP, component_count, components, expand, parse_counts
 from dlaunch.launcher.errors import RequestError
 from dlaunch.launcher.frozen import dataclass
 
@@ -37,6 +37,12 @@ def read_allocation() -> Allocation | None:
     parts = tuple(map(_of_job, components()))
     if in_step and not (parts and _typed_in_a_shell()):
         return _of_step(step, parts) if os.environ["SLURM_STEP_NODELIST"] else None
+    if len(parts) < (count := component_count()):
+        raise RequestError(
+            f"this heterogeneous Slurm job has {count} components, but SLURM_JOB_NODELIST_HET_GROUP_n names "
+            f"the nodes of {len(parts)}. Keep Slurm's variables; or, to use the first component alone, unset "
+            "SLURM_HET_SIZE"
+        )
     if not parts:
         return _of_job(os.environ) if os.environ.get("SLURM_JOB_NODELIST") else None
     return Allocation(

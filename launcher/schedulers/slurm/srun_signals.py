@@ -42,7 +42,7 @@ def run_shielded(words: Sequence[str], env: Mapping[str, str]) -> int:
 
 def _signal_steps(srun: int, signum: int) -> bool:
     """False if that srun has none yet, or Slurm refuses, as it does when it is ending the job itself."""
-    jobs = [each["SLURM_JOB_ID"] for each in slurm.components() or [os.environ]]
+    jobs = [{**os.environ, **each}["SLURM_JOB_ID"] for each in slurm.components() or [{}]]
     host = re.escape(os.uname().nodename.partition(".")[0])
     try:
         listing = "".join(_ask("scontrol", "--oneliner", "show", "step", job) for job in jobs)
