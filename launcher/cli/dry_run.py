@@ -54,6 +54,7 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
     resolved = schedulers.resolve(request)
     if isinstance(resolved, schedulers.SrunStep):
         yield f"Each node's dlaunch is started by: {shlex.join(resolved.words)}"
+        yield from _describe_requests(resolved.env)
         nodes = [_Node(host, nproc) for host, nproc in resolved.nproc_by_host.items()]
         request = replace(request, nnodes=request.nnodes or (len(nodes), len(nodes)))
         request = schedulers.with_task_ids(request)
@@ -96,6 +97,14 @@ def _describe(request: LaunchRequest) -> Iterator[str]:
             own = replace(own, device_notice=_foreseen_notice(request, node, env))
         bindings = yield from _plan_binding(config, {"": config.nproc})
         yield from _describe_node(own, nodes, index, request.device, named, bindings)
+
+
+def _describe_requests(env: Mapping[str, str]) -> Iterator[str]:
+    """srun reads Slurm's variables as options, so they are a part of its line."""
+    changes = [f"no {name}" for name in sorted(os.environ) if name not in env]
+    changes += [f"{name}={env[name]}" for name in env if name.startswith("SLURM_") and name not in os.environ]
+    if changes:
+        yield f"That srun gets {', '.join(changes)}."
 
 
 def _foreseen_notice(request: LaunchRequest, node: _Node, env: Mapping[str, str]) -> str:

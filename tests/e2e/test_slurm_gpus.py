@@ -123,6 +123,12 @@ def test_the_step_of_a_recorded_job(step_for, version, command):
     assert {request: step_for(recorded(version, command, request)) for request in STEPS} == STEPS
 
 
+def test_a_dry_run_shows_a_request_that_is_made_by_variables(step_for, tmp_path):
+    env = {**recorded("25.05", "sbatch", "--gpus=4 --cpus-per-gpu=1"), "PATH": str(tmp_path)}
+    plan = run("--dry-run", SHOW, env=env).stdout
+    assert "srun gets no SLURM_CPUS_PER_GPU, no SLURM_GPUS, SLURM_GPUS_PER_SOCKET=1." in plan
+
+
 def test_several_resources_of_a_task_are_all_asked_for(step_for):
     env = recorded("24.11", "sbatch", "--ntasks-per-node=2 --gpus-per-task=a100:1")
     env["SLURM_TRES_PER_TASK"] = "gres/gpu:1g.5gb=2,license/solver=1,gres/gpu:2080:1,gres/nic,cpu=2"
