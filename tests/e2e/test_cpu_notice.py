@@ -84,7 +84,14 @@ def test_under_srun_a_later_node_says_it_if_the_first_has_no_cause(two_hosts):
     with contextlib.ExitStack() as stack:
         first, second = (
             stack.enter_context(
-                Job("--no-auth", "--nproc", 2, "true", wrap=host.wrap, env={**step, "SLURM_NODEID": node, **own})
+                Job(
+                    "--no-auth",
+                    "--nproc",
+                    2,
+                    "true",
+                    wrap=host.wrap,
+                    env={**step, "SLURM_NODEID": node, **own},
+                )
             )
             for host, node, own in zip(two_hosts.hosts, "01", ({}, devices.nvidia(1)), strict=True)
         )
