@@ -106,7 +106,7 @@ def test_a_store_that_refuses_the_ranks_addresses_ends_the_job_and_is_named(tmp_
 
 
 def test_an_error_in_the_agent_in_mid_run_ends_the_job_and_is_no_failure_to_start(tmp_path):
-    command = faulty("agent.rank:Rank.check_presence", "bug")
+    command = faulty("agent.ranks.rank:Rank.check_presence", "bug")
     run("--stall-warn", 1, "--report", "end.json", WAITER, command=command, cwd=tmp_path, expect=125)
     cause = json.loads((tmp_path / "end.json").read_text())["cause"]
     assert cause["kind"] == "internal" and "KeyError: 'planted'" in cause["detail"]
@@ -122,7 +122,7 @@ def test_an_error_while_ranks_start_is_told_to_the_other_nodes(tmp_path, closed_
 
 
 def test_an_error_in_answering_a_query_ends_neither_the_job_nor_the_answers(tmp_path):
-    command = faulty("agent.rank_status.fresh_views", "bug")
+    command = faulty("agent.status.rank_status.fresh_views", "bug")
     with Job("--job-id", "faulty", WAITER, command=command, cwd=tmp_path) as job:
         job.expect("pid ")
         for _ in range(2):
