@@ -12,4 +12,4 @@ if comm.rank == 0:
     with socket.socket() as server:  # without SO_REUSEADDR, Linux refuses a held port as BSD does
         server.bind(("", int(os.environ["MASTER_PORT"])))
     subprocess.run(["sh", "-c", "(sleep 0.5; echo uploaded) &"], start_new_session=True)
-print(comm.all_reduce(np.ones(1)), [name for name in sys.modules if name.endswith("child.linux")])
+print(comm.all_reduce(np.ones(1)), [name for name in sys.modules if name.endswith("system.linux")])
