@@ -41,7 +41,8 @@ IDENTITY = (
     *("PMI_FD", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID", "PMIX_RANK", "PMIX_NAMESPACE"),
     *("JAX_COORDINATOR_ADDRESS", jax_cluster.MARK),
 )
-_IDLE_UCX = {"UCX_TLS": "^posix", "UCX_MODULES": "^ib,rdmacm"}  # without the parts slowest to set up
+# Without the parts slowest to set up. Memory events serve a fabric's registrations, and take 40 ms to hook.
+_IDLE_UCX = {"UCX_TLS": "^posix", "UCX_MODULES": "^ib,rdmacm", "UCX_MEM_EVENTS": "no"}
 # By the devices' library. Intel's devices are a plug-in's business in Paddle.
 _PADDLE_BACKENDS = {"": "gloo", "nccl": "nccl", "rccl": "nccl", "bkcl": "bkcl"}
 _OTHER_LAUNCHERS = (PREFIX, "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
