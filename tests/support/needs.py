@@ -29,7 +29,8 @@ def lacking(what):
 def package(name):
     if name in _FRAMEWORKS:
         slow_tier(f"needs {name}")
-    if importlib.util.find_spec(name) is None:
+    # For `a.b`, find_spec raises if there is no `a`.
+    if not (importlib.util.find_spec(name.partition(".")[0]) and importlib.util.find_spec(name)):
         lacking(f"the Python package {name} (scripts/test --all)")
 
 
