@@ -37,7 +37,7 @@ class RankMonitor:
         self._dumps, self._on_report, self._on_import = dumps, on_report, on_import
         self._dump = bytearray()
         self._dump_grew = asyncio.Event()
-        self._answered = asyncio.Event()
+        self._answered = asyncio.Event()  # each question has its own, since several tasks ask
         self._answered.set()
         self._dumping = asyncio.Lock()
         self._thread = 0
@@ -120,8 +120,7 @@ class RankMonitor:
 
     def ask(self, request: bytes = channel.SAMPLE) -> None:
         if self._answered.is_set() and self._channel.is_open:
-            self._answered.clear()
-            self._asked = self._loop.time()
+            self._answered, self._asked = asyncio.Event(), self._loop.time()
             with contextlib.suppress(OSError):
                 self._channel.socket.send(request, socket.MSG_DONTWAIT)
 
@@ -129,12 +128,17 @@ class RankMonitor:
         """False if the rank does not answer."""
         if self.has_retired or self.mpi_call() == FINALIZE:
             return False
-        if request != channel.SAMPLE and not self._answered.is_set() and not await self.sample(patience):
-            return False
+        while request != channel.SAMPLE and not self._answered.is_set():
+            if not await self._await_answer(patience):
+                return False
         self.ask(request)
+        return await self._await_answer(patience)
+
+    async def _await_answer(self, patience: float) -> bool:
+        answered = self._answered
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._answered.wait(), max(0.001, patience - self.silent_for))
-        return self._answered.is_set()
+            await asyncio.wait_for(answered.wait(), max(0.001, patience - self.silent_for))
+        return answered.is_set()
 
     def _on_message(self, message: ChildMessage) -> None:
         if message["event"] == "probe":
@@ -172,6 +176,7 @@ class RankMonitor:
     # When it cannot answer
 
     async def force_stack(self, *, unless_stopped: bool = False) -> None:
+        answered = self._answered
         async with self._dumping:
             stopped = system.is_stopped(self.pid)
             if stopped and unless_stopped:
@@ -180,7 +185,7 @@ class RankMonitor:
             stack = await in_thread(lambda: frames.from_py_spy(self.pid)) if from_outside else []
             if not stack and self._thread and not self.finished:
                 stack = frames.from_dump(await (self._dump_stopped() if stopped else self._dump_running()))
-            if not self._answered.is_set():
+            if not answered.is_set():  # the probe knows more than a stack shows
                 # Past its barrier, MPI_Init connects to the peers, which the process manager does not see.
                 wait = {"name": INIT} if self.runs_mpi() and frames.imports_mpi(stack) else {}
                 self._sample = {**self._sample, "wait": wait, "torch_call": None}
