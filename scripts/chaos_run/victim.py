@@ -46,7 +46,7 @@ class Victim(contextlib.ExitStack):
         # The hosts share a kernel, so without UCX_TLS, UCX would bypass the links.
         self._env = {"UCX_TLS": "tcp,self", "DLAUNCH_TOKEN": os.urandom(16).hex(), "HOME": str(folder)}
         self._env["PYTHONDONTWRITEBYTECODE"] = ""  # or else every start compiles
-        self._env |= {"XDG_CACHE_HOME": str(folder), "FULL_SIZE": str(sum(NPROC.values()))}
+        self._env |= {"XDG_CACHE_HOME": str(folder / "cache"), "FULL_SIZE": str(sum(NPROC.values()))}
 
     def set_up(self):
         self.cluster = cluster = self.enter_context(Cluster(len(NPROC), self.folder))

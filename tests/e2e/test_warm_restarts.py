@@ -258,7 +258,7 @@ def test_the_cache_keeps_only_the_latest_files(project):
 def test_torch_trains_the_same_with_dynamo_learned(tmp_path):
     needs.package("torch")
     words = ["--nproc", 2, "--no-prefix", "-v", program("warm/ddp.py")]
-    jobs = [run(*words, cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)}) for _ in range(2)]
+    jobs = [run(*words, cwd=tmp_path, env={"XDG_CACHE_HOME": f"{tmp_path}/cache"}) for _ in range(2)]
     cold, warm = (reports(job)[0] for job in jobs)
     assert (cold["loaded_sympy"], warm["loaded_sympy"]) == (True, False), jobs[1].stderr
     assert cold["result"] == warm["result"]

@@ -18,8 +18,8 @@ SAMPLES = Path(__file__).with_name("samples")
 
 @pytest.fixture(autouse=True)
 def records(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    return tmp_path / "dlaunch/jobs"
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state/dlaunch/jobs"
 
 
 def fields(value, path=""):

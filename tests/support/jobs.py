@@ -43,14 +43,23 @@ def pids(text):
     return [int(pid) for pid in re.findall(r"pid[ =](\d+)", text)]
 
 
+def refuse_shadowing(args, env, cwd):
+    """Under an editable install, a folder `dlaunch` beside a script is imported in the package's place."""
+    importing = {str(cwd), *(os.path.dirname(arg) for arg in map(str, args) if arg.endswith(".py"))}
+    homes = {value for name, value in env.items() if re.fullmatch("XDG_.*_HOME", name) and value}
+    assert not homes & importing, "give each XDG_..._HOME a folder of its own"
+
+
 class Job:
     """One running `dlaunch ARGS`. `wrap` goes in front of the command, to enter a host for example."""
 
     def __init__(self, *args, env=None, wrap=(), command=DLAUNCH, **popen):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        env = {**os.environ, **(env or {})}
+        refuse_shadowing(args, env, popen.get("cwd"))
         self.process = subprocess.Popen(
             [*wrap, *command, *(arg if isinstance(arg, bytes) else str(arg) for arg in args)],
-            env={**os.environ, **(env or {})},
+            env=env,
             **{**streams, **popen},
         )
         self.raw = {"stdout": bytearray(), "stderr": bytearray()}
