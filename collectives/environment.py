@@ -1,4 +1,4 @@
-"""What the launcher tells a rank about its job: the variables, written and read in one place."""
+"""What a process is told: the launcher's variables, written and read in one place, and the kernel's files."""
 
 from __future__ import annotations
 
@@ -69,3 +69,12 @@ class JobEnvironment:
         rank, size, local_rank, local_size = (int(text.pop(name)) for name in list(_VARIABLES)[:4])
         layout = json.loads(text.pop("layout") or "[]")
         return cls(rank, size, local_rank, local_size, layout=layout, **text)
+
+
+def read_kernel_file(*path: str) -> str:
+    """One under /sys or /proc. Empty if this kernel lacks it, or a container hides it."""
+    try:
+        with open(os.path.join(*path), errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import ipaddress
 from collections.abc import Mapping
 
 from dlaunch.collectives import library_settings
+from dlaunch.collectives.environment import read_kernel_file
 
 # These choose an interface for sockets only. With an RDMA fabric they carry the handshake, not the data.
 _SOCKET_INTERFACES = (
@@ -39,9 +39,7 @@ def rdma_ports(sysfs: str = "/sys/class") -> dict[str, str]:
     ports = {}
     for folder in sorted(glob.glob(f"{sysfs}/infiniband/*/ports/*")):
         device, _, number = folder.split("/")[-3:]
-        ports[f"{device}:{number}"] = ""
-        with contextlib.suppress(OSError), open(f"{folder}/state") as state:
-            ports[f"{device}:{number}"] = state.read().strip().rpartition(" ")[2]
+        ports[f"{device}:{number}"] = read_kernel_file(folder, "state").rpartition(" ")[2]
     return ports
 
 

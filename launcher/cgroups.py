@@ -6,6 +6,10 @@ import math
 import os
 from collections.abc import Iterator
 
+from dlaunch.collectives.environment import read_kernel_file
+
+read = read_kernel_file
+
 
 def allowed_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -50,11 +54,3 @@ def folders(controller: str, proc: str = "/proc/self") -> Iterator[str]:
         for depth in range(len(parts), -1, -1):
             yield os.path.join(point, *parts[:depth])
         return
-
-
-def read(folder: str, name: str) -> str:
-    try:
-        with open(os.path.join(folder, name), errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError, Vendor, unique_match
+from dlaunch.collectives.environment import read_kernel_file
 
 KFD = "/sys/class/kfd/kfd"
 PCI = "/sys/bus/pci/devices"
@@ -71,25 +72,16 @@ class Amd(Vendor):
             self.select(before.value)
 
 
-def read(*path: str) -> str:
-    """A file of sysfs. Empty if this GPU or kernel lacks it, or a control group hides it."""
-    try:
-        with open(os.path.join(*path), errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
 def figure(gpu: Accelerator, name: str) -> int | None:
     """One of the driver's numbers, such as gpu_busy_percent. A partition has its whole card's."""
-    text = read(PCI, gpu.pci_address, name)
+    text = read_kernel_file(PCI, gpu.pci_address, name)
     return int(text) if text.isdecimal() else None
 
 
 def memory_by_process(gpu: Accelerator) -> dict[int, int]:
     """In bytes, by the pid that the host knows."""
-    file = f"vram_{read(_NODES, str(gpu.number), 'gpu_id')}"
-    held = {pid: read(KFD, "proc", str(pid), file) for pid in _numbered(f"{KFD}/proc")}
+    file = f"vram_{read_kernel_file(_NODES, str(gpu.number), 'gpu_id')}"
+    held = {pid: read_kernel_file(KFD, "proc", str(pid), file) for pid in _numbered(f"{KFD}/proc")}
     return {pid: int(text) for pid, text in held.items() if text.isdecimal() and int(text)}
 
 
@@ -104,7 +96,7 @@ def _topology() -> list[Accelerator]:
     """A node is a GPU or a partition. ROCm skips CPUs, and what a container or control group hides."""
     nodes = []
     for number in _numbered(_NODES):
-        text = read(_NODES, str(number), "properties")
+        text = read_kernel_file(_NODES, str(number), "properties")
         facts = {name: int(value) for name, value in re.findall(r"^(\w+) ([0-9]+)$", text, re.MULTILINE)}
         render_node = f"/dev/dri/renderD{facts.get('drm_render_minor', 0)}"
         if not facts.get("simd_count") or _refusal(render_node) in (errno.ENOENT, errno.EPERM):
@@ -112,7 +104,10 @@ def _topology() -> list[Accelerator]:
         version, address = facts.get("gfx_target_version", 0), _pci_address(facts)
         target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else "GPU"
         uuid = f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else ""
-        name, is_integrated = read(PCI, address, "product_name"), bool(_INTEGRATED.fullmatch(target))
+        name, is_integrated = (
+            read_kernel_file(PCI, address, "product_name"),
+            bool(_INTEGRATED.fullmatch(target)),
+        )
         nodes.append(Accelerator(name or f"AMD {target}", uuid, address, render_node, number, is_integrated))
     return nodes
 
@@ -146,7 +141,7 @@ def _check_access(nodes: Sequence[Accelerator]) -> None:
 
 
 def _is_graphics_card(gpu: Accelerator) -> bool:
-    return read(PCI, gpu.pci_address, "class").startswith(_VGA_CLASS)
+    return read_kernel_file(PCI, gpu.pci_address, "class").startswith(_VGA_CLASS)
 
 
 def _has_rocm_build(env: Mapping[str, str]) -> bool:
@@ -208,7 +203,7 @@ def _loaded_runtime() -> ctypes.CDLL | None:
     """Wheels and /opt/rocm each have a HIP, with a current device of its own. So we never load one."""
     if hasattr(everything := ctypes.CDLL(None), "hipSetDevice"):  # torch's is global, and wins over others
         return everything
-    mapped = re.search(r" (/.*/libamdhip64[^/\s]*)$", read("/proc/self/maps"), re.MULTILINE)
+    mapped = re.search(r" (/.*/libamdhip64[^/\s]*)$", read_kernel_file("/proc/self/maps"), re.MULTILINE)
     return ctypes.CDLL(mapped[1], os.RTLD_NOLOAD) if mapped else None
 
 

@@ -6,17 +6,16 @@ import contextlib
 import glob
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from dlaunch.collectives.device import requested
-from dlaunch.collectives.device.amd import AMD
+from dlaunch.collectives.device.amd import AMD, PCI
 from dlaunch.collectives.device.inventory import VENDORS, Inventory, take_inventory
+from dlaunch.collectives.environment import read_kernel_file
 
 # With one of these, a torch or Paddle that is built for the CPU may be there only to load the data.
 OTHER_FRAMEWORKS = {"jax", "cupy", "tensorflow"}
 
-_PCI = "/sys/bus/pci/devices"
 # By PCI vendor: the maker, and the classes of its accelerators. AMD's 0x0300 may be a processor's graphics.
 _MAKERS = {"0x10de": ("NVIDIA", ("0x0300", "0x0302")), "0x1002": ("AMD", ("0x0380", "0x1200"))}
 _DEVICE_FILES = {"NVIDIA": "/dev/nvidia[0-9]*", "Kunlunxin": "/dev/xpu[0-9]*"}
@@ -82,10 +81,9 @@ def _unmasked(env: Mapping[str, str]) -> dict[str, str]:
 def _installed_maker(env: Mapping[str, str]) -> str | None:
     """The kernel knows of hardware that has no driver, or that a container or control group withholds."""
     with contextlib.suppress(OSError):
-        for address in os.listdir(_PCI):
-            with open(f"{_PCI}/{address}/vendor", "rb", buffering=0) as file:
-                maker, classes = _MAKERS.get(file.read(6).decode(), ("", ()))
-            if maker and Path(_PCI, address, "class").read_text().startswith(classes):
+        for address in os.listdir(PCI):
+            maker, classes = _MAKERS.get(read_kernel_file(PCI, address, "vendor"), ("", ()))
+            if maker and read_kernel_file(PCI, address, "class").startswith(classes):
                 return maker
     if AMD.comes_first(env):  # ROCm is meant, so a Radeon counts too
         return AMD.name

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import field
 
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.child.system import affinity
 from dlaunch.launcher.frozen import dataclass
@@ -38,14 +39,14 @@ class Topology:
 def read(allowed: Collection[int]) -> Topology:
     """Of these CPUs. The kernel keeps a process's affinity within its cgroup's cpuset."""
     numbers = sorted(int(path.rpartition("node")[2]) for path in glob.glob(f"{_SYSTEM}/node/node[0-9]*"))
-    memory = parse_list(cgroups.read(f"{_SYSTEM}/node", "has_memory")) or set(numbers)
-    if in_cpuset := re.search(r"Mems_allowed_list:\s*(\S+)", cgroups.read("/proc/self", "status")):
+    memory = parse_list(read_kernel_file(f"{_SYSTEM}/node", "has_memory")) or set(numbers)
+    if in_cpuset := re.search(r"Mems_allowed_list:\s*(\S+)", read_kernel_file("/proc/self", "status")):
         memory &= parse_list(in_cpuset[1])
     nodes, unplaced = {}, set(allowed)
     for number in numbers:
         folder = f"{_SYSTEM}/node/node{number}"
-        cpus = parse_list(cgroups.read(folder, "cpulist"))
-        distances = dict(zip(numbers, map(int, cgroups.read(folder, "distance").split()), strict=False))
+        cpus = parse_list(read_kernel_file(folder, "cpulist"))
+        distances = dict(zip(numbers, map(int, read_kernel_file(folder, "distance").split()), strict=False))
         nodes[number] = NumaNode(_cores(cpus & unplaced), bool(cpus), number in memory, distances)
         unplaced -= cpus
     if unplaced:  # a kernel without NUMA, or a sandbox that hides it
@@ -57,7 +58,7 @@ def _cores(cpus: set[int]) -> tuple[Core, ...]:
     cores, left = [], set(cpus)
     for cpu in sorted(cpus):
         if cpu in left:
-            siblings = parse_list(cgroups.read(f"{_SYSTEM}/cpu/cpu{cpu}/topology", "thread_siblings_list"))
+            siblings = parse_list(read_kernel_file(f"{_SYSTEM}/cpu/cpu{cpu}/topology/thread_siblings_list"))
             cores.append(tuple(sorted(siblings & left | {cpu})))
             left.difference_update(cores[-1])
     return tuple(cores)
@@ -68,7 +69,7 @@ def own_cpus() -> frozenset[int]:
 
 
 def numa_node_of(pci_address: str) -> int:
-    text = cgroups.read(f"/sys/bus/pci/devices/{pci_address}", "numa_node") if pci_address else ""
+    text = read_kernel_file(f"/sys/bus/pci/devices/{pci_address}", "numa_node") if pci_address else ""
     return int(text) if text.isdecimal() else UNKNOWN
 
 

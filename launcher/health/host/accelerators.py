@@ -11,6 +11,7 @@ from typing import Any
 from dlaunch.collectives.device import amd, nvidia
 from dlaunch.collectives.device.inventory import take_inventory
 from dlaunch.collectives.device.vendor import Accelerator, DeviceError
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
@@ -40,7 +41,7 @@ def accelerators(setting: Setting) -> CheckResult:
     versions = {"accelerator": ", ".join(sorted(names))}
     count = setting.nproc if kind else None
     if found.vendor is amd.AMD:
-        driver = amd.read("/sys/module/amdgpu/version")  # the kernel's own has none
+        driver = read_kernel_file("/sys/module/amdgpu/version")  # the kernel's own has none
         return _inspect(found.devices[:count], _amd_findings, ("AMD", driver), listing, versions)
     if found.vendor is not nvidia.NVIDIA:
         return CheckResult(
@@ -119,7 +120,7 @@ def _held_memory(nvml: Any, gpu: Accelerator) -> Iterator[CheckResult]:
 
 def _amd_findings(gpu: Accelerator) -> Iterator[CheckResult]:
     counts = re.search(
-        r"^ue: ([0-9]+)", amd.read(amd.PCI, gpu.pci_address, "ras/umc_err_count"), re.MULTILINE
+        r"^ue: ([0-9]+)", read_kernel_file(amd.PCI, gpu.pci_address, "ras/umc_err_count"), re.MULTILINE
     )
     if counts is None:
         yield CheckResult("skip", "ECC errors")
