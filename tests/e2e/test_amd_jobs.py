@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support import devices, needs, rocm, stand_ins
+from support import devices, needs, rocm, stand_ins, sysfs
 from support.jobs import Job, eventually, pids, run, write_script
 from support.programs import program
 from support.rocm import Gpu
@@ -64,10 +64,10 @@ def test_roles_and_flags_narrow_hips_mask_within_rocrs(tmp_path):
 
 
 def test_the_health_check_sums_on_rccl_and_reads_the_drivers_files(tmp_path):
-    wrap, card = rocm.host(tmp_path, *[Gpu()] * 3), tmp_path / "sys/bus/pci/devices" / rocm.address(0)
-    rocm.write(card, mem_info_vram_used=100 << 30, mem_info_vram_total=192 << 30)
-    rocm.write(card / "ras", umc_err_count="ue: 2\nce: 5")
-    rocm.write(tmp_path / "sys/class/kfd/kfd/proc/77", **{f"vram_{rocm.gpu_id(0)}": 100 << 30})
+    wrap, card = rocm.host(tmp_path, *[Gpu()] * 3), sysfs.pci_device(tmp_path, rocm.address(0))
+    sysfs.write(card, mem_info_vram_used=100 << 30, mem_info_vram_total=192 << 30)
+    sysfs.write(card / "ras", umc_err_count="ue: 2\nce: 5")
+    sysfs.write(tmp_path / "sys/class/kfd/kfd/proc/77", **{f"vram_{rocm.gpu_id(0)}": 100 << 30})
     env = {"ROCM_PATH": str(stand_ins.rocm_installation()), "STAND_IN_DEVICES": "2", HIP: "2,0"}
     report = json.loads(run("health-check", "--json", env=env, wrap=wrap, expect=1).stdout)
     checks = {check["name"]: check for check in report["checks"]}
@@ -85,8 +85,8 @@ def test_the_health_check_sums_on_rccl_and_reads_the_drivers_files(tmp_path):
 def test_status_has_the_drivers_figures_for_each_rank(tmp_path):
     wrap = rocm.host(tmp_path, Gpu(), Gpu())
     for card in range(2):
-        folder = tmp_path / "sys/bus/pci/devices" / rocm.address(card)
-        rocm.write(folder, gpu_busy_percent=10 + card, mem_info_vram_used=1000 + card)
+        folder = sysfs.pci_device(tmp_path, rocm.address(card))
+        sysfs.write(folder, gpu_busy_percent=10 + card, mem_info_vram_used=1000 + card)
     script = write_script(tmp_path, "import os, signal; print('pid', os.getpid()); signal.pause()")
 
     def use():
@@ -97,5 +97,5 @@ def test_status_has_the_drivers_figures_for_each_rank(tmp_path):
         job.expect("pid", 2)
         eventually(lambda: use() == [(10, 1000), (11, 1001)], what=use)  # as in a container
         for pid in pids(job.stdout):
-            rocm.write(tmp_path / f"sys/class/kfd/kfd/proc/{pid}", **{f"vram_{rocm.gpu_id(1)}": 500})
+            sysfs.write(tmp_path / f"sys/class/kfd/kfd/proc/{pid}", **{f"vram_{rocm.gpu_id(1)}": 500})
         eventually(lambda: use() == [(11, 500)] * 2, what=use)

@@ -9,7 +9,7 @@ import pytest
 
 import dlaunch
 from dlaunch.launcher.binding import topology
-from support import devices, needs, sysfs
+from support import devices, needs, rocm, sysfs
 from support.jobs import ROOT, Job, run, write_script
 from support.programs import program
 from support.quotas import control_group
@@ -82,6 +82,14 @@ def test_ranks_go_to_their_accelerators(cpus, tmp_path, no_device_settings):
     job = run("--bind", "numa", WHERE, wrap=["taskset", "-c", str(cpus[0]), *wrap], env=env)
     assert places(job) == [cpus[:1]] * 2
     assert ["NUMA node 1, none of whose CPUs" in text for text in warnings(job)] == [True]
+
+
+def test_ranks_go_to_the_amd_gpus_and_partitions_that_both_masks_leave(cpus, tmp_path, no_device_settings):
+    wrap = rocm.host(tmp_path / "amd", rocm.Gpu(numa_node=1, partitions=2), rocm.Gpu(numa_node=0))
+    wrap += sysfs.made_up(tmp_path / "numa", [cpus[:1], cpus[1:]])
+    env = {"ROCR_VISIBLE_DEVICES": "2,1", "HIP_VISIBLE_DEVICES": "1,0"}
+    job = run("--bind", "numa", WHERE, wrap=wrap, env=env)
+    assert places(job) == [cpus[1:], cpus[:1]] and not warnings(job)
 
 
 def test_roles_share_a_node_out_together(cpus, tmp_path, no_device_settings):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dlaunch.collectives.device import requested
-from support import devices, needs, rocm, tools
+from support import devices, rocm, sysfs, tools
 from support.jobs import DLAUNCH, Job, run, write_script
 from support.programs import program
 from support.sshd import Logins
@@ -38,20 +38,15 @@ def hidden():
 
 
 @pytest.fixture
-def with_pci(tmp_path):
+def with_pci(tmp_path_factory):
     """A wrapper, under which the host has just these PCI devices, each a vendor and a class."""
-    needs.root()
 
     def wrap(*found):
-        (bus := tmp_path / "pci").mkdir(exist_ok=True)
+        folder = tmp_path_factory.mktemp("host")
+        sysfs.write(sysfs.pci_device(folder, ""))
         for slot, (vendor, kind) in enumerate(found):
-            (folder := bus / f"0000:0{slot}:00.0").mkdir(exist_ok=True)
-            (folder / "vendor").write_text(f"{vendor}\n")
-            (folder / "class").write_text(f"{kind}\n")
-        script = (
-            f'mount -t tmpfs none /sys/bus; mkdir /sys/bus/pci; ln -s {bus} /sys/bus/pci/devices; exec "$@"'
-        )
-        return ["unshare", "--mount", "sh", "-ec", script, "sh"]
+            sysfs.write(sysfs.pci_device(folder, f"0000:0{slot}:00.0"), vendor=vendor, **{"class": kind})
+        return sysfs.mounted(folder, "sys/bus")
 
     return wrap
 
@@ -170,7 +165,7 @@ def test_a_clusters_cpu_node_may_have_the_drivers_library(with_pci):
 def test_a_radeon_that_a_container_withholds_is_missed_only_beside_rocm(tmp_path):
     wrap = rocm.host(tmp_path, rocm.Gpu(rocm.RADEON, hidden=True))
     assert not notices("--dry-run", INIT, wrap=wrap)
-    rocm.write(tmp_path / "site/torch/lib", **{"libtorch_hip.so": ""})
+    sysfs.write(tmp_path / "site/torch/lib", **{"libtorch_hip.so": ""})
     says("has some of AMD's", "--dry-run", INIT, wrap=wrap, env={"PYTHONPATH": str(tmp_path / "site")})
 
 

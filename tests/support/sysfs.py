@@ -1,11 +1,9 @@
 """A made-up machine under /sys, for the commands that run in a mount namespace of their own."""
 
-from support import needs
+import shlex
+from pathlib import Path
 
-_MOUNT = """
-for path in $(cat "$0/mounts"); do mount --bind "$0$path" "$path" || exit; done
-exec "$@"
-"""
+from support import needs
 
 
 def made_up(folder, nodes, siblings=(), devices=None, without_memory=()):
@@ -13,23 +11,47 @@ def made_up(folder, nodes, siblings=(), devices=None, without_memory=()):
 
     `nodes` has each NUMA node's CPUs, `siblings` those that share a core, `devices` a node by PCI address.
     """
-    needs.root()
-    files, numbers = {}, range(len(nodes))
-    files["devices/system/node/has_memory"] = _listed(set(numbers) - set(without_memory))
+    system, numbers = folder / "sys/devices/system", range(len(nodes))
+    write(system / "node", has_memory=_listed(set(numbers) - set(without_memory)))
+    write(system / "cpu", online=_listed(cpu for cpus in nodes for cpu in cpus))
     for number, cpus in enumerate(nodes):
-        files[f"devices/system/node/node{number}/cpulist"] = _listed(cpus)
         distances = " ".join(str(10 + 6 * abs(number - other)) for other in numbers)
-        files[f"devices/system/node/node{number}/distance"] = distances
+        write(system / f"node/node{number}", cpulist=_listed(cpus), distance=distances)
         for cpu in cpus:
             core = next((core for core in siblings if cpu in core), [cpu])
-            files[f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = _listed(core)
-    files["devices/system/cpu/online"] = _listed(cpu for cpus in nodes for cpu in cpus)
-    files |= {f"bus/pci/devices/{address}/numa_node": node for address, node in (devices or {}).items()}
+            write(system / f"cpu/cpu{cpu}/topology", thread_siblings_list=_listed(core))
+    for address, node in (devices or {}).items():
+        write(pci_device(folder, address), numa_node=node)
+    return mounted(folder, "sys/devices/system", *["sys/bus"] * bool(devices))
+
+
+def pci_device(folder, address):
+    return folder / "sys/bus/pci/devices" / address
+
+
+def write(path, **files):
+    path.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        (path := folder / "sys" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{text}\n")
-    (folder / "mounts").write_text("/sys/devices/system" + " /sys/bus" * bool(devices))
-    return ["unshare", "--mount", "sh", "-c", _MOUNT, str(folder)]
+        (path / name).write_text(f"{text}\n")
+
+
+def mounted(folder, *tops, hidden=()):
+    """The words that put these folders of `folder` in the place of the real ones.
+
+    Whatever else is in those stays, by a link, unless its name is `hidden`.
+    """
+    needs.root()
+    mounts = []
+    for root in {top.partition("/")[0] for top in tops}:
+        (real := folder / "real" / root).mkdir(parents=True)
+        mounts.append(["mount", "--rbind", f"/{root}", real])
+    for top in tops:
+        for path in Path("/", top).iterdir():
+            if path.name not in hidden and not (link := folder / top / path.name).exists():
+                link.symlink_to(folder / "real" / top / path.name)
+        mounts.append(["mount", "--bind", folder / top, f"/{top}"])
+    script = "; ".join(shlex.join(map(str, mount)) for mount in mounts)
+    return [needs.program("unshare"), "--mount", "sh", "-ec", f'{script}; exec "$@"', "sh"]
 
 
 def _listed(numbers):

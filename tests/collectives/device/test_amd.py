@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import devices, needs, rocm, stand_ins
+from support import devices, needs, rocm, stand_ins, sysfs
 from support.rocm import RADEON, RYZEN, Gpu
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -21,7 +21,7 @@ def listed(wrap, *cases, env=None):
 
 
 def rocm_build(folder):
-    rocm.write(folder / "site/torch/lib", **{"libtorch_hip.so": ""})
+    sysfs.write(folder / "site/torch/lib", **{"libtorch_hip.so": ""})
     return {"PYTHONPATH": str(folder / "site")}
 
 
