@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import logging
 import os
 import signal
 import socket
@@ -43,6 +42,7 @@ from dlaunch.launcher.agent.supervision.supervisor_messages import (
     SpawnRank,
     StopPrepared,
 )
+from dlaunch.launcher.agent.trace import Trace
 from dlaunch.launcher.commits.service import SAVE_TIMEOUT, CommitService
 from dlaunch.launcher.config.job import JobConfig
 from dlaunch.launcher.errors import EXIT_LAUNCHER
@@ -63,7 +63,6 @@ from dlaunch.launcher.rendezvous.member_messages import (
     Reconnect,
     RunPreflight,
     Send,
-    StatusStored,
 )
 from dlaunch.launcher.rendezvous.messages import Halt, Order
 from dlaunch.launcher.rendezvous.roles import MASTER_PORTS
@@ -74,9 +73,6 @@ from dlaunch.launcher.terminal.node import RankTerminals
 
 if TYPE_CHECKING:
     from dlaunch.launcher.agent.debugger.service import Debuggers
-
-_log = logging.getLogger("dlaunch.agent")
-_HEARTBEATS = (Send, StatusStored, Order, events.Waiting, events.Notice)  # logged only when they change
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ class NodeRuntime:
         )
         if config.verbose > 1:
             log.show_on(self._console, node.host)
-        self._logged: dict[type, object] = {}
+        self._trace = Trace()
         # Each set of tasks is cancelled when what it serves has ended.
         self._node_tasks, self._attempt_tasks, self._watch_tasks = (Tasks(self._inbox.post) for _ in range(3))
         asyncio.get_running_loop().set_exception_handler(
@@ -391,12 +387,6 @@ class NodeRuntime:
         message, host = f"dlaunch cannot go on: {error}", self._node.host
         has_begun = any(self._status.ranks())
         return Failure("internal" if has_begun else "startup", message, EXIT_LAUNCHER, host, detail=detail)
-
-    def _trace(self, verb: str, what: object) -> None:
-        if what and _log.isEnabledFor(logging.DEBUG) and not isinstance(what, events.Sampled):
-            if not (isinstance(what, _HEARTBEATS) and self._logged.get(type(what)) == what):
-                _log.debug("%s %s", verb, what)
-            self._logged[type(what)] = what
 
 
 def run_agent(
