@@ -131,6 +131,12 @@ def place(stack: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(stack) if not frame.is_library), stack[-1] if stack else None)
 
 
+def up_to_our_call(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """Without dlaunch's frames beneath the user's own code, and all that they call."""
+    own = max((at for at, frame in enumerate(stack) if not frame.is_library), default=0)
+    return stack[: next((at for at in range(own + 1, len(stack)) if is_ours(stack[at])), None)]
+
+
 def render(stack: Sequence[Frame], limit: int | None = None) -> list[str]:
     """As a traceback. Within `limit` frames, the user's own are kept before the libraries'."""
     wanted = sorted(range(len(stack)), key=lambda at: (stack[at].is_library and at != len(stack) - 1, -at))

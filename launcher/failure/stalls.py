@@ -52,7 +52,9 @@ def grouped_stacks(ranks: Sequence[RankView], limit: int | None = None) -> list[
     lines = []
     for group in groups(ranks):
         lines.append(f"{_names(group)}: {_doing(group[0])}")
-        lines += [f"  {line}" for line in frames.render(group[0].stack, limit)]
+        # A report names the call, and how dlaunch waits in it says no more.
+        stack = frames.up_to_our_call(group[0].stack) if limit and group[0].collective else group[0].stack
+        lines += [f"  {line}" for line in frames.render(stack, limit)]
         lines += _unfinished(group[0])
     return lines + workers.grouped_stacks(ranks, limit)
 

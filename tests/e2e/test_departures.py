@@ -38,6 +38,9 @@ def side_by_side(commands):
 def assert_names_rank_1(job, waiters, call):
     verdict = rf"failed: rank 1 on \S+ left early: .* while {waiters} still needed it in {call}"
     assert job.returncode == 1 and re.search(verdict, job.stderr), job.output
+    assert not re.search(
+        r"File .*/dlaunch/(collectives|store|torch)/", job.stderr.partition("left early")[2]
+    ), job.output
 
 
 @pytest.mark.parametrize(
