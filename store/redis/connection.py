@@ -146,8 +146,12 @@ class RedisConnection(Connection):
         self.run("hello", 0, (), timeout)
 
     def _call(self, commands: Sequence[Sequence[Argument]], timeout: float) -> list[Any]:
-        self._client.send_packed_command(self._client.pack_commands(commands))
+        self._send(self._client.pack_commands(commands), timeout)
         return [self._read(timeout) for _ in commands]
+
+    def _send(self, pieces: Sequence[bytes], timeout: float) -> None:
+        """The socket has that timeout already."""
+        self._client.send_packed_command(pieces)
 
     def _read(self, timeout: float) -> Any:
         """The socket has that timeout already."""

@@ -112,17 +112,27 @@ class MasterConnection(RedisConnection):
             raise WritesLost(f"the store at {self._service} has lost changes that it had confirmed")
         self._confirmations.add(count)
 
-    def _read(self, timeout: float) -> Any:
-        """A master that is frozen or deposed is as silent as one that has nothing to say."""
+    def _send(self, pieces: Sequence[bytes], timeout: float) -> None:
+        """A frozen master takes no more than the sockets hold, and redis-py would wait for it to the end."""
         assert self.socket
-        due, poll = time.monotonic() + timeout, select.poll()
-        poll.register(self.socket, select.POLLIN)
+        due, allowed = time.monotonic() + timeout, self.socket.gettimeout()
+        self.socket.setblocking(False)
+        for rest in map(memoryview, pieces):
+            while rest:
+                try:
+                    rest = rest[self.socket.send(rest) :]
+                except (BlockingIOError, ssl.SSLWantWriteError):
+                    self._await(select.POLLOUT, due)
+                except ssl.SSLWantReadError:
+                    self._await(select.POLLIN, due)
+        self.socket.settimeout(allowed)
+
+    def _read(self, timeout: float) -> Any:
+        assert self.socket
+        due = time.monotonic() + timeout
         # redis-py's own wait would swallow a TimeoutError from the script's alarm handler.
         while not self._client.can_read(0):
-            if not poll.poll(1000 * max(0.0, min(due - time.monotonic(), _LOOK_SECONDS))):
-                self._master(_WHILE_CONFIRMED if self._confirmations.age < _WHILE_SILENT else _WHILE_SILENT)
-                if time.monotonic() >= due:
-                    raise NoAnswer(errno.ETIMEDOUT, "no answer")
+            self._await(select.POLLIN, due)
         self.socket.settimeout(LEAST_TIMEOUT)
         began = time.monotonic()
         try:
@@ -134,6 +144,16 @@ class MasterConnection(RedisConnection):
         finally:
             with contextlib.suppress(OSError):  # redis-py closes it after a failure
                 self.socket.settimeout(max(timeout, LEAST_TIMEOUT))
+
+    def _await(self, event: int, due: float) -> None:
+        """For a while. A master that is frozen or deposed is as silent as one that has nothing to say."""
+        assert self.socket
+        poll = select.poll()
+        poll.register(self.socket, event)
+        if not poll.poll(1000 * max(0.0, min(due - time.monotonic(), _LOOK_SECONDS))):
+            self._master(_WHILE_CONFIRMED if self._confirmations.age < _WHILE_SILENT else _WHILE_SILENT)
+            if time.monotonic() >= due:
+                raise NoAnswer(errno.ETIMEDOUT, "no answer")
 
     def _master(self, max_age: float) -> Master:
         """Raises as for a dropped connection if that is another server now."""

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from dlaunch.store import StoreDenied, StoreError, StoreUnavailable, connect
+from dlaunch.store import StoreDenied, StoreError, StoreUnavailable, connect, connection
 from dlaunch.store.redis.connection import RedisConnection
 from dlaunch.store.redis.failover import MasterConnection
 from dlaunch.store.redis.sentinel import read_master
@@ -72,6 +72,19 @@ def test_no_ticket_is_lost_or_given_twice_and_no_wait_is_left_behind(start, stac
     clients[0].set("late", b"here")
     clients[0].barrier("all", 0, 2, timeout=20)
     assert [wait.result(20) for wait in waits] == [b"here", None]
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_write_that_fills_a_frozen_masters_socket_goes_to_its_successor(
+    start, stack, threads, tmp_path, monkeypatch, tls
+):
+    monkeypatch.delitem(connection._TCP_OPTIONS, "TCP_USER_TIMEOUT")  # or the kernel would end the wait, late
+    group, value = start(tls=make_certificate(tmp_path) if tls else ()), bytes(range(256)) * (32 << 10)
+    rank, old = stack.enter_context(Node(group.url, "")).connect(), group.master
+    assert rank.add("n") == 1
+    old.process.send_signal(signal.SIGSTOP)
+    threads.submit(rank.set, "large", value).result(60)
+    assert (rank.get("large") == value, rank.add("n"), group.master is not old) == (True, 2, True)
 
 
 def test_nothing_is_seen_before_a_replica_has_it_and_a_loss_without_one_is_an_error(start, stack, threads):
