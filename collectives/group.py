@@ -23,7 +23,7 @@ from dlaunch.collectives.device_engines import DeviceEngines
 from dlaunch.collectives.engines import checking
 from dlaunch.collectives.engines.engine import Abort, Engine
 from dlaunch.collectives.errors import ALREADY_IN_A_CALL, BootstrapTimeout, CommunicationError, UsageError
-from dlaunch.collectives.progress import call_site, progress
+from dlaunch.collectives.progress import call_site, progress, threads_call
 from dlaunch.collectives.topology import Topology
 from dlaunch.store.errors import DlaunchError
 
@@ -136,11 +136,14 @@ class Group:
             self.check_usable()
         progress.entered += 1
         progress.current = name
+        outer = threads_call.name  # a signal handler may make a call within another
         try:
+            threads_call.name = name
             return action(*args, **kwargs)
         except BaseException as error:
             self.fail(name, error)
         finally:
+            threads_call.name = outer
             progress.current = None
 
     def fail(self, name: str, error: BaseException) -> NoReturn:

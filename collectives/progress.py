@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,7 +25,14 @@ class CollectiveProgress:
         self.on_device = False  # a rank then waits for its collectives wherever it waits for the device
 
 
+class ThreadsCall(threading.local):
+    """The call that this thread is in, for its errors. `progress.current` may be another thread's."""
+
+    name = "all_reduce"  # its fast path alone does not set this
+
+
 progress = CollectiveProgress()
+threads_call = ThreadsCall()
 
 
 @contextmanager

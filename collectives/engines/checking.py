@@ -25,7 +25,7 @@ from dlaunch.collectives.arrays import staging
 from dlaunch.collectives.arrays.buffer import HOST, Buffer
 from dlaunch.collectives.engines.engine import Abort, Engine, check_op
 from dlaunch.collectives.errors import PeerRefused, UsageError
-from dlaunch.collectives.progress import progress
+from dlaunch.collectives.progress import threads_call
 
 if TYPE_CHECKING:
     from dlaunch.collectives.engines.mpi import MPIEngine
@@ -53,13 +53,13 @@ class _Call(NamedTuple):
 class Origin(NamedTuple):
     """Where a call was made, which an error on another thread cannot find out."""
 
-    name: str | None
+    name: str
     site: str
     device_calls: int
 
     @classmethod
     def here(cls, mpi: MPIEngine) -> Origin:
-        return cls(progress.current, _site(), mpi.device_calls)
+        return cls(threads_call.name, _site(), mpi.device_calls)
 
 
 def describe(
@@ -80,7 +80,7 @@ def refusal(name: str, fault: BaseException) -> str:
 def current_call(reduction: tuple[int, str, str] | None, root: int | None, name: str | None = None) -> str:
     """As far as an engine knows it. `reduction` has the number of elements, the dtype and the op."""
     terms = ["{} of {}, op='{}'".format(*reduction)] if reduction else []
-    return f"{name or progress.current}({', '.join(terms + [f'root={root}'] * (root is not None))})"
+    return f"{name or threads_call.name}({', '.join(terms + [f'root={root}'] * (root is not None))})"
 
 
 def key_of(text: str) -> int:

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -130,6 +132,25 @@ def ranks_that_differ_in_a_gathers_root_both_raise_and_leave_nothing_behind():
     np.testing.assert_equal(world.gather(np.array([rank])), None if rank else [0, 1])
 
 
+def a_mismatch_names_its_own_threads_call():
+    """Rank 0 makes a whole call on another thread while its first one waits."""
+    part = world.split(0)
+
+    def overtake():
+        while not progress.current:
+            time.sleep(0.01)
+        part.barrier()
+
+    for call, words in [
+        (lambda: world.all_reduce(np.ones(1 + rank)), ": all_reduce({} of float64, op='sum')"),
+        (lambda: world.reduce(np.ones(1 + rank)), ": reduce({} of float64, op='sum', root=0)"),
+    ]:
+        with ThreadPoolExecutor() as other:
+            part.barrier() if rank else other.submit(overtake)
+            with refused(words.format(1), words.format(2)):
+                call()
+
+
 a_refused_call_raises_on_both()
 the_scripts_own_error_in_a_gradient_sync_raises_on_both()
 an_interrupted_recv_loses_nothing()
@@ -139,4 +160,5 @@ a_split_that_is_interrupted_between_its_transfers_leaves_nobody_waiting()
 no_message_outlives_its_group()
 ranks_that_differ_in_a_size_both_raise()
 ranks_that_differ_in_a_gathers_root_both_raise_and_leave_nothing_behind()
+a_mismatch_names_its_own_threads_call()
 print("in step", "shared memory" in repr(world))
