@@ -117,7 +117,8 @@ class MasterConnection(RedisConnection):
         assert self.socket
         due, allowed = time.monotonic() + timeout, self.socket.gettimeout()
         self.socket.setblocking(False)
-        for rest in map(memoryview, pieces):
+        for piece in pieces:
+            rest = memoryview(piece)
             while rest:
                 try:
                     rest = rest[self.socket.send(rest) :]
