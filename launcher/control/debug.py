@@ -55,7 +55,7 @@ class _Node:
 
 
 class _Shell:
-    is_present = True
+    is_present, is_taking_secret = True, False
 
     def __init__(self, found: FoundJob, client: JobClient, rank: str, say: Callable[[str], None]) -> None:
         self._found, self._client, self._rank, self._say = found, client, rank, say
@@ -142,6 +142,8 @@ class _Shell:
             node.order(PromptOrder("list", text=self._rank))
             self._nodes[node_id] = node
             self._tasks.start(self._follow(node_id, node))
+            # The look may have taken all of its time, over a silent node or a slow store.
+            self._give_up = max(self._give_up, self._loop.time() + _FIRST_LOOK)
 
     def _key_of(self, node_id: str) -> str:
         records = run.nodes if (run := self._found.reread().run) else ()

@@ -87,6 +87,11 @@ class Keyboard:
                     termios.tcsetattr(self.fd, termios.TCSANOW, original)
             self._tell_guard([])
 
+    def discard_input(self) -> None:
+        if self.is_foreground:
+            with contextlib.suppress(termios.error):
+                termios.tcflush(self.fd, termios.TCIFLUSH)
+
     def close(self) -> None:
         self.restore()
         self.has_hung_up = True

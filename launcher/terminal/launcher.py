@@ -65,6 +65,7 @@ class Terminal:
         self._nodes: list[Node] = []
         self._listener: Node | None = None  # the node of rank 0, while that takes what is typed
         self._modes: Modes = ()
+        self.is_taking_secret = False  # for rank 0, until Enter
         self._keyboard: Keyboard | None = None
         self._output: TerminalOutput | None = None
         self._turns = PromptTurns(self)
@@ -113,10 +114,12 @@ class Terminal:
             return
         if message.kind == "listen":
             self._listener, self._modes = node, message.modes
+            self._expect_secret("ECHO" in message.modes and "ICANON" not in message.modes)
             if keyboard.has_hung_up:
                 node.tell(ToNode("hang-up"))
         elif message.kind == "ignore" and node is self._listener:
             self._listener = None
+            self._expect_secret(False)
         elif message.kind == "output":
             self.write(message.text.encode(ENCODING))
         elif message.kind == "suspend":
@@ -124,6 +127,13 @@ class Terminal:
         elif message.prompt:
             self._turns.hear(node, message.prompt)
         self._set_modes()
+
+    def _expect_secret(self, is_expected: bool) -> None:
+        """Half a secret would be shown by whoever reads next: the shell, a debugger or another attempt."""
+        was_expected, self.is_taking_secret = self.is_taking_secret, is_expected
+        if was_expected and not is_expected and self._keyboard and not self._turns.node:
+            self._keyboard.discard_input()
+            self._turns.advance()
 
     def _set_modes(self) -> None:
         if self._keyboard:
@@ -151,6 +161,8 @@ class Terminal:
             outputs = [self._output, *(stream.terminal for stream in node.streams)]
             note_typing(self._console, outputs, data, self._modes)
             node.tell(ToNode("typed", data.decode(ENCODING)))
+            self.is_taking_secret = False
+            self._turns.advance()
 
     def _on_continued(self) -> None:
         self._resize()

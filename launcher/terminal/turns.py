@@ -30,6 +30,10 @@ class FrontEnd(Protocol):
     def is_present(self) -> bool:
         """Can a user see a prompt now?"""
 
+    @property
+    def is_taking_secret(self) -> bool:
+        """A prompt would show what has been typed of it."""
+
     def write(self, data: bytes) -> None: ...
 
     def say(self, text: str) -> None: ...
@@ -47,6 +51,7 @@ class PromptTurns:
         self._front_end, self._has_keyboard = front_end, has_keyboard
         self._waiting: dict[tuple[PromptNode, int], PromptNews] = {}  # in order
         self._current: tuple[PromptNode, PromptNews] | None = None
+        self._deferred: PromptNews | None = None  # as the user has been told
         self._timer: asyncio.TimerHandle | None = None
         self._was_interrupted, self._unsent_at = False, 0.0
         self.unsent, self.is_reading = b"", False
@@ -86,14 +91,13 @@ class PromptTurns:
             self._end_turn(PromptNews("left"))
             self._front_end.say(news.advice)  # --debug-timeout runs from now on
         elif not self._current and self._waiting and self._front_end.is_present:
-            if self._has_keyboard and asyncio.get_running_loop().time() - self._unsent_at > _TYPED_AHEAD_KEPT:
-                self.unsent = b""
-            key = next(iter(self._waiting))
-            self._current = key[0], (news := self._waiting.pop(key))
-            self._front_end.turn_changed(None)
-            self._front_end.say(news.text)
-            self._order("attach")
-            self._wait_for_prompt()
+            key, news = next(iter(self._waiting.items()))
+            if not self._front_end.is_taking_secret:
+                del self._waiting[key]
+                self._begin_turn(key[0], news)
+            elif news is not self._deferred:
+                self._deferred = news
+                self._front_end.say(f"{news.text}; its prompt follows once you have answered rank 0")
 
     def resize(self) -> None:
         self._order("resize")
@@ -126,6 +130,15 @@ class PromptTurns:
             self._timer.cancel()
         self.is_reading = True
         self._feed()
+
+    def _begin_turn(self, node: PromptNode, news: PromptNews) -> None:
+        if self._has_keyboard and asyncio.get_running_loop().time() - self._unsent_at > _TYPED_AHEAD_KEPT:
+            self.unsent = b""
+        self._current = node, news
+        self._front_end.turn_changed(None)
+        self._front_end.say(news.text)
+        self._order("attach")
+        self._wait_for_prompt()
 
     def _end_turn(self, news: PromptNews) -> None:
         if self._timer:

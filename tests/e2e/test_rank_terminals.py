@@ -167,3 +167,33 @@ def test_a_job_goes_on_with_pipes_when_pseudo_terminals_run_out(tmp_path):
         terminal.answer("the rest get pipes", "typed")
         assert terminal.finish() == 0
     assert "[0] True False typed" in terminal.shown and "[1] False False" in terminal.shown
+
+
+def test_half_a_secret_is_shown_neither_by_another_ranks_debugger_nor_after_its_failure(tmp_path):
+    source = """
+        import getpass, os, time
+        if os.environ["RANK"] == "0":
+            print("secret of", len(getpass.getpass("key: ")))
+            while not os.path.exists("again"):
+                time.sleep(0.01)
+            getpass.getpass("another: ")
+        for name, act in ("stop", breakpoint), ("fail", lambda: os._exit(3)):
+            while not os.path.exists(name):
+                time.sleep(0.01)
+            act()
+        """
+    wrap = ["sh", "-c", '"$@"; echo "status $?"; read line; echo "next: $line."', "sh"]
+    script = write_script(tmp_path, source)
+    with OnTerminal("--nproc", 2, script, wrap=wrap, cwd=tmp_path) as terminal:
+        terminal.see("key: ")
+        terminal.send("hunt")
+        (tmp_path / "stop").touch()
+        terminal.answer("once you have answered rank 0", "er2")
+        terminal.answer("[1] (Pdb) ", "c")
+        (tmp_path / "again").touch()
+        terminal.see("another: ")
+        terminal.send("hunt")
+        (tmp_path / "fail").touch()
+        terminal.answer("status 3", "ls")
+        assert terminal.finish() == 0
+    assert "secret of 7" in terminal.shown and "next: ls." in terminal.shown and "hunt" not in terminal.shown
