@@ -16,7 +16,10 @@ trap 'warned=yes; kill -TERM $!' USR1
 trap 'kill -TERM $!' TERM  # if this script ended first, Slurm would kill dlaunch
 
 # A requeued job keeps its id, and so finds its state. The folder must be one that all nodes share.
-dlaunch --state-dir "state-$SLURM_JOB_ID" scripts/examples/ddp_state.py "$@" &
+state=state-$SLURM_JOB_ID
+last_commit() { ls -d "$state"/step-* 2>/dev/null | tail -n 1; }
+at_start=$(last_commit)
+dlaunch --state-dir "$state" scripts/examples/ddp_state.py "$@" &
 while kill -0 $! 2>/dev/null; do wait $!; done  # each trap cuts a wait short
 wait $!
 status=$?
@@ -27,6 +30,13 @@ if scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[^N]'; then
     # Within a preemption's grace time. From 24.05 on, Slurm requeues such a job itself when it exits.
     scontrol --version | grep -q ' 2[0-3]\.' && requeue
 elif [ -n "$warned" ]; then
+    # Or it might requeue for ever. srun gives its nodes' highest status, so 143 may hide a failed write's 125.
+    last=$(last_commit)
+    written=$(ls "$last"/node-*.json 2>/dev/null | wc -l)
+    if [ "$last" = "$at_start" ] || [ "$written" -lt "$SLURM_JOB_NUM_NODES" ]; then
+        echo "not requeued: this run has not left a new commit of all its nodes in $state" >&2
+        exit 125
+    fi
     requeue
 fi
 exit $status

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from support import needs
-from support.jobs import ROOT
+from support.jobs import ROOT, write_script
 from support.programs import copy_program, program
 from support.signals import once_each, received
 from support.slurm import Slurm
@@ -95,6 +95,31 @@ def test_the_example_is_saved_but_not_requeued_when_it_is_cancelled(slurm):
     job.wait()
     assert job.field("JobState") == "CANCELLED", job.output
     assert last_commit(slurm, job).name.startswith("step-00000020-")
+
+
+def test_the_example_is_not_requeued_without_a_new_and_whole_commit(make_cluster, tmp_path):
+    """Each node also writes its neighbour's part, so it takes two of three to lose one."""
+    source = """
+        import os, signal, dlaunch
+        for step in dlaunch.State({}, every=1).steps(9):
+            if step == int(os.environ["PAUSE_AT"]):
+                print("paused")
+                signal.pause()
+    """
+    (tmp_path / "scripts/examples").mkdir(parents=True)
+    write_script(tmp_path, source, "scripts/examples/ddp_state.py")
+    with Slurm(cluster := make_cluster(3)) as slurm:
+        shape = "--nodes=3", "--ntasks-per-node=1", EXAMPLES / "requeue.sbatch"
+        jobs = [slurm.submit(f"--export=ALL,PAUSE_AT={step}", *shape) for step in (0, 3)]
+        for job in jobs:
+            job.expect("paused", 3)
+        for host in cluster.hosts[1:]:
+            host.sh("mount --bind -o ro {0} {0}".format(f"state-{jobs[1].id}"))
+        slurm.ask("scancel", "--batch", "--signal=USR1", *(job.id for job in jobs))
+        for job in jobs:
+            job.expect("not requeued")
+            assert (job.wait(), job.field("Restarts")) == (125, "0"), job.output
+        assert "node2 cannot write the state" in jobs[1].output
 
 
 def test_the_warning_signal_and_the_time_limit_reach_each_rank_once(overdue):
