@@ -81,7 +81,8 @@ def test_a_newer_slurms_request_reaches_the_step_and_its_variables_the_ranks(bat
 
 
 def test_the_line_that_replaces_several_tasks_gets_all_gpus(batch):
-    output = batch("--ntasks=4 --ntasks-per-gpu=1", f"srun dlaunch {SHOW} 2>&1 | grep -m1 '^    ' | sh")
+    script = f"said=$(srun dlaunch {SHOW} 2>&1); echo \"$said\" | grep -m1 '^    ' | sh"
+    output = batch("--ntasks=4 --ntasks-per-gpu=1", script)
     assert gpus(output) == [TWO_EACH]
 
 
