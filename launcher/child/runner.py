@@ -136,8 +136,15 @@ def _show_later(error: BaseException, trace: TracebackType | None) -> None:
     def show(*_: object) -> None:
         sys.excepthook = hook
         sys.last_traceback = trace
-        hook(type(error), error.with_traceback(trace), trace)
-        debugger.post_mortem(error)
+        error.with_traceback(trace)
+        had_prompt = debugger.post_mortem_before(hook, error)
+        try:
+            hook(type(error), error, trace)
+        except KeyboardInterrupt:  # the job was stopped at the hook's own prompt
+            pass
+        finally:  # also after its sys.exit
+            if not had_prompt:
+                debugger.post_mortem(error)
 
     sys.excepthook = show
 

@@ -86,7 +86,7 @@ def test_leaving_a_prompt_ends_the_job_and_the_other_prompts(tmp_path, keys, sta
         terminal.send(keys)
         assert terminal.finish() == status
     assert len(set(re.findall(r"\[\d\] \(Pdb\)", terminal.shown))) == 1
-    assert "went on" not in terminal.shown and "killing" not in terminal.shown
+    assert not any(text in terminal.shown for text in ("went on", "killing", "in pass_on"))
 
 
 def test_a_thread_gets_a_prompt_and_the_others_output_reaches_the_log(tmp_path):
@@ -116,6 +116,16 @@ def test_the_cause_keeps_its_prompt_beyond_the_grace(options, how):
         assert terminal.finish() == 1
     assert terminal.shown.count("is at a post-mortem prompt") == 1 and "killing" not in terminal.shown
     assert re.search(f"failed: rank {rank} on .* raised ValueError: bad batch", terminal.shown)
+
+
+@pytest.mark.parametrize("how", ["hook-exits", "hook-aborts", "hook"])
+def test_no_hook_ends_the_cause_before_its_prompt_and_ctrl_c_there_shows_no_traceback_of_ours(how):
+    with OnTerminal("--nproc", 2, "--post-mortem", program("debugger/raises.py"), how) as terminal:
+        terminal.answer("[1] (Pdb) ", "p batch")
+        terminal.see("[1] 42", "[1] (Pdb) ")
+        terminal.send("\x03\x03")
+        assert terminal.finish() == 130
+    assert "prompts.py" not in terminal.shown and "Error in sys.excepthook" not in terminal.shown
 
 
 def test_another_ranks_failure_waits_for_the_prompt_that_a_user_is_at(tmp_path):

@@ -60,7 +60,8 @@ def post_mortem(error: BaseException) -> None:
         debugger = pdb.Pdb()
         debugger.reset()
         vars(debugger)["_is_unasked"] = True
-        debugger.interaction(None, error.__traceback__)
+        with contextlib.suppress(KeyboardInterrupt):  # the job is being stopped, and this rank is ending
+            debugger.interaction(None, error.__traceback__)
 
 
 def interact(pdb: Any, frame: FrameType | None, run: Callable[[], None], rank: Rank) -> None:

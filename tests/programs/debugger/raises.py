@@ -16,6 +16,10 @@ def train(batch):
 
 if how == "hook":
     sys.excepthook = lambda *_: pdb.pm()
+elif how == "hook-exits":
+    sys.excepthook = lambda *_: sys.exit(1)
+elif how == "hook-aborts":
+    sys.excepthook = lambda *_: os._exit(1)
 try:
     train(batch=7 * 6)
 except ValueError:
