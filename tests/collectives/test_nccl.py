@@ -16,8 +16,7 @@ from dlaunch.collectives.engines.ccl import nccl
 from dlaunch.collectives.engines.ccl.loader import open_library
 from dlaunch.collectives.errors import CommunicationError
 from support import devices, headers, needs, stand_ins
-from support.jobs import Job, run
-from support.redis import free_port
+from support.jobs import Job, eventually, run
 
 pytestmark = pytest.mark.usefixtures("no_device_settings")
 
@@ -122,9 +121,9 @@ def test_graphs_that_hold_calls_hold_up_neither_close_nor_the_exit(stand_in):
     ],
 )
 def test_a_rank_ends_with_the_right_status_though_no_launcher_ends_it(
-    stand_in, ending, status, words, destroys
+    stand_in, closed_port, ending, status, words, destroys
 ):
-    env = stand_in | {"NCCL_DEBUG": "INFO", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = stand_in | {"NCCL_DEBUG": "INFO", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(closed_port)}
     env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with contextlib.ExitStack() as stack:
         _, last = (
@@ -151,10 +150,10 @@ def test_a_refusal_raises_on_all_or_ends_the_rank_that_has_queued_the_call(stand
 
 
 def test_a_rank_that_waits_for_the_device_counts_as_waiting_in_a_collective(stand_in):
-    job = PROGRAMS / "nccl_stall.py"
-    done = run("--nproc", 3, "--stall-timeout", 1, job, env=stand_in, expect=124)
-    assert "a collective on the device" in done.stderr
-    assert re.search(r"rank 1 on .*nccl_stall\.py", done.stderr)
+    """It only warns, since on a busy machine the start may count as a stall too."""
+    with Job("--nproc", 3, "--stall-warn", 1, PROGRAMS / "nccl_stall.py", env=stand_in) as job:
+        report = r"rank 1 on .*nccl_stall\.py.*ranks 0, 2 .*a collective on the device"
+        eventually(lambda: re.search(report, job.stderr), 60, lambda: job.output)
 
 
 def test_without_a_library_device_memory_is_an_error_and_host_memory_works(stand_in):

@@ -24,4 +24,5 @@ if ending == "returns":  # as PyErr_Print leaves them, where an extension prints
     sys.last_type, sys.last_value, sys.last_traceback = ImportError, ImportError(), None
 elif comm.rank == 1:
     os.environ["STAND_IN_CUDA_WORK"] = ending
-    comm._devices.whole._comm._timeout = 0.1
+    if ending == "endless":
+        comm._devices.whole._comm._timeout = 0.1

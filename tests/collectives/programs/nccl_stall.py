@@ -16,6 +16,7 @@ def current_stream():
 comm = dlaunch.init()
 x = cupy.ones(1)
 comm.all_reduce(x)
+comm.all_reduce(x)  # a wait in the first, which connects, may have had its one report
 if comm.rank == 1:
     time.sleep(100)
 current_stream().synchronize(100)
