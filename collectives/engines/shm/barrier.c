@@ -21,6 +21,7 @@ enum {
     /* In nanoseconds. */
     YIELD_FOR = 200 * 1000,
     POLL_FOR = 1000 * 1000,
+    YIELD_IN_LONG_CALL_FOR = 50 * 1000, /* in place of both */
     MAX_POLL_SLEEP = 500 * 1000,
     TIME_SLICE = 1500 * 1000,
     SHORT_SLEEP = 20 * 1000,
@@ -115,10 +116,11 @@ void barrier_arrive(Barrier *self) {
 
 Outcome barrier_await(Barrier *self, bool brief) {
     int seen = 0;
-    for (int spins = self->oversubscribed ? 0 : SPINS; !all_arrived(self, &seen) && spins > 0; spins--) relax();
+    int spins = brief && !self->oversubscribed ? SPINS : 0;
+    while (!all_arrived(self, &seen) && spins-- > 0) relax();
     if (seen == self->size) return DONE;
-    const int64_t began = now();
-    for (int64_t time = began; brief && time - began < YIELD_FOR && time >= self->no_yield_until;) {
+    const int64_t began = now(), yield_for = self->in_long_call ? YIELD_IN_LONG_CALL_FOR : YIELD_FOR;
+    for (int64_t time = began; brief && time - began < yield_for && time >= self->no_yield_until;) {
         time = yield(self, time);
         if (all_arrived(self, &seen)) return DONE;
     }
@@ -146,7 +148,7 @@ Outcome barrier_pause(Barrier *self, Polling *polling) {
         polling->wakeup_at = now() + next;
         return outcome;
     }
-    if (waited < POLL_FOR && time >= self->no_yield_until)
+    if (waited < (self->in_long_call ? YIELD_IN_LONG_CALL_FOR : POLL_FOR) && time >= self->no_yield_until)
         yield(self, time);
     else if (++polling->polls % POLLS_PER_SLEEP == 0)
         nanosleep(&(struct timespec){.tv_nsec = shorter(SHORT_SLEEP + waited / 16, MAX_POLL_SLEEP)}, NULL);

@@ -31,6 +31,9 @@ typedef struct {
     /* All ranks are known to be in this call. So none needs this rank's MPI to get there, and `on_wakeup`,
      * which may wait long for the GIL, is seldom called. */
     bool all_in_call;
+    /* The call moves so much that a short sleep adds little. So a wait soon stops yielding, which takes
+     * time from the threads that compute, and frees the core only for its own scheduling group. */
+    bool in_long_call;
     int64_t no_yield_until, no_yield_for;
     WaitAction (*on_wakeup)(void *context, bool long_wait);
     void *context;

@@ -344,6 +344,9 @@ Outcome two_level_run(TwoLevel *self, Call call, const char *send, char *recv, c
     if (plan.reduction.widen) plan.scale = 2;
     cut_into_chunks(self, &plan);
     if (fits_in_vote(self, &plan)) return agree_with_all(self, call, &plan);
+    self->local->barrier.in_long_call = plan.chunks > IN_FLIGHT;
     Outcome outcome = agree_with_all(self, call, NULL);
-    return outcome == DONE ? run_pipeline(self, &plan) : outcome;
+    if (outcome == DONE) outcome = run_pipeline(self, &plan);
+    self->local->barrier.in_long_call = false;
+    return outcome;
 }
