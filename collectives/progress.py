@@ -29,6 +29,7 @@ class ThreadsCall(threading.local):
     """The call that this thread is in, for its errors. `progress.current` may be another thread's."""
 
     name = "all_reduce"  # its fast path alone does not set this
+    called_at: tuple[str, int] | None = None  # if another thread has queued the call
 
 
 progress = CollectiveProgress()

@@ -144,12 +144,12 @@ def _site() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__name__")).startswith(_NOT_SITES):
         frame = frame.f_back
-    if frame is None:
+    if not (place := (frame.f_code.co_filename, frame.f_lineno) if frame else threads_call.called_at):
         return "an unknown line"
-    path = frame.f_code.co_filename
+    path, line = place
     with suppress(OSError):  # the working directory may be gone
         path = path.removeprefix(os.getcwd() + os.sep)
-    return f"{path}:{frame.f_lineno}"
+    return f"{path}:{line}"
 
 
 def _report(calls: Sequence[_Call]) -> str:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from dlaunch.collectives import shutdown
 from dlaunch.collectives.errors import CommunicationError, UsageError
 from dlaunch.collectives.group import Group, mark_in_step
-from dlaunch.collectives.progress import call_site
+from dlaunch.collectives.progress import call_site, threads_call
 from dlaunch.collectives.shutdown import ExitStage, at_exit, end_process
 from dlaunch.launcher import formatting
 from dlaunch.torch.calls import Call
@@ -168,7 +168,7 @@ class WorkQueue:
     def _serve(self) -> None:
         while job := self._queue.get():
             work, action = job
-            error = None
+            error, threads_call.called_at = None, work.called_at
             try:
                 self._watched(work.name, work, action)
             except Exception as failure:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 import warnings
 from datetime import timedelta
@@ -189,7 +190,7 @@ def check_refusals_leave_the_group_usable():
     try:
         dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future().wait()
     except RuntimeError as error:
-        assert "disagree" in str(error)
+        assert re.search(r"disagree.*\n  rank 0 at \S*torch_backend.py:", str(error)), error
     else:
         raise AssertionError("the future hid the error")
     if not (child := os.fork()):
