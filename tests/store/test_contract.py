@@ -100,11 +100,13 @@ def test_a_barrier_lets_nobody_through_early_however_often_it_is_used(store, thr
 
 
 def test_a_barrier_timeout_names_only_the_ranks_that_never_came(backend, store, threads):
-    patient = threads.submit(store.barrier, "b", 3, 5, timeout=1)
+    threads.submit(store.barrier, "b", 3, 5)
     backend.expect_waiting(1)
     with pytest.raises(StoreTimeout, match="ranks 0, 2, 4 of 5"):
         store.barrier("b", 1, 5, timeout=0)
-    assert patient.exception().missing == [0, 2, 4]
+    with pytest.raises(StoreTimeout) as caught:
+        store.barrier("b", 2, 5, timeout=0.05)
+    assert caught.value.missing == [0, 4]
 
 
 def test_a_rank_that_timed_out_does_not_count_as_present(store):

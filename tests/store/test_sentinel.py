@@ -1,6 +1,7 @@
 """Redis behind real Sentinels: finding the master, and what a failover may not do to a client."""
 
 import signal
+import sys
 import threading
 
 import pytest
@@ -110,7 +111,9 @@ def test_nothing_is_seen_before_a_replica_has_it_and_a_loss_without_one_is_an_er
     assert int(replica.call("GET", "dlaunch:value:n")) < 3
 
 
-def test_a_reply_that_breaks_off_is_asked_for_again_and_an_alarm_ends_a_wait(start, stack, monkeypatch):
+def test_a_reply_that_breaks_off_is_asked_for_again_and_an_alarm_ends_a_wait(
+    start, stack, threads, monkeypatch
+):
     group, value = start(), bytes(32 << 20)  # more than the sockets hold
     for sentinel in group.sentinels:
         sentinel.call("SENTINEL", "SET", group.NAME, "down-after-milliseconds", 60_000)
@@ -119,8 +122,13 @@ def test_a_reply_that_breaks_off_is_asked_for_again_and_an_alarm_ends_a_wait(sta
     def expire(*_):
         raise TimeoutError("the script's own")
 
+    def interrupt(thread):
+        eventually(lambda: b"cmd=xread" in group.master.call("CLIENT", "LIST"))
+        eventually(lambda: sys._current_frames()[thread].f_code.co_name == "_await")
+        signal.pthread_kill(thread, signal.SIGUSR1)
+
     stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, expire))
-    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+    threads.submit(interrupt, threading.get_ident())
     with pytest.raises(TimeoutError, match="the script's own"):
         store.get("never", timeout=20)
 

@@ -83,8 +83,13 @@ class RedisServer:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound, so the kernel gives it to nobody else. A listener with SO_REUSEADDR may take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        holder.detach()
+        return port
 
 
 class SentinelGroup:

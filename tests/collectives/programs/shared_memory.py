@@ -12,6 +12,7 @@ from harness import refused
 
 from dlaunch.collectives.engines.shm.capacity import BUFFER_BYTES
 from dlaunch.collectives.group import group_of
+from dlaunch.collectives.progress import progress
 
 
 def segments():
@@ -160,9 +161,15 @@ def check_a_signal_ends_a_wait_and_the_others_are_told(comm):
             group.barrier()
         raise KeyboardInterrupt
 
+    def signal_once_in_the_call():
+        while progress.current != "barrier":
+            time.sleep(0.01)
+        time.sleep(0.1)  # any moment will do, but mostly it is asleep by then
+        os.kill(os.getpid(), signal.SIGUSR1)
+
     if comm.rank == 0:
         previous = signal.signal(signal.SIGUSR1, interrupt)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        threading.Thread(target=signal_once_in_the_call).start()
         with np.testing.assert_raises(KeyboardInterrupt):
             group.barrier()
         signal.signal(signal.SIGUSR1, previous)
