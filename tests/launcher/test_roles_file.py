@@ -1,5 +1,6 @@
 """The file of --roles, and the options that go with it."""
 
+import subprocess
 import sys
 
 import pytest
@@ -95,6 +96,12 @@ MISTAKES = [
     ('[a]\ncommand = ["train.py", "--lr", 0.1]', "a.command takes a list of words, each in quotes"),
     ("[a]\ncommand = []", "a.command takes a list"),
     ('[a]\ncommand = ["trian.py"]', "a.command: cannot open the script trian.py"),
+    ('[a]\ncommand = ["train.py --lr 1"]', "; in a list, each word has its own quotes"),
+    ('[a]\ncommand = "A=1 train.py"', "; variables go into the role's env"),
+    ('[a]\ncommand = "train.py >log"', "a.command takes one command, which no shell runs. For its >,"),
+    ('[a]\ncommand = "train.py && true"', 'For its &&, write ["sh", "-c", "LINE"]'),
+    (ROLE + 'env = { PATH = "bin:$PATH" }', "a.env takes values as they are, so $PATH would not be"),
+    (ROLE + 'env = ["A=${A}:b"]', "$A would not be expanded"),
     ('[a]\ncommand = ["--nproc", "2", "train.py"]', "a.command begins with a script"),
     ('["a b"]\ncommand = ["train.py"]', "[a b]: a role's name is"),
     (ROLE + ROLE.replace("[a]", "[A]"), "would both be ROLE_ENDPOINTS_A"),
@@ -148,6 +155,41 @@ def test_a_script_that_the_working_folder_lacks_is_found_beside_the_file(folder)
         (folder / "jobs" / name).touch()
     (folder / "jobs/job.toml").write_text(ROLE + '[b]\ncommand = ["serve.py"]')
     assert [role.command for role in read_roles("jobs/job.toml")] == [("train.py",), ("jobs/serve.py",)]
+
+
+@pytest.mark.parametrize(
+    ("command", "found"),
+    [
+        ("python3 -u serve.py serve.py", "python3 -u jobs/serve.py serve.py"),
+        ("--no-python serve.py", "--no-python jobs/serve.py"),
+        ("python -m serve.py", "python -m serve.py"),
+        ("~/python3.9 ~/serve.py ~/serve.py", "{0}/python3.9 {0}/serve.py ~/serve.py"),
+    ],
+)
+def test_a_script_is_found_behind_its_interpreter_and_in_the_home_folder(folder, monkeypatch, command, found):
+    (jobs := folder / "jobs").mkdir()
+    monkeypatch.setenv("HOME", str(jobs))
+    for name in ("python3.9", "serve.py"):
+        (jobs / name).touch()
+    (jobs / "job.toml").write_text(f'[a]\ncommand = "{command}"')
+    assert read_roles("jobs/job.toml")[0].command == tuple(found.format(jobs).split())
+
+
+def test_a_command_in_one_string_has_the_words_that_a_shell_gives_it(folder):
+    line = r"""train.py --lr 1 \
+        a#b '#c' \#d e\ #f "g \
+        h" 'i \
+        j' 'k > l' "m;n" o\&p "q\\" r\
+s # it's a comment; really"""
+    (folder / "job.toml").write_text(f"[a]\ncommand = '''\n{line}\n'''")
+    words = subprocess.check_output(["sh", "-c", rf"printf '%s\0' {line}"], text=True).split("\0")[:-1]
+    assert list(read_roles("job.toml")[0].command) == words
+
+
+def test_the_role_with_a_state_is_the_main_one_however_its_script_is_run(folder):
+    (folder / "learn.py").write_text("import dlaunch\nstate = dlaunch.State({})")
+    for command in (["learn.py"], ["-m", "learn"], [sys.executable, "-u", "learn.py"]):
+        assert configured(folder, f"{ROLE}[b]\ncommand = {command}").roles[0].role == "b"
 
 
 @pytest.mark.parametrize("line", ["train.py", "--nproc 2", "-m", "--no-python", "--nproc-per-node 2", "-n 2"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -69,7 +70,10 @@ def _main_first(specs: Sequence[RoleSpec]) -> list[RoleSpec]:
 
 def _mentions_state(spec: RoleSpec) -> bool:
     switches, command = _split(spec)
-    script = program.Program("module" if "module" in switches else "script", "".join(command[:1]), [])
+    try:
+        script = program.resolve(command, module="module" in switches, no_python=False, python=None)
+    except RequestError:  # it is named later, by its key
+        return False
     return any(map(preload.mentions_state, script.sources()))
 
 
@@ -181,8 +185,17 @@ def _checked_command(
         if spec.preload:
             preload.choose(spec.preload, command, forks_once=True)
     except RequestError as error:
-        raise RequestError(f"{key}.{name}: {error}" if request.roles_file else str(error)) from None
+        advice = _advice(request.command[0]) if name == "command" else ""
+        raise RequestError(f"{key}.{name}: {error}{advice}" if request.roles_file else str(error)) from None
     return command
+
+
+def _advice(first_word: str) -> str:
+    if os.path.lexists(first_word):
+        return ""
+    if re.match(r"\w+=", first_word):
+        return "; variables go into the role's env"
+    return "; in a list, each word has its own quotes" if " " in first_word else ""
 
 
 def _device_problem(request: LaunchRequest, share: Share, env: dict[str, str]) -> str:

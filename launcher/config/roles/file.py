@@ -32,6 +32,12 @@ _OTHER_WORDS = {
     "daemon": "service",
     "port": "wait_for_port",
 }
+_BEFORE_A_SCRIPT = re.compile(r"--no-python|-u|(.*/)?python[\d.]*")
+# Quoted and escaped text, and between it what shlex would take for words, unlike a shell.
+_SHELL_SYNTAX = re.compile(
+    r"""(?P<literal>'[^']*')|"(?:\\.|[^"\\])*"|\\ #|\\.|(?P<comment>(?<!\S)#[^\n]*)|(?P<operator>[|&;<>]+)""",
+    re.DOTALL,
+)
 
 
 def read_roles(path: str) -> tuple[RoleSpec, ...]:
@@ -123,9 +129,15 @@ def _check_together(roles: list[RoleSpec]) -> None:
 
 def _finding_script(role: RoleSpec, folder: str) -> RoleSpec:
     """One that the working folder lacks may lie beside the file."""
-    first, *rest = role.command
-    is_beside = not os.path.lexists(first) and os.path.isfile(beside := os.path.join(folder, first))
-    return replace(role, command=(beside, *rest)) if is_beside else role
+    words = list(role.command)
+    for at, word in enumerate(role.command):
+        if not os.path.lexists(word) and os.path.isfile(
+            path := os.path.join(folder, os.path.expanduser(word))
+        ):
+            words[at] = path
+        if not _BEFORE_A_SCRIPT.fullmatch(word):
+            break
+    return replace(role, command=tuple(words))
 
 
 # Each key's reader raises ValueError with what it expects.
@@ -139,6 +151,8 @@ def _text(value: object, expected: str = "text in quotes") -> str:
 
 def _command(value: object) -> tuple[str, ...]:
     expected = 'a list of words, each in quotes, such as ["train.py", "--lr", "0.1"]'
+    if isinstance(value, str):
+        value = _SHELL_SYNTAX.sub(_for_shlex, value)
     try:
         words = shlex.split(value) if isinstance(value, str) else value
     except ValueError:
@@ -147,6 +161,14 @@ def _command(value: object) -> tuple[str, ...]:
         raise ValueError(expected)
     _text(words[0] if words else "", expected)
     return tuple(words)
+
+
+def _for_shlex(match: re.Match[str]) -> str:
+    if match["operator"]:
+        raise ValueError(f'one command, which no shell runs. For its {match[0]}, write ["sh", "-c", "LINE"]')
+    if match["comment"]:
+        return ""
+    return match["literal"] or re.sub(r"\\\n|(\\.)", r"\1", match[0])  # a line may be continued
 
 
 def _count(most: int) -> Callable[[object], int]:
@@ -186,6 +208,8 @@ def _env(value: object) -> tuple[str, ...]:
             raise ValueError(f"no {name}: dlaunch gives each rank its own")
         if type(text) not in (str, int):  # 1.10 would become 1.1, and true could be spelled in many ways
             raise ValueError(f"text or whole numbers; put the value of {name} in quotes")
+        if re.search(rf"\$\{{?{re.escape(name)}\b", str(text)):
+            raise ValueError(f"values as they are, so ${name} would not be expanded; write out all of {name}")
     return tuple(f"{name}={text}" for name, text in value.items())
 
 
