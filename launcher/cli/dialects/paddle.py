@@ -61,6 +61,8 @@ _UNSUPPORTED = {
 
 def translate(request: LaunchRequest, flags: ForeignArgs, translation: Translation) -> LaunchRequest:
     request = replace(request, output=OutputConfig(log_path="workerlog.${local_rank}"))
+    # Empty is Paddle's default for these, and a wrapper may always pass them.
+    flags = {name: given for name, given in flags.items() if given.value or name not in _HETEROGENEOUS}
     for name, given in flags.items():
         if name in _SAME:
             request = translation.set(request, _SAME[name], given, given.value)

@@ -206,6 +206,7 @@ def test_what_is_typed_outranks_our_variables_which_outrank_torchruns(translate)
     [
         ("--run_mode ps", 1, 1),
         ("--worker_num 3 --server_num 2", 3, 2),
+        ("--trainer_num 2 --servers= --heter_workers= --coordinators=", 2, 1),
         ("--servers a:1 --workers a:2,a:3", 2, 1),
     ],
 )
