@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import re
+import sys
 
 import psutil
 import pytest
 
-from support.jobs import Job, alive, eventually, pids, run
+from support.jobs import Job, alive, eventually, pids, run, write_script
 from support.programs import program
 
 pytestmark = pytest.mark.slow
@@ -111,3 +112,26 @@ def test_an_open_store_starts_no_program_on_another_host(two_hosts):
     jobs = [two_hosts.launch(host, "--node-rank", at, *line) for at, host in enumerate(two_hosts.hosts)]
     assert [job.wait() for job in jobs] == [1, 1]
     assert re.search("cannot spawn: other hosts .* with a token", jobs[0].stderr) and not jobs[1].stdout
+
+
+def test_under_slurm_it_names_the_nodes_that_no_process_is_spawned_on(slurm):
+    line = f"dlaunch -n 1 {POOL}"
+    # The second starts a step, as from a login node.
+    job = slurm.submit("-N2", "--wrap", f"{line} && env -u SLURMD_NODENAME {line}")
+    assert job.wait() == 0, job.output
+    assert job.output.count("1 [1, 2]") == job.output.count("no process is spawned on node1: ") == 2
+
+
+def test_a_spawned_script_runs_on_its_parents_interpreter(tmp_path):
+    python = write_script(tmp_path, f'#!/bin/sh\nWRAPPED=$$ exec {sys.executable} "$@"', "python")
+    python.chmod(0o755)
+    source = """
+        import os
+        from mpi4py import MPI
+        if (other := MPI.Comm.Get_parent()) == MPI.COMM_NULL:
+            other = MPI.COMM_SELF.Spawn(__file__)
+        else:
+            print(os.getenv("WRAPPED") == str(os.getpid()))
+        other.Disconnect()
+    """
+    assert "[spawn1:0] True" in run("--python", python, write_script(tmp_path, source)).stdout

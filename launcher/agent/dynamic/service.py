@@ -114,7 +114,8 @@ class DynamicProcesses:
             if unused := self._config.unused_hosts:
                 hosts = formatting.some(list(unused))
                 self._say_once(
-                    f"no process is spawned on {hosts}: only a host with a rank is part of the job"
+                    f"no process is spawned on {hosts}: only a host with a rank is part of the job. "
+                    "For a pool on all hosts, raise -n and run the script with `-m mpi4py.futures`"
                 )
             if self._attempt.assignment.nnodes > 1:
                 shares = placement.spread(count, await self._nodes_of(origin), self._own)

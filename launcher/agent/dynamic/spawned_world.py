@@ -64,7 +64,7 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
         own_env[_THREADS] = str(max(1, cgroups.usable_cpus() // max(nproc, origin.nproc)))
     env = {**env, **origin.role_env}
     programs = tuple(
-        WorldProgram(command.count, _resolve(command, order.folder, env), own_env)
+        WorldProgram(command.count, _resolve(command, order.folder, env, origin.program.python), own_env)
         for command in order.commands
     )
     placement = devices.place(nproc, "cpu" if origin.device == "cpu" else "auto", env)
@@ -92,7 +92,8 @@ def configure(origin: JobConfig, order: SpawnOrder, place: int, env: Mapping[str
     return of_spawned_world(config, env)
 
 
-def _resolve(command: SpawnCommand, folder: str, env: Mapping[str, str]) -> program.Program:
+def _resolve(command: SpawnCommand, folder: str, env: Mapping[str, str], python: str) -> program.Program:
+    """`python` is the parents' interpreter, which has their MPI and their packages."""
     cwd = program.checked_folder(command.info["wdir"], folder) if command.info.get("wdir") else folder
     name, *arguments = command.words
     for place in filter(None, command.info.get("path", "").split(os.pathsep)):
@@ -105,7 +106,7 @@ def _resolve(command: SpawnCommand, folder: str, env: Mapping[str, str]) -> prog
         program.resolve,
         module=False,
         no_python=False,
-        python=None,
+        python=python if program.is_script(os.path.join(cwd, name)) else None,
         python_path=env.get("PYTHONPATH", ""),
         cwd=cwd,
     )
@@ -167,7 +168,7 @@ class SpawnedWorld(World):
         """Its parents would wait for ever, and often where no wait can be seen, as a pool's threads do."""
         if not (self.manager and self.manager.has_started(number - self.offset)):
             message = "exited with status 0 without starting MPI, so that MPI_Comm_spawn cannot return"
-            hint = "A spawned program must call MPI_Init. Start others with subprocess or fork."
+            hint = "A spawned program must call MPI_Init, of its parents' MPI. Start others with subprocess."
             return Failure("exit", message, 1, hint=hint)
         if self.runs_mpi(number) and not script_ended:
             hint = "Its parents cannot tell that it has gone. Return from the script, or call MPI_Finalize."

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,6 +16,9 @@ from dlaunch.launcher.config.hostfile import LOCALHOST, Host, format_hosts, list
 from dlaunch.launcher.config.rank_env import is_inside_a_job
 from dlaunch.launcher.config.request import LaunchRequest
 from dlaunch.launcher.frozen import dataclass
+
+if TYPE_CHECKING:
+    from dlaunch.launcher.schedulers.slurm.allocation import Allocation
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,9 @@ def place(request: LaunchRequest, wanted: Distribution, translation: Translation
 
         if allocation := read_allocation():
             tasks = allocation.tasks if allocation.has_several_tasks_per_node else []
-            return _under_slurm(request, most or len(allocation.hosts), tasks, wanted, given, translation)
+            request = _under_slurm(request, most or len(allocation.hosts), tasks, wanted, given, translation)
+            nodes = request.max_nodes if request.nnodes else len(allocation.hosts)
+            return replace(request, unused_hosts=_left_out(allocation, nodes))
     elif schedulers.in_batch_job():
         from dlaunch.launcher.schedulers.batch import allocation_for
 
@@ -175,6 +181,20 @@ def _under_slurm(
         return translation.set(request, "nproc", given, counts[0])
     request = translation.set(request, "nnodes", given, (len(counts), len(counts)))
     return replace(translation.set(request, "nproc", given, None), nproc_by_node=counts)
+
+
+def _left_out(allocation: Allocation, nodes: int) -> tuple[str, ...]:
+    """Of the Slurm job's hosts. A step of the user's own has chosen its hosts."""
+    from dlaunch.collectives.slurm import expand
+    from dlaunch.launcher.schedulers.slurm.srun import OWN_STEP
+
+    hosts, here = allocation.hosts, os.environ.get("SLURMD_NODENAME")
+    used = {here} if nodes == 1 and here in hosts else set(hosts[:nodes])
+    if allocation.step is not None:
+        hosts = (
+            expand(os.getenv("SLURM_JOB_NODELIST") or allocation.nodelist) if OWN_STEP in os.environ else []
+        )
+    return tuple(host for host in hosts if host not in used)
 
 
 def _on_equal_nodes(
