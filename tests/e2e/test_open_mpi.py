@@ -204,6 +204,7 @@ def test_the_death_of_the_pmix_server_ends_the_attempt():
 
 def test_a_pmix_server_that_hangs_ends_the_attempt(tmp_path):
     source = "import sys\nfrom mpi4py import MPI\nprint('started', flush=True)\nsys.stdin.read()"
+    source += "\nMPI.COMM_WORLD.Barrier()"
     impatient = (  # only from MPI_Finalize on, since a busy machine starts the server slowly
         "from dlaunch.launcher.agent.pmix import service;"
         "service.PmixService._on_finalize = lambda *_: setattr(service, '_PING_PERIOD', 0.1);"
