@@ -76,7 +76,7 @@ def test_so_they_do_across_hosts_where_a_barrier_raises_no_alarm(make_cluster):
         assert terminal.expect([pexpect.TIMEOUT, "."], timeout=6) == 0
         terminal.send("c\r")
         assert terminal.finish() == 0
-    assert terminal.shown.count("] done") == 2
+    assert "[0] done" in terminal.shown and "[1] done" in terminal.shown
 
 
 @pytest.mark.parametrize(("keys", "status"), [("q\r", 1), ("\x04", 1), ("\x03\x03", 130)])

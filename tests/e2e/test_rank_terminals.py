@@ -19,13 +19,10 @@ from support.terminals import OnTerminal
 
 
 def use_in_every_way(terminal):
-    eventually(lambda: terminal.expect_exact("(100, 30)") == 0 and terminal.shown.count("(100, 30)") == 2)
-    assert "[0] terminals True True True" in terminal.shown
-    assert "[1] terminals False True True" in terminal.shown
+    terminal.see_all("[0] terminals True True True (100, 30)", "[1] terminals False True True (100, 30)")
     terminal.setwinsize(40, 90)
-    while not all(text in terminal.shown for text in ("[0] key: ", "[1] no keyboard b''")):
-        terminal.expect(".")
-    assert terminal.shown.count("\x1b[31mresized\x1b[0m 90") == 2
+    resized = (f"[{rank}] \x1b[31mresized\x1b[0m 90" for rank in (0, 1))
+    terminal.see_all(*resized, "[0] key: ", "[1] no keyboard b''")
     terminal.send("hunter2\r")
     terminal.see("[0] secret of 7")
     terminal.answer("[0] name: ", "bo\x7fe\rtyped\rahead")
@@ -94,9 +91,10 @@ def test_a_secret_is_asked_on_the_terminal_wherever_the_streams_go(tmp_path, red
 
 def test_a_shell_asks_for_a_secret_in_each_attempt_and_lines_typed_ahead_stay_apart():
     script = """
-        read -s -p "secret$TORCHELASTIC_RESTART_COUNT: " word </dev/tty; echo; echo "length ${#word}" >&2
+        read -s -p "secret$TORCHELASTIC_RESTART_COUNT: " word </dev/tty; echo
         [ $TORCHELASTIC_RESTART_COUNT = 1 ] || exit 1
         stty sane && echo ready && head -1 >/dev/null && head -1 | tr a-z A-Z
+        echo "length ${#word}" >&2
         """
     with OnTerminal("--max-restarts", 1, "bash", "-c", script) as terminal:
         terminal.answer("secret0: ", "hunter2")
@@ -104,6 +102,7 @@ def test_a_shell_asks_for_a_secret_in_each_attempt_and_lines_typed_ahead_stay_ap
         terminal.answer("ready", "one\rtwo")
         terminal.see("TWO\r\n")
         assert terminal.finish() == 0
+    assert "length 8" in terminal.shown
     assert "hunter" not in terminal.shown and "secret1: length" not in terminal.shown
 
 

@@ -30,6 +30,11 @@ class OnTerminal(pexpect.spawn):
         for text in texts:
             self.expect_exact(text)
 
+    def see_all(self, *texts):
+        """In any order. Never count them: rank 0's unfinished line is drawn again after another's."""
+        while not all(text in self.shown for text in texts):
+            self.expect(".")
+
     def answer(self, prompt, line):
         self.see(prompt)
         self.send(f"{line}\r")
