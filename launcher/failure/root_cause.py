@@ -12,6 +12,7 @@ import dataclasses
 import signal
 from collections.abc import Mapping, Sequence
 
+from dlaunch.launcher.errors import EXIT_LAUNCHER
 from dlaunch.launcher.failure import firewalls, timeouts
 from dlaunch.launcher.failure.outcome import Failure, Outcome
 from dlaunch.launcher.rank_names import RankNames, is_spawned, origin
@@ -121,6 +122,9 @@ def with_restarts_left(outcome: Outcome, left: int) -> Outcome:
 
 def job_outcome(of_nodes: Sequence[Outcome]) -> Outcome:
     """The coordinator's verdict. Where no node heard one, what the node that lasted longest knew."""
+    # A node may have failed after the verdict, in its last write of the state.
+    if failed := [each for each in of_nodes if each.whole_job and each.exit_code == EXIT_LAUNCHER]:
+        return failed[0]
     return max(
         of_nodes,
         key=lambda each: (each.whole_job, each.attempts, not each.cause or each.cause.kind != "store-lost"),

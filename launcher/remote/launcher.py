@@ -343,9 +343,10 @@ class SshLauncher:
             node.send(Command(stop=Signalled(signal.SIGTERM, self._host)))
 
     def _on_verdict(self, outcome: Outcome) -> None:
-        if any(known.whole_job for known in self._outcomes):
-            return
+        was_known = any(known.whole_job for known in self._outcomes)
         self._outcomes.append(outcome)
+        if was_known:
+            return
         self._end_rejoining()
         for node in self._living:
             node.hang_up_if_frozen(self._config.node_timeout)

@@ -320,6 +320,19 @@ def test_a_job_whose_state_cannot_be_written_has_not_succeeded(make_cluster):
     assert preempted.wait() == 125
 
 
+def test_nor_has_one_whose_other_host_fails_to_write_after_the_first_has_ended(make_cluster):
+    cluster = make_cluster(2)
+    logins, (first, last) = cluster.enter_context(Logins(cluster)), cluster.hosts
+    last.sh(f"mkdir {cluster.folder}/state; mount -t tmpfs -o size=64k none {cluster.folder}/state")
+    node, ended = '(eval "$SSH_ORIGINAL_COMMAND")', cluster.folder / "ended"
+    logins.at_login(first, f"{node}; touch {ended}; exit")
+    logins.at_login(last, f"{node}; until [ -e {ended} ]; do sleep 0.1; done; sleep 0.3; exit 125")
+    options = ["--hosts", "node0,node1", "--state-dir", "state"]
+    job = cluster.launch(cluster.infra, *options, ADD, 2, env=logins.env)
+    assert job.wait() == 125, job.output
+    assert re.search("failed: node1 cannot write the state to .* No space left", job.stderr)
+
+
 def test_a_folder_of_a_later_release_is_refused_and_left_alone(tmp_path):
     launch(tmp_path, 2)
     (description,) = tmp_path.glob("state/*/commit.json")
