@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import gc
 import importlib
@@ -15,6 +16,7 @@ import click
 import dlaunch
 from dlaunch.launcher.cli import dialects, options, redact
 from dlaunch.launcher.config import SUBCOMMANDS
+from dlaunch.launcher.errors import EXIT_LAUNCHER
 
 if TYPE_CHECKING:
     from dlaunch.launcher.cli.dialects.reading import TypedFlags
@@ -35,6 +37,7 @@ _COMMANDS = {
 _ADDED_LATER = ("debug", "list", "logs", "profile", "restart")
 _COLLECT_AFTER = 10_000  # new objects. Python's 700 make 150 collections of the agent's imports, to no end
 _COMPLETE = "_DLAUNCH_COMPLETE"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _ABOUT = """Start the ranks of a distributed job on this node, and see them to their end.
 
@@ -216,3 +219,8 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + 2)  # as a shell reports Ctrl-C
+    except OSError as error:
+        if error.errno not in _NO_ROOM or error.filename:
+            raise
+        click.echo(f"dlaunch: cannot write the output: {error.strerror}", err=True)
+        os._exit(EXIT_LAUNCHER)  # or Python would try again, and show that failure too

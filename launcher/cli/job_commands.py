@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import re
 import sys
 import time
@@ -177,7 +178,7 @@ def _list(*, as_json: bool) -> None:
     elif runs:
         console = display.console()
         with console.capture() as table:
-            console.print(history.table(runs, one_line_each=not sys.stdout.isatty()))
+            console.print(history.table(runs, one_line_each=not os.isatty(1)))
         click.echo("\n".join(map(str.rstrip, table.get().splitlines())))  # or each is as long as the longest
     else:
         click.echo("no job of yours has a record")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
@@ -39,7 +39,7 @@ def block(text: str) -> str:
 
 def console(*, stderr: bool = False) -> Console:
     """A file or a pipe gets whole lines."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    width = None if os.isatty(2 if stderr else 1) else _UNLIMITED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 

@@ -113,6 +113,14 @@ def test_version_is_ours_only_before_the_script():
     assert "train.py --version" in planned("train.py --version")[0]
 
 
+@pytest.mark.parametrize("line", ["list", "list --json", "status j", "--help", "--dry-run job.py"])
+def test_a_full_or_closed_output_gives_no_traceback(line, tmp_path):
+    run("--job-id", "j", write_script(tmp_path, ""))
+    full = run(*line.split(), wrap=["sh", "-c", '"$@" >/dev/full', "sh"], cwd=tmp_path, expect=125)
+    assert full.stderr == "dlaunch: cannot write the output: No space left on device\n"
+    assert run(*line.split(), wrap=["sh", "-c", '"$@" >&-', "sh"], cwd=tmp_path).stderr == ""
+
+
 def test_bash_completes_subcommands_options_choices_and_paths():
     env = {**os.environ, "PS1": "ready> ", "TERM": "dumb"}
     env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + env["PATH"]
