@@ -13,6 +13,7 @@ import pytest
 from support import needs, open_mpi
 from support.jobs import Job, alive, eventually, run, write_script
 from support.programs import program
+from support.sshd import Logins
 
 WORLD, FAIL, LEAVE = map(program, ("open_mpi/world.py", "open_mpi/fail.py", "departures/leave.py"))
 each_kind = pytest.mark.parametrize("kind", open_mpi.KINDS)
@@ -164,6 +165,18 @@ def test_across_hosts_it_takes_the_real_interface_and_leaves_nothing_behind(kind
         node.process.kill()
     eventually(lambda: not any(map(alive, family)))
     assert leftovers() == ["", ""]
+
+
+def test_over_ssh_it_restarts_and_leaves_nothing_behind(make_cluster):
+    cluster = make_cluster(2)
+    options = [f"--env={name}={value}" for name, value in open_mpi.variables("wheel").items()]
+    options += ["--hosts", "node0:1,node1:2", "--max-restarts", 1]
+    job = cluster.launch(
+        cluster.infra, *options, FAIL, "kill", env=cluster.enter_context(Logins(cluster)).env
+    )
+    assert job.wait() == 0 and job.stdout.count("sum 3") == 3, job.output
+    assert "rank 1 on node1 was killed by SIGKILL" in job.stderr
+    assert [host.sh("ls /dev/shm") for host in cluster.hosts] == ["", ""]
 
 
 def test_two_mpis_in_one_world_are_refused(tmp_path):
