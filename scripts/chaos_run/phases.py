@@ -106,7 +106,8 @@ def _transferring(job, ranks, sender, receiver, owner=None):
         # A fetch happens only once, and on a busy machine it may pass between two looks.
         if owner and all(job.has_resumed(rank) for rank in ranks):
             return now
-        return now + waiting / rate if waiting > QUEUED_BYTES else None
+        # A copy comes again, so one that is nearly through is passed over.
+        return now + waiting / rate if waiting > QUEUED_BYTES * (1 if owner else 4) else None
 
     job.cluster.throttle(sender, receiver, f"{rate}bps")
     job.let_go(ranks)

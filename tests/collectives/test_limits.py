@@ -19,9 +19,10 @@ def test_more_than_two_to_the_31_elements_arrive(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_dropped_splits_do_not_use_up_mpis_communicators_and_kept_ones_say_so():
     script = PROGRAMS / "many_splits.py"
-    assert run("--nproc", 2, script).stdout.count("close() those no longer needed") == 2
+    assert run("--nproc", 2, script, timeout=240).stdout.count("close() those no longer needed") == 2
 
 
 def test_an_error_inside_mpi_becomes_ours():

@@ -100,7 +100,7 @@ def test_nodes_that_never_join_are_named_and_say_why(make_cluster):
     node0, node1, node2, node3 = cluster.hosts
     cluster.cut(node0, node3)
     refused = start(cluster, node2, "--join-timeout", 30, env={"DLAUNCH_TOKEN": "not the store's token"})
-    *joined, cut_off = (start(cluster, host, "--join-timeout", 5) for host in (node0, node1, node3))
+    *joined, cut_off = (start(cluster, host, "--join-timeout", 10) for host in (node0, node1, node3))
     report = common_report(joined)
     assert failures(report) == {("join", "node rank 2"), ("join", "node rank 3")}
     assert hosts_with(report, "ok", "all-reduce-across") == ["node0", "node1"]

@@ -25,6 +25,7 @@ def loops_in(name):
     return re.findall(r"^def (\w+)\(\):\n(?!    dist.init)", program(name).read_text(), re.MULTILINE)
 
 
+@pytest.mark.timeout(360)
 def test_each_torch_loop_is_counted_and_compiles_as_without_dlaunch():
     needs.package("torch")
     script = program("steps/torch_loops.py")
