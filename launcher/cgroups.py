@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 from dlaunch.collectives.environment import read_kernel_file
 
-read = read_kernel_file
-
 
 def allowed_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -24,9 +22,9 @@ def usable_cpus() -> int:
 def cpu_quota() -> float | None:
     quotas = []
     for folder in folders("cpu"):
-        words = read(folder, "cpu.max").split() or [
-            read(folder, "cpu.cfs_quota_us"),
-            read(folder, "cpu.cfs_period_us"),
+        words = read_kernel_file(folder, "cpu.max").split() or [
+            read_kernel_file(folder, "cpu.cfs_quota_us"),
+            read_kernel_file(folder, "cpu.cfs_period_us"),
         ]
         if all(word.isdigit() for word in words):
             quotas.append(int(words[0]) / int(words[1]))
@@ -36,10 +34,10 @@ def cpu_quota() -> float | None:
 def folders(controller: str, proc: str = "/proc/self") -> Iterator[str]:
     """Our group's folder for that controller, then each ancestor's: any of them may hold the limit."""
     groups = {}
-    for line in read(proc, "cgroup").splitlines():
+    for line in read_kernel_file(proc, "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         groups.update(dict.fromkeys(controllers.split(","), path))
-    for line in read(proc, "mountinfo").splitlines():
+    for line in read_kernel_file(proc, "mountinfo").splitlines():
         mount, _, system = line.partition(" - ")
         kind, *_, options = system.split()
         if kind == "cgroup" and controller in options.split(","):

@@ -6,6 +6,7 @@ import os
 import re
 import time
 
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import cgroups, formatting
 
 # A large process takes this long, at most, from the kernel's kill to its exit.
@@ -46,7 +47,7 @@ class OomWatch:
 
     def _count(self) -> int | None:
         for folder in self._folders:
-            text = cgroups.read(folder, "memory.events") or cgroups.read(folder, "memory.oom_control")
+            text = read_kernel_file(folder, "memory.events") or read_kernel_file(folder, "memory.oom_control")
             if match := re.search(r"^oom_kill (\d+)", text, re.MULTILINE):
                 return int(match[1])
         return None
@@ -69,13 +70,15 @@ def room() -> int:
     if limit is None:
         return free
     # The group's count includes cached files, which the kernel drops when it must.
-    cached = re.findall(r"^(?:total_)?(?:in)?active_file (\d+)", cgroups.read(folder, "memory.stat"), re.M)
+    cached = re.findall(
+        r"^(?:total_)?(?:in)?active_file (\d+)", read_kernel_file(folder, "memory.stat"), re.M
+    )
     used = _number(folder, "memory.current", "memory.usage_in_bytes") - sum(map(int, cached[-2:]))
     return max(0, min(free, limit - used))
 
 
 def _number(folder: str, *names: str) -> int:
-    return next((int(text) for name in names if (text := cgroups.read(folder, name)).isdigit()), 0)
+    return next((int(text) for name in names if (text := read_kernel_file(folder, name)).isdigit()), 0)
 
 
 def full_shared_memory() -> str:

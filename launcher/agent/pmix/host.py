@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 
-from dlaunch.launcher import cgroups
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher.agent.pmix.namespace import SERVER, Namespace
 from dlaunch.launcher.agent.processes.guardian_process import BOOT
 from dlaunch.launcher.child import channel
@@ -31,8 +31,8 @@ _LAST_WORDS = 500
 def find_library(rank_pid: int) -> tuple[list[str], dict[str, str]]:
     """Those to try, and their variables, going by a rank that has called. It may be a wrapper."""
     for pid in _family(rank_pid):
-        if paths := _LIBRARY.findall(cgroups.read(f"/proc/{pid}", "maps")):
-            pairs = (each.partition("=") for each in cgroups.read(f"/proc/{pid}", "environ").split("\0"))
+        if paths := _LIBRARY.findall(read_kernel_file(f"/proc/{pid}", "maps")):
+            pairs = (each.partition("=") for each in read_kernel_file(f"/proc/{pid}", "environ").split("\0"))
             return [paths[0], _SYSTEMS_LIBRARY], {name: value for name, _, value in pairs if name in _PLACES}
     return [_SYSTEMS_LIBRARY], {}
 
@@ -95,7 +95,7 @@ class HostProcess:
     def how_it_ended(self) -> str:
         status = self._end()
         how = f"was killed by {signal_name(-status)}" if status < 0 else "has failed"
-        said = " ".join(cgroups.read(*os.path.split(self._log)).split())[-_LAST_WORDS:]
+        said = " ".join(read_kernel_file(self._log).split())[-_LAST_WORDS:]
         return f"{how}: {said}" if said else how
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import asyncio
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.agent.ranks.rank import Rank
 from dlaunch.launcher.agent.world import World
@@ -93,7 +94,7 @@ def _processes(rank: Rank) -> list[int]:
     """A Python rank's children are its workers. A program may be a shell around the one that matters."""
     found = level = [rank.pid] if rank.is_running else []
     for _ in range(0 if rank.monitor else _WRAPPERS):
-        children = (cgroups.read(f"/proc/{pid}/task/{pid}", "children") for pid in level)
+        children = (read_kernel_file(f"/proc/{pid}/task/{pid}", "children") for pid in level)
         level = [int(child) for text in children for child in text.split()]
         found = found + level
     return found

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from dlaunch.collectives.device import nvidia
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import cgroups
 from dlaunch.launcher.agent.attempt import Attempt
 from dlaunch.launcher.config.job import JobConfig
@@ -37,7 +38,7 @@ class Throttling:
         """By rank: for what share of the time since the last call its group was stopped, and the group."""
         groups, folders = dict[int, str](), dict[str, list[str]]()
         for rank in attempt.ranks.values():
-            group = groups[rank.number] = cgroups.read(proc := f"/proc/{rank.pid}", "cgroup")
+            group = groups[rank.number] = read_kernel_file(proc := f"/proc/{rank.pid}", "cgroup")
             known = folders.get(group, self._folders.get(group))
             folders[group] = list(cgroups.folders("cpu", proc)) if known is None else known
         stopped, now = (
@@ -85,5 +86,5 @@ class Throttling:
 
 
 def _stopped_for(folder: str) -> float:
-    found = _STOPPED.search(cgroups.read(folder, "cpu.stat"))
+    found = _STOPPED.search(read_kernel_file(folder, "cpu.stat"))
     return int(found[2]) / _PER_SECOND[found[1]] if found else 0.0

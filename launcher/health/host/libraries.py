@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from dlaunch.launcher import cgroups, formatting
+from dlaunch.collectives.environment import read_kernel_file
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 
 _INSTALLERS = ("pip", "setuptools", "wheel", "uv")  # no rank runs them
@@ -37,7 +38,7 @@ def mpi(setting: Setting) -> CheckResult:
         )
         return CheckResult("warn", f"dlaunch.init() and mpi4py will not work: {reason}", fix)
     title = " ".join(re.split(r"[\n,\0]", MPI.Get_library_version())[0].replace("Version:", "").split())
-    path = next(iter(_MPI_FILE.findall(cgroups.read("/proc/self", "maps"))), "")  # unknown off Linux
+    path = next(iter(_MPI_FILE.findall(read_kernel_file("/proc/self", "maps"))), "")  # unknown off Linux
     detail, versions = title + (path and f" from {path}"), {"MPI": title}
     if (
         path

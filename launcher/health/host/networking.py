@@ -9,7 +9,8 @@ import statistics
 import time
 
 from dlaunch.collectives import library_settings, network
-from dlaunch.launcher import cgroups, formatting
+from dlaunch.collectives.environment import read_kernel_file
+from dlaunch.launcher import formatting
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
 from dlaunch.store import DlaunchError, Store, StoreDenied, StoreError, StoreUnavailable, connect, net
 from dlaunch.store.address import StoreAddress
@@ -108,7 +109,7 @@ def infiniband(setting: Setting, sysfs: str = "/sys/class") -> CheckResult:
 
     def fact(port: str, name: str) -> str:
         device, _, number = port.partition(":")
-        return cgroups.read(f"{sysfs}/infiniband/{device}/ports/{number}", name)
+        return read_kernel_file(f"{sysfs}/infiniband/{device}/ports/{number}", name)
 
     active = [port for port, state in ports.items() if state == "ACTIVE"]
     idle = [port for port in ports if port not in active]

@@ -7,6 +7,7 @@ import re
 import resource
 
 from dlaunch.collectives import network
+from dlaunch.collectives.environment import read_kernel_file
 from dlaunch.launcher import cgroups, formatting
 from dlaunch.launcher.failure.memory import memory_limit
 from dlaunch.launcher.health.host.checks import CheckResult, Setting
@@ -33,7 +34,7 @@ def cpu(setting: Setting) -> CheckResult:
 
 
 def memory(setting: Setting, proc: str = "/proc") -> CheckResult:
-    counters = cgroups.read(proc, "meminfo")
+    counters = read_kernel_file(proc, "meminfo")
     free, total = (1024 * _counter(counters, name) for name in ("MemAvailable:", "MemTotal:"))
     if not total:
         return CheckResult("skip", f"{proc}/meminfo cannot be read")
@@ -52,8 +53,8 @@ def memory(setting: Setting, proc: str = "/proc") -> CheckResult:
 
 def _held(folder: str) -> int:
     """What a cgroup uses, less the cache that it would give back."""
-    used = cgroups.read(folder, "memory.current") or cgroups.read(folder, "memory.usage_in_bytes")
-    counters = cgroups.read(folder, "memory.stat")
+    used = read_kernel_file(folder, "memory.current") or read_kernel_file(folder, "memory.usage_in_bytes")
+    counters = read_kernel_file(folder, "memory.stat")
     cache = sum(
         _counter(counters, f"total_{name}") or _counter(counters, name)
         for name in ("active_file", "inactive_file")
