@@ -185,22 +185,12 @@ def test_two_mpis_in_one_world_are_refused(tmp_path):
     assert re.search("rank 1 .* has started Open MPI, and rank 0 an MPI of MPICH's family", job.stderr)
 
 
-def test_a_rank_may_run_mpirun_itself():
-    env, mpirun = open_mpi.variables("debian"), [needs.program("mpirun.openmpi"), "--allow-run-as-root"]
-    job = run(
-        "--nproc",
-        2,
-        *mpirun,
-        "--oversubscribe",
-        "--mca",
-        "btl",
-        "self,vader",
-        "-n",
-        3,
-        sys.executable,
-        WORLD,
-        env=env,
-    )
+def test_a_rank_may_run_mpirun_itself(tmp_path):
+    # Each removes and makes again a folder in TMPDIR as it starts, which fails another that starts with it.
+    apart = ["sh", "-c", 'TMPDIR=$(mktemp -d -p "$0") exec "$@"', tmp_path]
+    mpirun = [needs.program("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe"]
+    mpirun += ["--mca", "btl", "self,vader", "-n", 3]
+    job = run("--nproc", 2, *apart, *mpirun, sys.executable, WORLD, env=open_mpi.variables("debian"))
     assert job.stdout.count("Open MPI 4: sum 6 of 3") == 6
 
 
