@@ -94,7 +94,9 @@ def test_waiting_is_no_work_and_timing_it_changes_nothing(library):
 def test_a_stall_and_a_failure_in_timed_calls_are_blamed_as_before(library, call, tmp_path):
     needs.package(library)
     options = "--nproc", 2, "--stall-timeout", 1, "--max-restarts", 1, "--report", tmp_path / "end.json"
-    job = run(*options, program("slow/failing.py"), library, expect=1)
+    # Ranks that each import torch can be further apart than that timeout, which is a stall too.
+    preload = ["--preload", "torch.distributed,dlaunch.state"] * (library == "torch")
+    job = run(*options, *preload, program("slow/failing.py"), library, expect=1)
     assert re.search(
         r"attempt 1 failed: .*rank 1 on \S+ is running, .*; rank 0 waits in [Bb]arrier", job.stderr
     )
