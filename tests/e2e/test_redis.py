@@ -48,8 +48,14 @@ def test_two_jobs_share_a_redis_outlast_dropped_connections_and_show_no_secret(r
     for process in [member for node in good + bad for member in family(node)]:
         assert PASSWORD not in " ".join(process.cmdline())
     assert redis.keys_without_expiry() == []
+
+    def drop_several():
+        """Clients that were dropped one by one, as soon as each came back, would lose the store."""
+        others = len(redis.call("CLIENT", "LIST", "TYPE", "normal").splitlines()) - 1
+        return others >= 4 and redis.call("CLIENT", "KILL", "TYPE", "normal") >= 4
+
     for _ in range(3):
-        eventually(lambda: redis.call("CLIENT", "KILL", "TYPE", "normal") >= 4)
+        eventually(drop_several)
     (tmp_path / "go.3").touch()
     assert_ended(bad, "bad", 3)
     (tmp_path / "go.0").touch()
