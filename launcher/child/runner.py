@@ -12,7 +12,16 @@ import os
 import sys
 
 from . import channel, debugger, exceptions, main_module, origins, title
-from .hooks import children, jax_cluster, paddle_gloo, role_port, slurm, torch_checks, torch_rendezvous
+from .hooks import (
+    children,
+    gloo_exit,
+    jax_cluster,
+    paddle_gloo,
+    role_port,
+    slurm,
+    torch_checks,
+    torch_rendezvous,
+)
 from .probe import threads
 from .probe.probe import RankProbe
 from .steps import collective_steps, optimizer_steps
@@ -108,6 +117,7 @@ def run(program: list[str], learned: Sequence[LearnedImport] = ()) -> None:
     torch_rendezvous.install_on_import()
     # The first registered runs last.
     atexit.register(lambda: report({"event": "exit-handlers-ran", "cpus": affinity.cpus_of(0)}))
+    atexit.register(gloo_exit.await_threads)
     RankProbe(report, exceptions.describe)
     try:
         _execute(program)

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from support import needs
 from support.jobs import DLAUNCH, Job, alive, eventually, pids, run, write_script
 from support.programs import program
 
@@ -48,8 +49,9 @@ def test_no_process_or_segment_outlives_the_job(preload, ending):
         if ending == "failure":
             job.process.stdin.close()
         elif ending == "guardian":
-            psutil.Process(job.process.pid).children()[0].kill()
+            # Python's resource tracker may or may not outlive the ranks for long enough to remove these.
             segments = {path for path in segments if "psm_" not in path or os.unlink(path)}
+            psutil.Process(job.process.pid).children()[0].kill()
         else:
             job.process.send_signal(getattr(signal, f"SIG{ending}"))
         assert job.wait(20) == {"failure": 3, "TERM": 143, "KILL": -9, "guardian": 125}[ending]
@@ -66,6 +68,11 @@ def test_leftover_children_of_a_success_get_the_grace_and_no_more():
     assert "uploaded" in job.stdout
     assert "sleep 600" in job.stderr
     assert not alive(pids(job.stdout)[0])
+
+
+def test_a_thread_of_gloos_that_outlasts_the_script_does_not_abort_a_success():
+    needs.package("torch")
+    assert "gloo's thread has finished" in run("--nproc", 2, program("ending/leave_gloo_at_work.py")).stdout
 
 
 def test_what_dlaunch_did_not_start_is_left_alone(tmp_path):

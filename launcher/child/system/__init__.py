@@ -31,6 +31,7 @@ start_time = _ours.start_time
 has_ended = _ours.has_ended
 namespace = _ours.namespace
 is_stopped = _ours.is_stopped
+is_thread_running = _ours.is_thread_running
 handles = _ours.handles
 ignores = _ours.ignores
 

@@ -208,6 +208,16 @@ def is_stopped(pid: int) -> bool:
     return _status(pid).get("State", "").startswith("T")
 
 
+def is_thread_running(name: str) -> bool:
+    """Whether a thread of this process with that name is on a CPU, or waits for one or for a page."""
+    try:
+        threads = os.listdir("/proc/self/task")
+    except OSError:
+        return False
+    states = (_read(f"/proc/self/task/{thread}/stat").partition(f"({name}) ")[2] for thread in threads)
+    return any(state.startswith(("R", "D")) for state in states)
+
+
 def handles(pid: int, signum: int) -> bool:
     return _is_in_mask(pid, "SigCgt", signum)
 

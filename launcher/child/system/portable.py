@@ -146,6 +146,11 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
+def is_thread_running(name: str) -> bool:
+    """Threads' names and states cannot be seen here."""
+    return False
+
+
 def handles(pid: int, signum: int) -> bool:
     """It cannot be seen from outside. `prepare_signals` keeps a Python rank from dying of a wrong guess."""
     return True
