@@ -1,5 +1,6 @@
 """Training state that outlives ranks, nodes and jobs; `dlaunch restart`; and moving off a bad host."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -39,8 +40,13 @@ def saved(folder):
 
 
 def held_by(job):
-    files = [fd for fd in Path(f"/proc/{job.process.pid}/fd").iterdir() if "memfd:" in os.readlink(fd)]
-    return sum({fd.stat().st_ino: fd.stat().st_blocks * 512 for fd in files}.values())
+    sizes = {}
+    for fd in Path(f"/proc/{job.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the agent opens and closes other files meanwhile
+            if "memfd:" in os.readlink(fd):
+                status = fd.stat()
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def launch(folder, *args, expect=0, nodes=("--nproc", 2), **options):
@@ -132,6 +138,7 @@ def test_a_second_node_may_be_lost_before_the_next_commit(site):
         jobs[lost].process.kill()
         jobs.append(site.start(lost + 2, *command))
         jobs[-1].expect("holding")
+        jobs[-2].expect("holding", 2)  # the survivor sends its copy only once it has restored
     (site.folder / "go").touch()
     for job in jobs[2:]:
         assert job.wait() == 0 and starts(job)[-1] == 4 and sums(9) in job.stdout, job.output

@@ -21,10 +21,9 @@ def shown(job, *names):
 
 
 @pytest.mark.slow
-def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named():
-    script = program("environment/serve_master_port.py")
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        port = busy.getsockname()[1]
+def test_master_port_is_the_ranks_in_every_attempt_and_a_busy_one_is_named(closed_port):
+    script, port = program("environment/serve_master_port.py"), closed_port
+    with socket.create_server(("127.0.0.1", port)):
         line = [
             "--nproc_per_node=2",
             "--master_port",

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import dlaunch
+from dlaunch.launcher.api import job as api_job
 from support import needs
 from support.jobs import Job, alive, eventually, run, write_script
 from support.programs import copy_program, program
@@ -150,10 +151,17 @@ def test_any_other_failure_is_a_dlaunch_error(act, said):
 
 
 @pytest.mark.slow
-def test_a_timeout_shows_where_the_ranks_were():
+def test_a_timeout_shows_where_the_ranks_were(tmp_path, monkeypatch):
     def dawdle():
+        (tmp_path / "began").touch()
         time.sleep(60)
 
+    def once_begun(job, stacks=api_job.Job.stacks):
+        """On a busy machine the start alone may use up the timeout."""
+        eventually((tmp_path / "began").exists)
+        return stacks(job)
+
+    monkeypatch.setattr(api_job.Job, "stacks", once_begun)
     with pytest.raises(TimeoutError, match=r"(?s)not finished after 3s.*dawdle") as caught:
         dlaunch.launch(dawdle, 2, timeout=3)
     assert isinstance(caught.value, dlaunch.DlaunchError) and "launched.py" not in str(caught.value)

@@ -39,4 +39,6 @@ for step in state.steps(options.steps):
             break
     if options.slow:
         print(f"finished step {step};")
+if options.kill is not None and restarts == "0":
+    time.sleep(600)  # with rank 1 gone no commit holds the others back, and they could outrun their TERM
 print(f"sums {set(shared.tolist())} {set((own / (rank + 1)).tolist())}")
